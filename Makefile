@@ -7,7 +7,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-all lint bench
 
 setup: $(READY)
 
@@ -15,6 +15,9 @@ demo: $(READY)
 	$(BIN)/ironwood demo
 
 test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not thorough'
+
+test-all: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 bench: .venv/bench-ready

@@ -16,7 +16,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.endpoint import Endpoint, find_endpoint, positive
+from benchmarks.endpoint import Endpoint, find_endpoint
+from vllm_ironwood.cli.values import positive
 
 REQUEST_SECONDS = 1800
 

@@ -81,13 +81,17 @@ def possible_hits(exchanges: list[Exchange]) -> int:
     return hits
 
 
-def replay(placement: str, conversations: int) -> tuple[str, int, int, float, float]:
-    flags = [*FLAGS, "--additional-config", json.dumps({"placement": placement})]
+def converse_with_server(own_flags: list[str], conversations: int) -> list[Exchange]:
+    flags = [*FLAGS, *own_flags]
     with tempfile.TemporaryDirectory() as folder, local_server(MODEL_FOLDER, flags, log=Path(folder, "log")) as url:
         agents = Agents(url)
         with ThreadPoolExecutor(conversations) as threads:
             list(threads.map(agents.converse, range(conversations)))
-    exchanges = agents.exchanges
+    return agents.exchanges
+
+
+def replay(placement: str, conversations: int) -> tuple[str, int, int, float, float]:
+    exchanges = converse_with_server(["--additional-config", json.dumps({"placement": placement})], conversations)
     sent, cached = sum(len(exchange.prompt) for exchange in exchanges), sum(exchange.cached for exchange in exchanges)
     return placement, len(exchanges), sent, cached / sent, possible_hits(exchanges) / sent
 

@@ -1,6 +1,5 @@
 """Asks a running server what it serves, so that a long run's mistakes show before it starts."""
 
-import argparse
 import os
 from dataclasses import dataclass
 
@@ -30,9 +29,3 @@ def find_endpoint(url: str) -> Endpoint:
         raise SystemExit(
             f"No vLLM server answers at {url}: {error}\nWait until it is healthy, and give its URL as http://HOST:PORT."
         ) from error
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)

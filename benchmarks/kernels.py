@@ -14,7 +14,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.cases import variants, vision
+from benchmarks.cases import turboquant, variants, vision
 from benchmarks.links import measure_links
 from benchmarks.machine import has_ironwood, prepare_compiler
 from benchmarks.peer.hardware import timed_cases
@@ -153,6 +153,7 @@ def main() -> None:
     draw_roofline([row for row in rows if row["case"] in PLOTTED], PLOT)
     for name, title, make_rows in [
         ("variants", "Our kernels, built other ways", lambda: unrivalled_rows(variants.cases())),
+        ("turboquant", "Attention over TurboQuant pages", lambda: unrivalled_rows(turboquant.cases())),
         ("vision", "Vision attention, beside the floor at a width of 256", lambda: unrivalled_rows(vision.cases())),
         ("links", "Between chips, on one host", link_rows),
         ("peer_hardware", "The bound beside the hardware times that tokamax ships", hardware_rows),

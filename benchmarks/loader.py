@@ -95,8 +95,8 @@ def write_shards(folder: Path, tensors: dict[str, Part], *, sparse: bool) -> Non
     """One to a layer, each in the order that the safetensors library uses: by type, then by name."""
     headers: dict[str, dict[str, Any]] = {}
     sizes: dict[str, int] = {}
-    for part in sorted(tensors.values(), key=lambda part: (part.fp8, part.name)):
-        file, dtype = shard_of(part.name), "F8_E4M3" if part.fp8 else "BF16"
+    for part in sorted(tensors.values(), key=lambda part: ("F8_E4M3" in part.dtypes, part.name)):
+        file, dtype = shard_of(part.name), part.dtypes[0]
         start = sizes.get(file, 0)
         sizes[file] = start + math.prod(part.shape) * DTYPES[dtype].itemsize
         entry = {"dtype": dtype, "shape": part.shape, "data_offsets": (start, sizes[file])}

@@ -78,9 +78,9 @@ class Case:
 
     @property
     def can_run(self) -> bool:
-        """Whether all its integers have values. Made-up ones would send a kernel down another path."""
+        """Whether all its integers have values: made-up ones would take another path. Unsigned ones are packed data."""
         abstract = [leaf for leaf in jax.tree.leaves(self.arguments) if isinstance(leaf, jax.ShapeDtypeStruct)]
-        return not any(np.issubdtype(leaf.dtype, np.integer) for leaf in abstract)
+        return not any(np.issubdtype(leaf.dtype, np.signedinteger) for leaf in abstract)
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,15 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.endpoint import Endpoint, find_endpoint, positive
+from benchmarks.endpoint import Endpoint, find_endpoint
+from vllm_ironwood.cli.values import positive
+from vllm_ironwood.planning.published import GOOGLE, PEER, PEER_LAYOUTS, SHORTEST_SHARE, Point
 
-
-class Point(NamedTuple):
-    input_tokens: int  # at most, as is the output
-    output_tokens: int
-    concurrency: int
-
-
-SHORTEST_SHARE = 0.8  # InferenceX draws each length evenly between this share of it and all of it
 PUBLISHERS = ("torchtpu DP 8", "torchtpu DP 4 x TP 2", "torchtpu TP 8", "Google")
-PUBLISHED = {
-    Point(8192, 1024, 64): (1857, 2337, 3865, 3707),
-    Point(8192, 1024, 256): (5589, 5388, 5451),
-    Point(8192, 1024, 512): (7338, 6869, 5019),
-    Point(1024, 8192, 64): (680, 743, 854, 677),
-    Point(1024, 8192, 256): (1536, 1577, 1624),
-    Point(1024, 8192, 512): (2281, 2291, 1686),
-}
 LEGEND = """\
 * Others' published figures, not measured here: total tokens/s per chip for Qwen3.5-397B-A17B-FP8 on one Ironwood host,
   from vllm-torchtpu's CI, and from a summary of Google's July 2026 report. InferenceX published 9,364 in September 2026
@@ -93,8 +79,8 @@ def report(results: dict[Point, Result], *, model: str, chips: int) -> str:
         if not failures(result):
             per_user = 1e3 / result["median_tpot_ms"] if result["median_tpot_ms"] else None
             ours = [result["median_ttft_ms"] / 1e3, per_user, result["total_token_throughput"] / chips]
-        published = dict(zip(PUBLISHERS, PUBLISHED.get(point, ()), strict=False))
-        rows.append([*point, failures(result), *ours, *map(published.get, PUBLISHERS)])
+        published = *PEER.get(point, [None] * len(PEER_LAYOUTS)), GOOGLE.get(point)
+        rows.append([*point, failures(result), *ours, *published])
     headers = ["in", "out", "concurrent", "failed", "first\ntoken, s", "tokens/s\nper user", "total tokens/s\nper chip"]
     headers += [name.replace(" ", "\n", 1) + " *" for name in PUBLISHERS]
     table = tabulate(rows, headers, floatfmt=",.1f", intfmt=",", missingval="-")

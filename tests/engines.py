@@ -1,6 +1,7 @@
 """vLLM's engine, in this process."""
 
 import itertools
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from tests.oracle import FLOAT32_LIMIT
+
+HOST_BYTES = 8 << 20  # of an engine that offloads
 
 _request_ids = (f"request-{number}" for number in itertools.count())
 
@@ -34,6 +37,21 @@ def assert_right(checkpoint, outputs):
         assert errors.max() < FLOAT32_LIMIT
 
 
+@contextmanager
+def compilations():
+    events = []
+
+    def record(event, _seconds, **_):
+        if "/compile/" in event:
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
+
+
 class Engine:
     def __init__(self, folder, *, drafts=0, **flags):
         """By default there is one token bucket, so that few programs are compiled."""
@@ -41,7 +59,7 @@ class Engine:
         defaults["language_model_only"] = not Path(folder, "preprocessor_config.json").exists()
         if drafts:
             flags["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
-        args = EngineArgs(model=str(folder), use_tqdm_on_load=False, disable_log_stats=True, **defaults | flags)
+        args = EngineArgs(model=str(folder), use_tqdm_on_load=False, **{"disable_log_stats": True} | defaults | flags)
         self.llm = LLMEngine.from_engine_args(args)
         self.core = self.llm.engine_core.engine_core
         self.worker = self.core.model_executor.driver_worker.worker
@@ -67,6 +85,12 @@ class Engine:
         self.drain()
         return [self.finished.pop(request_id) for request_id in request_ids]
 
+    def metric(self, name, **labels):
+        """Prometheus's figure, added up over the labels that are not given."""
+        found = [metric for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}"]
+        assert found
+        return sum(metric.value for metric in found if labels.items() <= metric.labels.items())
+
     def as_new(self):
         """The body of a fixture that lends this engine to one test."""
         self.fill_caches_with_nan()
@@ -81,7 +105,9 @@ class Engine:
             assert self.llm.reset_prefix_cache()
         caches = self.runner.caches
         states, pages = jax.tree.map(
-            lambda array: jax.device_put(np.full(array.shape, jnp.nan, array.dtype), array.sharding),
+            lambda array: jax.device_put(
+                np.full(array.shape, 255 if array.dtype == np.uint8 else jnp.nan, array.dtype), array.sharding
+            ),
             (caches.states, caches.pages),
         )
         self.runner.caches = replace(caches, states=states, pages=pages)

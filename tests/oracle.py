@@ -72,8 +72,11 @@ class DraftHead(torch.nn.Module):
         return model.lm_head(hidden[0, -len(drafts) :]).numpy()
 
 
-def write_checkpoint(folder, *, fp8=False, with_vision=False, with_draft=False, **changes):
-    """`with_vision` uses the ForConditionalGeneration config and names, with a token vision tower and draft head."""
+def write_checkpoint(folder, *, fp8=False, recipe=None, with_vision=False, with_draft=False, **changes):
+    """`with_vision` uses the ForConditionalGeneration config and names, with a token vision tower and draft head.
+
+    `recipe` is one of `four_bits.RECIPES`.
+    """
     torch.manual_seed(0)
     config = small_config() | changes
     model = transformers.AutoModelForCausalLM.from_config(
@@ -85,8 +88,10 @@ def write_checkpoint(folder, *, fp8=False, with_vision=False, with_draft=False, 
         name = "mtp." + name.removeprefix("body.")
         weights[name] = tensor.data.copy_(draw(name, tensor.shape))
     stored = {}
-    for name, weight in (_one_tensor_per_expert(weights) if fp8 else weights).items():
-        if fp8 and QUANTISED.search(name):
+    for name, weight in (_one_tensor_per_expert(weights) if fp8 or recipe else weights).items():
+        if recipe and (tensors := recipe.store(name, weight)):
+            stored |= tensors
+        elif fp8 and QUANTISED.search(name):
             stored[name], stored[name + "_scale_inv"] = _quantise_in_place(weight)
         else:
             stored[name] = weight.clone() if name.endswith("A_log") else weight.bfloat16()
@@ -96,8 +101,8 @@ def write_checkpoint(folder, *, fp8=False, with_vision=False, with_draft=False, 
             {} if head else {"mtp.norm.weight": torch.zeros(4)}
         )
         config = conditional_generation(config)
-    if fp8:
-        config["quantization_config"] = FP8_CONFIG
+    if fp8 or recipe:
+        config["quantization_config"] = recipe.config if recipe else FP8_CONFIG
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
     write_shards(stored, folder)

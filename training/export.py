@@ -11,7 +11,7 @@ from torch import Tensor
 from training.config import CONFIG
 from training.model import Model
 from training.tokenizer import TURN_END_ID, write_tokenizer
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.specs.formats import SCALE_BLOCK
 
 IN_FP8 = re.compile(r"(in_proj_qkv|in_proj_z|_proj)\.weight$")
 IN_FLOAT32 = ("A_log", "linear_attn.norm.weight")

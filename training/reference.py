@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, Qwen3_5MoeForCausalLM, Qwen3_5MoeTextCon
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeDecoderLayer, Qwen3_5MoeRMSNorm
 
 from vllm_ironwood.demo.chats import Chat
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.specs.formats import SCALE_BLOCK
 
 
 class Reference:

@@ -29,7 +29,7 @@ def cases() -> list[Case]:
     prompts = [371, 9, 150, 45, 203, 77, 131, 38]
     return [
         decode_case("attention_decode", "64 x 8,192, FP8 pages", [8191] * 64),
-        _prefill("attention_prefill", "1,024 queries at 8k", [1024], [7168]),
+        prefill_case("attention_prefill", "1,024 queries at 8k", [1024], [7168]),
         decode_case("attention_decode_8", "8 x 8,192", [8191] * 8),
         decode_case("attention_decode_1k", "64 x 1,024", [1023] * 64),
         decode_case("attention_decode_5k", "64 x 5,120", [5119] * 64),
@@ -38,9 +38,9 @@ def cases() -> list[Case]:
         decode_case("attention_decode_bf16", "64 x 8,192, bf16 pages", [8191] * 64, layout=BF16_PAGES),
         decode_case("attention_decode_drafts", "32 x 8,192 with 3 drafts", [8188] * 32, tokens=4),
         decode_case("attention_decode_tp8", "8 x 8,192, an eighth of the heads", [8191] * 8, tp=8),
-        _prefill("attention_prefill_8", "8 x 128 queries at 8k", [128] * 8, [8064] * 8),
-        _prefill("attention_prefill_ragged", "8 chunks of 9 to 371, at 1k to 9k", prompts, ragged[:8]),
-        _prefill("attention_prefill_100k", "1,024 queries at 100k", [1024], [98_976]),
+        prefill_case("attention_prefill_8", "8 x 128 queries at 8k", [128] * 8, [8064] * 8),
+        prefill_case("attention_prefill_ragged", "8 chunks of 9 to 371, at 1k to 9k", prompts, ragged[:8]),
+        prefill_case("attention_prefill_100k", "1,024 queries at 100k", [1024], [98_976]),
     ]
 
 
@@ -51,15 +51,17 @@ def decode_case(
     return _case(name, work, layout, _batch([tokens] * len(contexts), contexts, len(contexts), tokens), Q_HEADS // tp)
 
 
-def _prefill(name: str, work: str, lengths: Sequence[int], contexts: Sequence[int]) -> Case:
-    case = _case(name, work, LAYOUT, _batch(lengths, contexts, 0, 1))
-    tiles = attention_tiles(TPU7X, LAYOUT, q_heads=Q_HEADS, tokens=sum(lengths), dtype="bfloat16")
+def prefill_case(
+    name: str, work: str, lengths: Sequence[int], contexts: Sequence[int], *, layout: PagedLayout = LAYOUT
+) -> Case:
+    case = _case(name, work, layout, _batch(lengths, contexts, 0, 1))
+    tiles = attention_tiles(TPU7X, layout, q_heads=Q_HEADS, tokens=sum(lengths), dtype="bfloat16")
     spans = list(_spans(lengths, contexts, tiles))
     pages = sum(-(-keys // LAYOUT.page_tokens) for _, keys in spans)
     return replace(
         case,
         runs={"attention": _prefill_runs(spans, sum(lengths) // tiles.tile_tokens, tiles)},
-        hbm_bytes=sum(lengths) * _token_bytes(LAYOUT) + pages * LAYOUT.page_tokens * key_bytes(LAYOUT),
+        hbm_bytes=sum(lengths) * _token_bytes(layout) + pages * layout.page_tokens * key_bytes(layout),
     )
 
 
@@ -67,7 +69,7 @@ def _case(name: str, work: str, layout: PagedLayout, batch: RaggedBatch, q_heads
     lengths, contexts = np.diff(batch.starts)[: batch.num_rows].tolist(), batch.context[: batch.num_rows].tolist()
     bucket = -(-sum(lengths) // PACKED_ROWS) * PACKED_ROWS
     q, k = (ShapeDtypeStruct((bucket, heads * layout.head_dim), "bfloat16") for heads in (q_heads, layout.kv_heads))
-    pool = layout.arrays(POOL_PAGES)["pages"]
+    pool = {name: ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in layout.arrays(POOL_PAGES).items()}
     row_pages = -(-(max(contexts) + max(lengths)) // layout.page_tokens)
     page_table = np.zeros((ROWS, COLUMNS), np.int32)
     page_table[: len(lengths), :row_pages] = np.arange(len(lengths) * row_pages).reshape(-1, row_pages)
@@ -83,7 +85,7 @@ def _case(name: str, work: str, layout: PagedLayout, batch: RaggedBatch, q_heads
             "heads": (q_heads, layout.kv_heads),
         },
         function=_layer,
-        arguments=(PagedCache(ShapeDtypeStruct(pool.shape, pool.dtype)), q, k, k, page_table, np.int32(0), batch),
+        arguments=(PagedCache(**pool, codec=layout.codec), q, k, k, page_table, np.int32(0), batch),
         donate=(0, 1),
         hbm_bytes=least_bytes,
         bf16_flops=flops,

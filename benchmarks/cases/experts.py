@@ -19,10 +19,11 @@ from vllm_ironwood.costs.experts import kernel_bytes, pick_tiles
 from vllm_ironwood.kernels.experts.pallas import expert_shapes, routed_experts
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens, pack_tokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
-from vllm_ironwood.kernels.matrix import FP8, Matrix
+from vllm_ironwood.kernels.fp4 import matrix_of
+from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.chip import TPU7X
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.specs.formats import Form, Format
 
 LAYERS, DEVICES, EXPERTS, TOP_K, HIDDEN, WIDTH = 60, 8, 512, 10, 4096, 1024
 LOCAL_EXPERTS = EXPERTS // DEVICES
@@ -32,6 +33,7 @@ def cases() -> list[Case]:
     return [
         expert_case("moe_decode", "512 tokens", tokens=512),
         expert_case("moe_prefill", "8,192 tokens", tokens=8192),
+        expert_case("moe_decode_fp4", "512 tokens, NVFP4; tokamax has FP8 weights", tokens=512, format=Format.NVFP4),
         expert_case("moe_decode_8", "8 tokens in a bucket of 128", tokens=128, real_tokens=8),
         expert_case("moe_decode_tp8", "8 tokens in a bucket of 16", tokens=16, real_tokens=8),
         expert_case("moe_decode_skewed", "512 tokens, skewed routing", tokens=512, skew=1.0),
@@ -47,6 +49,7 @@ def expert_case(
     real_tokens: int | None = None,
     skew: float = 0.0,
     fast: bool = True,
+    format: Format = Format.FP8_BLOCKS,
     pick: Callable[..., Any] = pick_tiles,
 ) -> Case:
     expert_ids = _route(tokens, skew=skew)
@@ -56,10 +59,12 @@ def expert_case(
     with jax.default_device(jax.devices("cpu")[0]):
         messages = [_pack(jnp.ones_like(x), ids, shares, as_fp8=fast) for ids in np.split(expert_ids, DEVICES)]
     gathered = replace(messages[0], words=np.concatenate([message.words for message in messages]))
-    weights = ExpertWeights(*(_matrix(*sides, fast=fast) for sides in [(HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)]))
+    form = Form(format, "bfloat16", takes_fp8=fast)
+    weights = ExpertWeights(*(_matrix(form, *sides) for sides in [(HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)]))
 
     counts = routed_counts(tokens, real_tokens=real_tokens, skew=skew)
-    weight_bytes, flops = sum(map(bool, counts)) * 3 * HIDDEN * WIDTH, 6 * sum(counts) * HIDDEN * WIDTH
+    weight_bytes = sum(map(bool, counts)) * 3 * HIDDEN * WIDTH * form.weight_bytes
+    flops = 6 * sum(counts) * HIDDEN * WIDTH
     peak = TPU7X.fp8_flops_per_second if fast else TPU7X.bf16_flops_per_second
     shapes = expert_shapes(weights, gathered)
     tiles = pick(shapes, TPU7X)
@@ -92,9 +97,9 @@ def _pack(x: Array, expert_ids: Array, shares: Array, *, as_fp8: bool) -> Routed
     return pack_tokens(x, expert_ids=expert_ids, shares=shares, as_fp8=as_fp8)
 
 
-def _matrix(inputs: int, outputs: int, *, fast: bool) -> Matrix:
-    stack, scales = (LAYERS, LOCAL_EXPERTS), (1, outputs) if fast else (inputs // SCALE_BLOCK, outputs // SCALE_BLOCK)
-    return Matrix(ShapeDtypeStruct((*stack, inputs, outputs), FP8), ShapeDtypeStruct((*stack, *scales), jnp.float32))
+def _matrix(form: Form, inputs: int, outputs: int) -> Matrix:
+    arrays = form.arrays(inputs, outputs).items()
+    return matrix_of({name: ShapeDtypeStruct((LAYERS, LOCAL_EXPERTS, *a.shape), a.dtype) for name, a in arrays})
 
 
 def _route(tokens: int, *, skew: float) -> np.ndarray:

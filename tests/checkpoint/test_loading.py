@@ -60,7 +60,10 @@ def test_the_397b_has_the_published_number_of_tensors_and_bytes(fp8, count, size
     tensors = flagship_tensors(fp8=fp8)
     item_bytes = {name: 4 if name.endswith(("A_log", "linear_attn.norm.weight")) else 2 for name in tensors}
     assert len(tensors) == count
-    assert sum(math.prod(t.shape) * (1 if t.fp8 else item_bytes[name]) for name, t in tensors.items()) == size
+    assert (
+        sum(math.prod(t.shape) * (1 if "F8_E4M3" in t.dtypes else item_bytes[name]) for name, t in tensors.items())
+        == size
+    )
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the published tensor tables are not beside this checkout")
@@ -79,7 +82,7 @@ def test_the_397b_has_the_published_names_and_shapes(model):
         flagship_config(fp8=fp8)
     )
     expected = flagship_tensors(fp8=fp8, with_draft=True, with_vision=True)
-    assert {name: (part.shape, part.fp8) for name, part in expected.items()} == published
+    assert {name: (part.shape, "F8_E4M3" in part.dtypes) for name, part in expected.items()} == published
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("checkpoint", 0), ("fast", 2**-4)])

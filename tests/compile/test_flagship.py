@@ -68,6 +68,16 @@ def test_no_weight_or_cache_is_copied(decode):
     assert copies(decode.text, (decode.shapes.weights, decode.shapes.caches)) == []
 
 
+def test_blocks_move_to_and_from_the_host_without_a_copy_of_their_pool(decode):
+    deployment, mesh = replace(decode.deployment, pages_per_move=32), decode.shapes.scalar.sharding.mesh
+    programs = define_programs(deployment, mesh, decode.shapes)
+    for kind, batch_bytes in [("pages", 32 * decode.plan.page_bytes), ("states", decode.plan.slot_bytes)]:
+        for way in ("read", "write"):
+            memory = programs[f"{way}_{kind}"]().compile().memory_analysis()
+            new_bytes = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+            assert new_bytes < (1.01 if way == "read" else 0.1) * batch_bytes
+
+
 def test_a_copy_would_be_noticed():
     sharding = jax.sharding.make_single_device_sharding(ironwood_devices()[0])
     stack = jax.ShapeDtypeStruct((4, 8192, 8192), "bfloat16", sharding=sharding)
@@ -99,11 +109,13 @@ def test_the_arithmetic_agrees_with_the_compiler_on_the_bytes_that_a_step_moves(
     assert sum(program[step.REARRANGING].hbm_bytes for program in programs) < 0.03 * moved
 
 
+@pytest.mark.thorough
 def test_8_requests_under_tp_8_move_little_more_than_they_must():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         assert 1 < process.submit(step.few_requests).result() < 1.15
 
 
+@pytest.mark.thorough
 def test_the_largest_image_compiles_and_fits_beside_the_397b(tmp_path):
     config = serve_config(config_folder(tmp_path, WITH_TOWER), [])
     deployment, mesh = deploy(config, ironwood_devices())

@@ -35,9 +35,12 @@ def test_the_checkpoint_is_small_and_has_the_tensors_that_we_serve():
     assert sum(file.stat().st_size for file in MODEL_FOLDER.iterdir()) < 8e6
     stored = load_file(MODEL_FOLDER / "model.safetensors")
     spec = ModelSpec.from_config(json.loads((MODEL_FOLDER / "config.json").read_text()))
-    assert spec.fp8
+    assert spec.quantization.method == "fp8"
     for name, part in expected_tensors(find_sources(spec, stored)).items():
-        assert (stored[name].shape, stored[name].dtype == torch.float8_e4m3fn) == (part.shape, part.fp8), name
+        assert (stored[name].shape, stored[name].dtype == torch.float8_e4m3fn) == (
+            part.shape,
+            "F8_E4M3" in part.dtypes,
+        ), name
 
 
 def test_it_recalls_facts_up_to_2000_tokens_back(reference):

@@ -68,7 +68,10 @@ def test_the_sound_kernels_pass_and_the_command_fails(run):
         ("gated_delta", "float32 states"),
         ("gated_delta", "float32 states, TP 2"),
         ("paged_attention", "float8_e4m3fn pages"),
+        ("paged_attention", "turboquant_4bit_nc pages"),
         ("routed_experts", "FP8 by column"),
+        ("routed_experts", "NVFP4 in steps"),
+        ("routed_experts", "MXFP4 in steps"),
         ("vision_attention", "bfloat16 patches"),
         ("all_reduce", "bfloat16 sums"),
         ("all_to_all", "bfloat16 sums"),
@@ -82,6 +85,7 @@ def test_the_sound_kernels_pass_and_the_command_fails(run):
         ("gated_delta", "bfloat16 states", "states[1, "),
         ("paged_attention", "bfloat16 pages", "RuntimeError: Mosaic failed at .../kernel.py:7"),
         ("routed_experts", "FP8 in blocks", "not finite"),
+        ("routed_experts", "MXFP4", "not finite"),
         ("routed_experts", "bfloat16 weights", "on device 1"),
         ("reduce_scatter", "bfloat16 sums", "output[5]"),
     ],
@@ -114,11 +118,11 @@ def test_a_run_that_is_cut_short_leaves_a_report_of_how_far_it_got(tmp_path, mon
     monkeypatch.setattr(doctor, "examine", examine)
     monkeypatch.chdir(tmp_path)
     assert main(["doctor"]) == 130
-    assert "**Not passed:** 11 ok, 3 unfinished." in (tmp_path / "ironwood-doctor.md").read_text()
+    assert "**Not passed:** 18 ok, 3 unfinished." in (tmp_path / "ironwood-doctor.md").read_text()
 
     monkeypatch.setattr(doctor, "examine", lambda case: replace(doctor.Finding.unfinished(case), result="ok"))
     assert main(["doctor"]) == 0
-    assert "**Passed:** 14 ok." in capsys.readouterr().out
+    assert "**Passed:** 21 ok." in capsys.readouterr().out
 
 
 def test_a_report_that_cannot_be_written_stops_it_before_any_check(tmp_path, monkeypatch, capsys):

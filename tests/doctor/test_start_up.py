@@ -83,6 +83,21 @@ def test_each_form_of_the_397bs_expert_kernel_is_checked(precision, buckets):
     ]
 
 
+@pytest.mark.thorough
+def test_a_draft_heads_experts_are_checked_too_if_their_format_is_not_the_models(small, monkeypatch):
+    def wrong_if_unquantised(right, weights, tokens, **where):
+        return right(weights, tokens, **where) * (2 if weights.gate.scales is None else 1)
+
+    replace_kernels(monkeypatch, routed_experts=wrong_if_unquantised)
+    monkeypatch.setattr(start_up, "kernels_of", lambda _: ["routed_experts"])
+    (deployment, mesh), model = small, small[0].model
+    model = replace(model, quantization=replace(model.quantization, draft=None))
+    assert len(check_programs(replace(deployment, drafts=1), mesh)) == 2
+    assert len(check_programs(replace(deployment, model=model, drafts=1), mesh)) == 4
+    with pytest.raises(ValueError, match="The routed_experts kernel disagrees"):
+        check_kernels(replace(deployment, model=model, drafts=1), mesh)
+
+
 def test_the_way_on_runs_no_check(small):
     deployment, mesh = replace(small[0], kernels="reference"), small[1]
     assert check_programs(deployment, mesh) == {}

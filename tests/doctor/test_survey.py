@@ -20,6 +20,7 @@ from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.chip import TPU7X
+from vllm_ironwood.specs.codecs import CODECS
 
 
 def host(kind="TPU7x", *, chips=4):
@@ -76,3 +77,14 @@ def test_a_passing_kernel_is_profiled_and_reported_beside_its_floor(monkeypatch)
     assert "| 25.0 | 18.1 |" in markdown
     assert "Topology: 2x2x1" in markdown
     assert "| 7 | TPU7x | [1, 1, 0] | 1 | 64.00 GiB |" in markdown
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if "k8v4" in name else pytest.mark.thorough) for name in CODECS]
+)
+def test_the_check_of_each_turboquant_format_passes_a_sound_kernel(monkeypatch, name):
+    replace_kernels(monkeypatch)
+    served = flagship_deployment(jax.devices())
+    deployment = replace(served, paged=replace(served.paged, dtype=name))
+    workload = Workload.mixed(deployment, context=300)
+    assert examine(Case("paged_attention", deployment, make_mesh(jax.devices(), dp=2, tp=1), workload)).result == "ok"

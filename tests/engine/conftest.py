@@ -1,10 +1,13 @@
 import functools
+import socket
 
 import numpy as np
 import pytest
+from vllm.config import KVTransferConfig
 
-from tests.engines import Engine
+from tests.engines import HOST_BYTES, Engine
 from tests.oracle import write_checkpoint
+from vllm_ironwood.specs.chip import GIB
 
 ROOMY = {
     "data_parallel_size": 2,
@@ -45,6 +48,31 @@ def shared_engine(checkpoint):
 def roomy_engines(checkpoint):
     """By the number of drafts: two ranks with pages and state slots to spare."""
     return functools.cache(lambda drafts: Engine(checkpoint.folder, drafts=drafts, **ROOMY))
+
+
+@pytest.fixture(scope="package")
+def linked_engine(checkpoint):
+    """Two ranks that take requests in turn, offload, and play a prefill and a decode server for each other."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return Engine(
+        checkpoint.folder,
+        drafts=3,
+        data_parallel_size=2,
+        max_num_batched_tokens=32,
+        block_size=128,
+        num_gpu_blocks_override=5,
+        additional_config={"placement": "round_robin"},
+        kv_offloading_size=HOST_BYTES / GIB,
+        kv_transfer_config=KVTransferConfig(kv_connector="IronwoodConnector", kv_role="kv_both", kv_port=port),
+        disable_log_stats=False,
+    )
+
+
+@pytest.fixture
+def linked(linked_engine):
+    assert linked_engine.llm.reset_prefix_cache(reset_connector=True)
+    yield from linked_engine.as_new()
 
 
 @pytest.fixture

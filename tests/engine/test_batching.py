@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from vllm import SamplingParams
 
-from tests.engines import assert_right, chosen_logprobs, greedy, tokens
+from tests.engines import assert_right, chosen_logprobs, compilations, greedy, tokens
 from tests.oracle import FLOAT32_LIMIT
 
 
@@ -83,23 +83,14 @@ def test_new_requests_go_to_the_ranks_with_the_least_load(engine, rng):
 
 
 def test_serving_after_warm_up_compiles_nothing(engine, rng):
-    compiles = []
-
-    def record(event, _seconds, **_):
-        if "/compile/" in event:
-            compiles.append(event)
-
     everything = SamplingParams(
         max_tokens=3, top_k=40, top_p=0.9, presence_penalty=1, bad_words=["ab"], logprobs=2, prompt_logprobs=2
     )
-    jax.monitoring.register_event_duration_secs_listener(record)
-    try:
+    with compilations() as compiles:
         engine.generate((tokens(rng, 100), everything), (tokens(rng, 3), greedy(3)))
         assert not compiles
         jax.jit(lambda x: x + 1)(1)
         assert compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(record)
 
 
 @pytest.mark.parametrize("seed", [1])

@@ -218,7 +218,7 @@ def test_a_sequence_full_of_nan_leaves_the_others_alone():
 
 def compile_397b(attention, *, dtype, page_dtype, tokens):
     """Every layer in a loop, as the model calls it. Return the program's memory and the pool's size."""
-    pool = PagedLayout(15, 2, 256, 256, page_dtype).arrays(2400)["pages"]
+    layout, pages = PagedLayout(15, 2, 256, 256, page_dtype), 2400
 
     def layers(cache, q, k, page_table, batch):
         def layer(index, state):
@@ -230,26 +230,27 @@ def compile_397b(attention, *, dtype, page_dtype, tokens):
         return np.zeros(shape, np.int32)
 
     q, k = (jax.ShapeDtypeStruct((tokens, heads * 256), dtype) for heads in (32, 2))
-    cache = PagedCache(jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+    cache = PagedCache(**layout.arrays(pages), codec=layout.codec)
     batch = RaggedBatch(ints(65), ints(64), ints(64), ints(), ints())
-    return compile_for_ironwood(layers, cache, q, k, ints(64, 4096), batch, donate_argnums=0).memory_analysis(), pool
+    compiled = compile_for_ironwood(layers, cache, q, k, ints(64, 4096), batch, donate_argnums=0)
+    return compiled.memory_analysis(), pages * layout.page_bytes
 
 
 @pytest.mark.parametrize(
     ("module", "dtype", "page_dtype", "tokens"),
     [
         (pallas, "bfloat16", FP8, 1024),
-        (pallas, "bfloat16", "bfloat16", 16),
-        (pallas, "float32", "float32", 16),
+        pytest.param(pallas, "bfloat16", "bfloat16", 16, marks=pytest.mark.thorough),
+        pytest.param(pallas, "float32", "float32", 16, marks=pytest.mark.thorough),
         (reference, "bfloat16", FP8, 16),
     ],
 )
 def test_the_397b_compiles_with_its_pool_unpadded_and_updated_in_place(module, dtype, page_dtype, tokens):
     keywords = {"target": Target()} if module is pallas else {}
     attention = functools.partial(module.paged_attention, **keywords)
-    memory, pool = compile_397b(attention, dtype=dtype, page_dtype=page_dtype, tokens=tokens)
-    assert memory.alias_size_in_bytes == pool.nbytes
-    assert memory.temp_size_in_bytes < pool.nbytes / 15 / 4
+    memory, pool_bytes = compile_397b(attention, dtype=dtype, page_dtype=page_dtype, tokens=tokens)
+    assert memory.alias_size_in_bytes == pool_bytes
+    assert memory.temp_size_in_bytes < pool_bytes / 15 / 4
 
 
 def test_the_reference_does_not_copy_an_fp8_pool_on_a_cpu():

@@ -9,13 +9,16 @@ import pytest
 
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood, ironwood_devices
 from vllm_ironwood.costs.experts import pick_tiles, sparse_core_tiles
+from vllm_ironwood.doctor.noise import Noise
 from vllm_ironwood.kernels.experts import pallas, reference
 from vllm_ironwood.kernels.experts.plan import Routing, find_members
 from vllm_ironwood.kernels.experts.stream import WeightStream
 from vllm_ironwood.kernels.experts.tokens import pack_tokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
+from vllm_ironwood.kernels.fp4 import matrix_of
 from vllm_ironwood.kernels.matrix import FP8, Matrix, round_to_fp8
 from vllm_ironwood.kernels.target import Target
+from vllm_ironwood.specs.formats import Form, Format
 
 LAYERS, LAYER, EXPERTS, LOCAL_EXPERTS, FIRST_EXPERT, TOP_K = 2, 1, 12, 4, 4, 3
 WHERE = {"first_expert": FIRST_EXPERT, "layer": LAYER}
@@ -42,6 +45,11 @@ def make_weights(form, dtype, *, hidden=384, width=256):
             stack[1 - LAYER] = np.nan
         matrices.append(Matrix(values, scales))
     return ExpertWeights(*matrices), numbers
+
+
+def make_fp4_weights(format, *, takes_fp8):
+    noise, form = Noise(), Form(format, "float32", takes_fp8)
+    return ExpertWeights(*(noise.matrix(form, LOCAL_EXPERTS, *sides) for sides in [(384, 256)] * 2 + [(256, 384)]))
 
 
 def make_inputs(dtype, *, tokens, real, choices=range(EXPERTS), hidden=384):
@@ -135,6 +143,18 @@ def test_the_kernel_matches_the_reference_in_bfloat16(form, hidden):
     weights, _ = make_weights(form, jnp.bfloat16, hidden=hidden)
     inputs = make_inputs(jnp.bfloat16, tokens=48, real=40, hidden=hidden)
     tokens = gather(*inputs, as_fp8=form == "columns", senders=3)
+    assert_same_sums(interpreted()(weights, tokens, **WHERE), run_reference(weights, tokens, **WHERE))
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "as_fp8"),
+    [(Format.NVFP4, jnp.bfloat16, True), pytest.param(Format.MXFP4, jnp.float32, False, marks=pytest.mark.thorough)],
+)
+def test_the_kernel_matches_the_reference_on_4_bit_weights(monkeypatch, format, dtype, as_fp8):
+    small = {"columns": 128} | ({} if as_fp8 else {"width": 128})
+    monkeypatch.setattr(pallas, "pick_tiles", lambda *arguments: replace(pick_tiles(*arguments), **small))
+    weights = make_fp4_weights(format, takes_fp8=as_fp8)
+    tokens = gather(*make_inputs(dtype, tokens=16, real=6, choices=[3, 5, 7, 8]), as_fp8=as_fp8)
     assert_same_sums(interpreted()(weights, tokens, **WHERE), run_reference(weights, tokens, **WHERE))
 
 
@@ -239,6 +259,20 @@ def test_the_kernel_compiles_for_the_397b_and_copies_no_weights(form, dtype, tok
     kernel = functools.partial(pallas.routed_experts, target=Target())
     # One layer of one FP8 matrix is 268 MB.
     assert temporary_bytes(kernel, *large_shapes(form, dtype, tokens=tokens)) < 150e6
+
+
+@pytest.mark.parametrize(
+    ("format", "takes_fp8"), [(Format.NVFP4, True), pytest.param(Format.MXFP4, False, marks=pytest.mark.thorough)]
+)
+def test_the_kernel_compiles_for_the_397b_in_4_bits_and_widens_nothing_in_hbm(format, takes_fp8):
+    def matrix(*sides):
+        arrays = Form(format, "bfloat16", takes_fp8).arrays(*sides).items()
+        return matrix_of({name: jax.ShapeDtypeStruct((6, 64, *a.shape), a.dtype) for name, a in arrays})
+
+    weights = ExpertWeights(matrix(4096, 1024), matrix(4096, 1024), matrix(1024, 4096))
+    _, tokens = large_shapes("columns" if takes_fp8 else "blocks", jnp.bfloat16, tokens=512)
+    # The parked sums are 8.5 MB, and one layer of one matrix's group scales is 8.4 MB or more.
+    assert temporary_bytes(functools.partial(pallas.routed_experts, target=Target()), weights, tokens) < 16e6
 
 
 def test_the_sparse_cores_form_compiles_for_the_397b_with_room_for_any_routing():

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from tests.engines import Engine, chosen_logprobs, greedy, tokens
+from tests.four_bits import RECIPES
 from tests.oracle import DENSE, FLOAT32_LIMIT, write_checkpoint
 from tests.small import small_config
 from vllm_ironwood.model.rotary import Rotation
@@ -41,6 +42,19 @@ def test_a_bf16_mixture_with_fused_experts_stays_near_transformers_in_bfloat16(t
     checkpoint = write_checkpoint(tmp_path, with_vision=True)
     engine = Engine(tmp_path, dtype="bfloat16", data_parallel_size=2)
     assert FLOAT32_LIMIT < errors(engine, checkpoint, (1, 40, 19), max_tokens=20).mean() < 0.05
+
+
+def test_a_mix_of_nvfp4_and_fp8_matches_transformers_under_tensor_parallelism_with_a_draft(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, recipe=RECIPES["modelopt_mixed"], with_draft=True, num_experts=4)
+    engine = Engine(tmp_path, tensor_parallel_size=2, drafts=1)
+    assert errors(engine, checkpoint, (1, 40, 19), max_tokens=8).max() < FLOAT32_LIMIT
+
+
+@pytest.mark.thorough
+def test_an_mxfp4_checkpoint_is_served_under_tensor_parallelism_with_a_draft_in_the_interpreter(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, recipe=RECIPES["compressed_mxfp4"], with_draft=True)
+    engine = Engine(tmp_path, tensor_parallel_size=2, drafts=1, additional_config={"kernels": "interpret"})
+    assert errors(engine, checkpoint, (1, 20), max_tokens=3).max() < FLOAT32_LIMIT
 
 
 def test_every_shortcut_at_once_stays_near_transformers(checkpoint):

@@ -12,7 +12,7 @@ from vllm_ironwood.costs.dispatch import Exchange
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 
 
-@pytest.mark.parametrize(("dp", "tp"), [(1, 4), (2, 2)])
+@pytest.mark.parametrize(("dp", "tp"), [pytest.param(1, 4, marks=pytest.mark.thorough), (2, 2)])
 def test_an_fp8_mixture_with_caching_and_drafts_matches_transformers(tmp_path, dp, tp):
     """Under TP 4 its KV and key heads are repeated, and three devices get none of the shared expert's one block."""
     checkpoint = write_checkpoint(tmp_path, fp8=True, with_draft=True, **TWO_LAYERS)
@@ -37,6 +37,7 @@ def test_a_dense_model_whose_width_is_no_multiple_of_a_block_matches_transformer
     assert errors(engine, checkpoint, (1, 70, 19), max_tokens=8).max() < FLOAT32_LIMIT
 
 
+@pytest.mark.thorough
 def test_shares_that_are_rescaled_for_fp8_activations_stay_near_transformers(tmp_path):
     checkpoint = write_checkpoint(tmp_path, fp8=True, **TWO_LAYERS)
     engine = Engine(tmp_path, dtype="bfloat16", tensor_parallel_size=4)
@@ -44,6 +45,7 @@ def test_shares_that_are_rescaled_for_fp8_activations_stay_near_transformers(tmp
     assert errors(engine, checkpoint, (1, 40, 19), max_tokens=20).mean() < 0.2
 
 
+@pytest.mark.thorough
 def test_the_pallas_kernels_serve_one_rank_of_two_devices_in_the_interpreter(tmp_path):
     """The first step is dealt out for its sums, and the later ones are too small for that."""
     checkpoint = write_checkpoint(tmp_path, **TWO_LAYERS)

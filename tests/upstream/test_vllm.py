@@ -12,21 +12,29 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_ironwood.plugin import flags, sampling
 from vllm_ironwood.plugin.allocator import QuickAllocator
+from vllm_ironwood.plugin.connector.connector import IronwoodConnector
+from vllm_ironwood.plugin.connector.metrics import Prometheus
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.plugin.pools import StatePool, TwoPools
 from vllm_ironwood.plugin.profiler import JaxProfiler
-from vllm_ironwood.plugin.quantization import BlockFp8Config
+from vllm_ironwood.plugin.quantization import METHODS
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.steps import PendingOutputs
 from vllm_ironwood.plugin.worker import IronwoodWorker
 from vllm_ironwood.runner.plan import Sampling
+
+# vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
+OUR_OWN = """
+    _fail _owner _move_caches _offer_prompts plan use_host_memory device_count
+    reach pages_before_load _never_called request_finished_all_groups
+"""
 
 
 @pytest.mark.parametrize(
@@ -34,15 +42,18 @@ from vllm_ironwood.runner.plan import Sampling
     [
         (IronwoodWorker, Worker),  # vLLM calls some of a worker's methods by name, without declaring them
         (DataParallelScheduler, Scheduler),
-        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, StatePool, JaxProfiler, BlockFp8Config)),
+        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, StatePool, JaxProfiler)),
+        *(method.__bases__ for method in METHODS.values()),
         *((ours, ours.__base__) for ours in (PendingOutputs, RankScheduler, AsyncRankScheduler)),
         (QuickAllocator, KVCacheManager),
+        (IronwoodConnector, IronwoodConnector.__mro__[1]),
+        (Prometheus, Prometheus.__base__),
     ],
 )
 def test_each_of_our_methods_overrides_one_of_vllms_with_the_same_parameters(ours, theirs):
     assert not inspect.isabstract(ours)
     methods = [name for name in vars(ours) if inspect.isroutine(getattr(ours, name)) and not name.startswith("__")]
-    for name in set(methods) - {"_fail", "_owner", "plan", "device_count"}:  # vLLM looks for the last in torch
+    for name in set(methods) - set(OUR_OWN.split()):
         own, stock = (inspect.signature(getattr(cls, name)).parameters for cls in (ours, theirs))
         positional = [key for key, value in own.items() if value.kind == value.POSITIONAL_OR_KEYWORD]
         assert positional == list(stock)[: len(positional)], name
@@ -59,6 +70,8 @@ def test_each_of_our_methods_overrides_one_of_vllms_with_the_same_parameters(our
         (ModelRunnerOutput, "req_ids sampled_token_ids logprobs prompt_logprobs_dict"),
         (SchedulerStats, "num_running_reqs num_waiting_reqs num_skipped_waiting_reqs num_preempted_reqs"),
         (SchedulerStats, "prefix_cache_stats spec_decoding_stats"),
+        (SchedulerStats, "connector_prefix_cache_stats num_kv_fetch_reqs_by_stage kv_connector_stats"),
+        (KVConnectorOutput, "finished_recving failed_recving kv_connector_stats kv_connector_worker_meta"),
     ],
 )
 def test_the_fields_that_we_use_exist(message, fields):
@@ -69,8 +82,18 @@ def test_a_request_has_the_counts_that_we_read_and_advance():
     names = """
         num_in_flight_tokens num_output_placeholders num_output_placeholder_steps num_stale_output_tokens events
         is_prefill_chunk shared_prefix_boundary block_hashes structured_output_request trace_headers client_index
+        kv_transfer_params skip_reading_external_kv abort_immediately cache_salt
     """
     assert set(names.split()) <= set(dir(Request("", [1], SamplingParams(), None)))
+
+
+def test_the_scheduler_follows_what_we_set_for_loads():
+    schedule = inspect.getsource(Scheduler.schedule)
+    steps = ["_get_local_prefix_cache_hit", "self._spec_decode_step_blocks", "update_state_after_alloc", "hit_sources"]
+    assert sorted(steps, key=schedule.index) == steps
+    assert "self.defer_block_free" in inspect.getsource(Scheduler._request_blocks_can_be_freed)
+    assert "self._cache_hit_source" in inspect.getsource(IronwoodConnector.get_external_cache_hit_sources)
+    assert {"_holds_kv_blocks", "_unreserve_parked"} <= set(dir(Scheduler))
 
 
 def test_the_pool_that_holds_the_snapshots_takes_our_arguments():
@@ -88,7 +111,12 @@ def test_no_sampling_parameter_is_unaccounted_for():
     """
     needs_a_refused_flag = "watermarking trace_decode_token_ids routed_experts_prompt_start"
     renamed = "logprobs structured_outputs prompt_logprob_start"
-    known = {*f"{by_vllm} {needs_a_refused_flag} {renamed}".split(), *sampling.UNSUPPORTED, *Sampling.__annotations__}
+    known = {
+        *f"{by_vllm} {needs_a_refused_flag} {renamed}".split(),
+        *sampling.UNSUPPORTED,
+        "extra_args",
+        *Sampling.__annotations__,
+    }
     assert {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")} <= known
 
 

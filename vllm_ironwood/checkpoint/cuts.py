@@ -1,12 +1,14 @@
 """Under tensor parallelism a matrix reaches the devices whole, and each cuts out its share."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.specs.model import SCALE_BLOCK, ModelSpec
+from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.shares import Units, mlp_blocks
 
 OUTPUTS, INPUTS = -2, -1  # the axes of a matrix as it is stored
@@ -21,14 +23,19 @@ class Cut(NamedTuple):
 
     def own_share(self, stored: Matrix) -> Matrix:
         """Call it inside `shard_map`."""
-        scales = None if stored.scales is None else self._take(stored.scales, step=SCALE_BLOCK)
-        return Matrix(self._take(stored.values, step=1), scales)
+        share = jax.tree.map(self._take, replace(stored, scales=None))
+        # The scale of a whole tensor was read into one element for each output, which serves any of its inputs.
+        by_output = stored.scales is not None and stored.scales.shape[OUTPUTS] == stored.values.shape[OUTPUTS]
+        keeps_scales = stored.scales is None or (by_output and self.axis == INPUTS)
+        return replace(share, scales=stored.scales if keeps_scales else jax.tree.map(self._take, stored.scales))
 
-    def _take(self, array: Array, *, step: int) -> Array:
+    def _take(self, array: Array) -> Array:
+        step = self.size // array.shape[self.axis]  # the weights that an element covers
         device, devices = lax.axis_index("tp"), lax.axis_size("tp")
         padding = [(0, 0)] * array.ndim
         padding[self.axis] = 0, (sum(number * width for number, width in self.runs) - self.size) // step
-        array, start, parts = jnp.pad(array, padding), 0, []
+        filler = int(array.dtype == jnp.float8_e8m0fnu)  # MXFP4's scales have no zero, and would get NaN
+        array, start, parts = jnp.pad(array, padding, constant_values=filler), 0, []
         for run in self.runs:
             first, width = device * run.number // devices, run.width // step
             parts.append(lax.dynamic_slice_in_dim(array, start + first * width, run.each(devices) * width, self.axis))

@@ -9,6 +9,7 @@ from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.compiling import Compile, lower_and_compile
 
 SPREAD = 0.02  # small enough for activations to stay finite
+SMALL_BYTES = 0x0F0F0F0F  # a word of such bytes can be 4-bit values, or their groups' steps
 
 
 def dummy_weights(shapes: QwenWeights, *, seed: int, compile: Compile = lower_and_compile) -> QwenWeights:
@@ -17,7 +18,11 @@ def dummy_weights(shapes: QwenWeights, *, seed: int, compile: Compile = lower_an
 
     def draw(key: Array, leaf: jax.ShapeDtypeStruct) -> Array:
         # One matrix is repeated over a stack: drawing all of it in float32 would not fit.
-        values = jax.random.uniform(key, leaf.shape[-2:], minval=-SPREAD, maxval=SPREAD)
+        if leaf.dtype == jnp.uint32:
+            values = jax.random.bits(key, leaf.shape[-2:]) & SMALL_BYTES
+        else:
+            least = SPREAD / 2 if leaf.dtype == jnp.float8_e8m0fnu else -SPREAD  # that type has no sign
+            values = jax.random.uniform(key, leaf.shape[-2:], minval=least, maxval=SPREAD)
         return jnp.broadcast_to(values.astype(leaf.dtype), leaf.shape)
 
     def draw_all(seed: Array) -> list[Array]:

@@ -19,6 +19,7 @@ DTYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "U8": np.dtype(np.uint8),
 }
 LENGTH_BYTES = 8  # a file starts with its header's length
 MOST_HEADER_BYTES = 100_000_000  # the format's limit

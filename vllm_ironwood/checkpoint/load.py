@@ -14,16 +14,20 @@ from jax import Array, lax
 from jax.stages import Lowered
 from tqdm import tqdm
 
+from vllm_ironwood.checkpoint.convert import in_form_of, unpack_table
 from vllm_ironwood.checkpoint.cuts import Cut
 from vllm_ironwood.checkpoint.files import list_tensors
-from vllm_ironwood.checkpoint.pieces import Piece, Wanted, cut_for, fields_of, plan_batches, stored_layer
+from vllm_ironwood.checkpoint.names import stored_formats
+from vllm_ironwood.checkpoint.pieces import Piece, Wanted, cut_for, fields_of, plan_batches, stored_layer, stored_table
 from vllm_ironwood.checkpoint.read import Shards, first_element, read_batches
 from vllm_ironwood.checkpoint.storage import Storage
-from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
+from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
 from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
+from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.quantization import HEAD
 
 CACHE_LINE_BYTES = 64
 
@@ -41,7 +45,7 @@ def load_weights(
     batches = plan_batches(stored, model, shapes)
     fields, structure = fields_of(shapes)
     programs = {name: compile(name, lower) for name, lower in loading_programs(model, shapes).items()}
-    placers = {path: programs[_place_name(path, stack, model)] for path, stack in _stacks(shapes).items()}
+    placers = {key: programs[name] for key, (name, _) in _placers(model, shapes).items()}
     weights = programs["zero_stacks"]()
     total = sum(piece.size_bytes for batch in batches for piece in batch)
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not show_progress) as bar:
@@ -52,26 +56,34 @@ def load_weights(
 
 
 def loading_programs(model: ModelSpec, shapes: QwenWeights) -> dict[str, Lower]:
-    stacks = _stacks(shapes)
-    place = {
-        _place_name(path, stack, model): partial(_lower_placing, stack, cut_for(path, stack, model))
-        for path, stack in stacks.items()
-    }
-    return {"zero_stacks": partial(lower_zeros, stacks), **place}
+    return {"zero_stacks": partial(lower_zeros, _stacks(shapes)), **dict(_placers(model, shapes).values())}
 
 
 def _stacks(shapes: QwenWeights) -> dict[str, Matrix]:
     return {path: shape for path, shape in fields_of(shapes)[0].items() if isinstance(shape, Matrix)}
 
 
-def _place_name(path: str, stack: Matrix, model: ModelSpec) -> str:
-    """Stacks of one shape share a program, unless they are cut."""
-    shape = f"{'x'.join(map(str, stack.values.shape))}_{stack.values.dtype}"
-    return f"place_{path if cut_for(path, stack, model) else shape}"
+def _placers(model: ModelSpec, shapes: QwenWeights) -> dict[tuple[str, Format], tuple[str, Lower]]:
+    """A named program for each field, and each format that it comes in. Like stacks share one, unless they are cut."""
+    placers: dict[tuple[str, Format], tuple[str, Lower]] = {}
+    formats = stored_formats(model, with_draft=shapes.draft is not None)
+    for path, stack in _stacks(shapes).items():
+        cut, shape = cut_for(path, stack, model), f"{'x'.join(map(str, stack.values.shape))}_{stack.values.dtype}"
+        for format in formats[path]:
+            name = f"place_{path if cut else shape}_{format.name.lower()}"
+            placers[path, format] = name, partial(_lower_placing, stack, cut, format)
+    if (format := model.quantization.held(HEAD)).group:
+        placers["vocabulary.head", format] = "unpack_head", partial(_lower_unpacking, shapes.vocabulary.head, format)
+    return placers
 
 
-def _lower_placing(stack: Any, cut: Cut | None) -> Lowered:
-    stored = stored_layer(stack, cut)
+def _lower_unpacking(table: Any, format: Format) -> Lowered:
+    unpack = jax.jit(partial(unpack_table, dtype=table.dtype), out_shardings=table.sharding)
+    return unpack.lower(stored_table(table, format))
+
+
+def _lower_placing(stack: Any, cut: Cut | None, format: Format) -> Lowered:
+    stored = stored_layer(stack, cut, format)
     if cut is None:
         return place_layer.lower(stack, stored, 0)
 
@@ -84,16 +96,17 @@ def _lower_placing(stack: Any, cut: Cut | None) -> Lowered:
 
 
 def _place_batch(
-    weights: dict[str, Any], batch: list[Piece], read: list[list[Shards]], placers: dict[str, Callable]
+    weights: dict[str, Any], batch: list[Piece], read: list[list[Shards]], placers: dict[tuple[str, Format], Callable]
 ) -> None:
     """Wait for the last batch, whose buffer is the next to be overwritten, and launch the work on this one."""
     jax.block_until_ready(weights)
     for piece, shards in zip(batch, read, strict=True):
         arrays = list(map(_to_devices, piece.arrays, shards))
-        if piece.layer is None:
-            (weights[piece.path],) = arrays
+        stored = jax.tree.unflatten(piece.structure, arrays)
+        if piece.layer is not None:
+            weights[piece.path] = placers[piece.path, piece.format](weights[piece.path], stored, piece.layer)
         else:
-            weights[piece.path] = placers[piece.path](weights[piece.path], Matrix(*arrays), piece.layer)
+            weights[piece.path] = placers[piece.path, piece.format](stored) if piece.format.group else stored
 
 
 def _to_devices(wanted: Wanted, shards: Shards) -> Array:
@@ -103,10 +116,9 @@ def _to_devices(wanted: Wanted, shards: Shards) -> Array:
 
 @partial(jax.jit, donate_argnames="stack")
 def place_layer(stack: Matrix, stored: Matrix, layer: int) -> Matrix:
-    """Transpose one layer into its stack. If that has a scale for each output, the blocks' scales give way to them."""
-    matrix = Matrix(*round_to_fp8(stored.decode())) if stack.takes_fp8 else stored
+    """Transpose one layer into its stack, in the stack's form."""
     insert = partial(lax.platform_dependent, cpu=_insert_on_cpu, default=_insert)
-    return jax.tree.map(lambda whole, part: insert(whole, part, layer), stack, matrix)
+    return jax.tree.map(lambda whole, part: insert(whole, part, layer), stack, in_form_of(stack, stored))
 
 
 def _insert(whole: Array, part: Array, layer: Array) -> Array:

@@ -2,34 +2,31 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-from vllm_ironwood.checkpoint.files import DTYPES, StoredTensor
-from vllm_ironwood.specs.model import SCALE_BLOCK, ModelSpec
+from vllm_ironwood.checkpoint.files import StoredTensor
+from vllm_ironwood.checkpoint.parts import Part, stored_matrix
+from vllm_ironwood.specs.formats import Format
+from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.quantization import DELTA_NET_GATES, EXPERTS, HEAD
 from vllm_ironwood.specs.vision import VisionSpec
 
 UNUSED_PREFIXES = ("model.visual.", "mtp.")  # the vision tower and the draft head, where they are not served
-
-
-@dataclass(frozen=True, slots=True)
-class Part:
-    """One of `of` equal runs of a stored tensor's elements."""
-
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor; a matrix is stored [outputs, inputs]
-    fp8: bool = False
-    index: int = 0
-    of: int = 1
-
-    @property
-    def scales(self) -> "Part":
-        """The scales of an FP8 part."""
-        *stack, outputs, inputs = self.shape
-        shape = (*stack, outputs // SCALE_BLOCK, inputs // SCALE_BLOCK)
-        return Part(self.name + "_scale_inv", shape, index=self.index, of=self.of)
-
+# Scales for activations, keys and values, which are never rounded with a scale from calibration.
+UNUSED_SUFFIXES = tuple(f".{name}_scale" for name in ("input", "input_global", "output", "q", "k", "v", "prob"))
 
 # For each field of `QwenWeights`, by its path, and for each layer in its stack: the parts that, end to end, make it up.
 Sources = dict[str, list[list[Part]]]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    model: ModelSpec
+    index: int
+
+    def matrix(self, prefix: str, module: str, shape: tuple[int, ...]) -> Part:
+        name, quantization = f"{prefix}{module.rpartition('.')[2]}.weight", self.model.quantization
+        return stored_matrix(name, shape, format=quantization.stored(module, self.index), method=quantization.method)
 
 
 def find_sources(model: ModelSpec, stored_names: Collection[str], *, with_draft: bool = False) -> Sources:
@@ -41,9 +38,11 @@ def find_sources(model: ModelSpec, stored_names: Collection[str], *, with_draft:
         "final_norm": [[Part(root + "norm.weight", (model.hidden,))]],
     }
     if not model.tied_embeddings:
-        sources["vocabulary.head"] = [[Part("lm_head.weight", table)]]
+        head = _Layer(model, 0).matrix("", HEAD, table)
+        sources["vocabulary.head"] = [[replace(head, scales=None)]]
+        sources |= {"vocabulary.head_scales": [[head.scales]]} if head.scales else {}
     for layer in range(model.layers):
-        for path, parts in _layer(model, layer, f"{root}layers.{layer}.", stored_names).items():
+        for path, parts in _layer(_Layer(model, layer), f"{root}layers.{layer}.", stored_names).items():
             sources.setdefault(path, []).append(parts)
     if with_draft:
         sources |= {path: [parts] for path, parts in _under("draft", _draft(model, stored_names)).items()}
@@ -52,9 +51,16 @@ def find_sources(model: ModelSpec, stored_names: Collection[str], *, with_draft:
     return sources
 
 
+def stored_formats(model: ModelSpec, *, with_draft: bool) -> dict[str, list[Format]]:
+    """Those that each field's layers come in."""
+    one_expert = replace(model, experts=model.experts and replace(model.experts, count=1))
+    sources = find_sources(one_expert, ["mtp."], with_draft=with_draft)
+    return {path: sorted({parts[0].format for parts in layers}) for path, layers in sources.items()}
+
+
 def expected_tensors(sources: Sources) -> dict[str, Part]:
-    parts = {part.name: part for layers in sources.values() for parts in layers for part in parts}
-    return parts | {scales.name: scales for scales in (part.scales for part in parts.values() if part.fp8)}
+    parts = (part for layers in sources.values() for parts in layers for part in parts)
+    return {tensor.name: tensor for part in parts for tensor in part.tensors}
 
 
 def check_tensors(sources: Sources, stored: Mapping[str, StoredTensor]) -> None:
@@ -67,14 +73,15 @@ def check_tensors(sources: Sources, stored: Mapping[str, StoredTensor]) -> None:
         raise ValueError(f"The checkpoint lacks {_some(missing)}; {remedy}.")
     for name, part in expected.items():
         tensor = stored[name]
-        if tensor.shape != part.shape:
+        if not part.fits(tensor.shape):
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(part.shape)}; {remedy}.")
-        if tensor.dtype not in DTYPES or (tensor.dtype == "F8_E4M3") != part.fp8:
-            wanted = "F8_E4M3" if part.fp8 else "BF16, F16 or F32"
+        if tensor.dtype not in part.dtypes:
+            wanted = " or ".join(part.dtypes)
             raise ValueError(f"{name} is stored as {tensor.dtype}, not {wanted}; {remedy}.")
     # Some checkpoints with tied embeddings store the head as well.
     known = (*UNUSED_PREFIXES, "lm_head.weight")
-    if extra := [name for name in stored if name not in expected and not name.startswith(known)]:
+    unexpected = (name for name in stored if name not in expected)
+    if extra := [name for name in unexpected if not name.startswith(known) and not name.endswith(UNUSED_SUFFIXES)]:
         raise ValueError(f"The model has no place for {_some(extra)}; {remedy}.")
 
 
@@ -87,28 +94,29 @@ def _under(field: str, fields: dict[str, list[Part]]) -> dict[str, list[Part]]:
 
 
 def _runs(whole: Part, indices: Iterable[int], *, of: int) -> list[Part]:
-    return [replace(whole, index=index, of=of) for index in indices]
+    return [whole.run(index, of=of) for index in indices]
 
 
-def _layer(model: ModelSpec, layer: int, prefix: str, stored_names: Collection[str]) -> dict[str, list[Part]]:
+def _layer(layer: _Layer, prefix: str, stored_names: Collection[str]) -> dict[str, list[Part]]:
+    model = layer.model
     fields = {
         "mixer_norm": [Part(prefix + "input_layernorm.weight", (model.hidden,))],
         "feed_forward_norm": [Part(prefix + "post_attention_layernorm.weight", (model.hidden,))],
     }
-    if model.has_attention(layer):
-        fields |= _under("attention", _attention(model, prefix + "self_attn."))
+    if model.has_attention(layer.index):
+        fields |= _under("attention", _attention(layer, prefix + "self_attn."))
     else:
-        fields |= _under("delta_net", _delta_net(model, prefix + "linear_attn."))
+        fields |= _under("delta_net", _delta_net(layer, prefix + "linear_attn."))
     if model.experts:
         fused = prefix + "mlp.experts.gate_up_proj" in stored_names
-        return fields | _under("feed_forward", _moe(model, prefix + "mlp.", fused=fused))
-    return fields | _under("feed_forward", _mlp(model, [prefix + "mlp."], model.mlp_width))
+        return fields | _under("feed_forward", _moe(layer, prefix + "mlp.", fused=fused))
+    return fields | _under("feed_forward", _mlp(layer, [prefix + "mlp."], model.mlp_width))
 
 
 def _draft(model: ModelSpec, stored_names: Collection[str]) -> dict[str, list[Part]]:
     if not any(name.startswith("mtp.") for name in stored_names):
         raise ValueError("The checkpoint has no mtp.* tensors to draft with; remove --speculative-config.")
-    return _layer(model.draft_layer, 0, "mtp.layers.0.", stored_names) | {
+    return _layer(_Layer(model.draft_layer, 0), "mtp.layers.0.", stored_names) | {
         "embedding_norm": [Part("mtp.pre_fc_norm_embedding.weight", (model.hidden,))],
         "hidden_norm": [Part("mtp.pre_fc_norm_hidden.weight", (model.hidden,))],
         "merge": [Part("mtp.fc.weight", (model.hidden, 2 * model.hidden))],
@@ -138,59 +146,63 @@ def _vision(spec: VisionSpec, text_hidden: int) -> Sources:
     return sources
 
 
-def _attention(model: ModelSpec, prefix: str) -> dict[str, list[Part]]:
-    spec, hidden = model.attention, model.hidden
+def _attention(layer: _Layer, prefix: str) -> dict[str, list[Part]]:
+    spec, hidden = layer.model.attention, layer.model.hidden
     query_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     # Each head's query is followed by its gate.
-    query_and_gate, halves = Part(prefix + "q_proj.weight", (2 * query_width, hidden), model.fp8), 2 * spec.heads
+    query_and_gate, halves = layer.matrix(prefix, "q_proj", (2 * query_width, hidden)), 2 * spec.heads
     return {
         "query": _runs(query_and_gate, range(0, halves, 2), of=halves),
         "gate": _runs(query_and_gate, range(1, halves, 2), of=halves),
-        "key": [Part(prefix + "k_proj.weight", (kv_width, hidden), model.fp8)],
-        "value": [Part(prefix + "v_proj.weight", (kv_width, hidden), model.fp8)],
-        "out": [Part(prefix + "o_proj.weight", (hidden, query_width), model.fp8)],
+        "key": [layer.matrix(prefix, "k_proj", (kv_width, hidden))],
+        "value": [layer.matrix(prefix, "v_proj", (kv_width, hidden))],
+        "out": [layer.matrix(prefix, "o_proj", (hidden, query_width))],
         "query_norm": [Part(prefix + "q_norm.weight", (spec.head_dim,))],
         "key_norm": [Part(prefix + "k_norm.weight", (spec.head_dim,))],
     }
 
 
-def _delta_net(model: ModelSpec, prefix: str) -> dict[str, list[Part]]:
-    spec, hidden = model.delta_net, model.hidden
+def _delta_net(layer: _Layer, prefix: str) -> dict[str, list[Part]]:
+    spec, hidden = layer.model.delta_net, layer.model.hidden
     return {
-        "qkv": [Part(prefix + "in_proj_qkv.weight", (spec.qkv_width, hidden), model.fp8)],
-        "gate": [Part(prefix + "in_proj_z.weight", (spec.value_width, hidden), model.fp8)],
-        "out": [Part(prefix + "out_proj.weight", (hidden, spec.value_width), model.fp8)],
+        "qkv": [layer.matrix(prefix, "in_proj_qkv", (spec.qkv_width, hidden))],
+        "gate": [layer.matrix(prefix, "in_proj_z", (spec.value_width, hidden))],
+        "out": [layer.matrix(prefix, "out_proj", (hidden, spec.value_width))],
         "conv": [Part(prefix + "conv1d.weight", (spec.qkv_width, 1, spec.conv_taps))],
-        "beta_and_time_step": [Part(f"{prefix}in_proj_{name}.weight", (spec.value_heads, hidden)) for name in "ba"],
+        "beta_and_time_step": [layer.matrix(prefix, name, (spec.value_heads, hidden)) for name in DELTA_NET_GATES],
         "time_step_bias": [Part(prefix + "dt_bias", (spec.value_heads,))],
         "log_decay_rate": [Part(prefix + "A_log", (spec.value_heads,))],
         "out_norm": [Part(prefix + "norm.weight", (spec.value_dim,))],
     }
 
 
-def _mlp(model: ModelSpec, prefixes: list[str], width: int) -> dict[str, list[Part]]:
-    shapes = {"gate": (width, model.hidden), "up": (width, model.hidden), "down": (model.hidden, width)}
+def _mlp(layer: _Layer, prefixes: list[str], width: int, *, within: str = "") -> dict[str, list[Part]]:
+    hidden = layer.model.hidden
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     return {
-        name: [Part(f"{prefix}{name}_proj.weight", shape, model.fp8) for prefix in prefixes]
+        name: [layer.matrix(prefix, f"{within}{name}_proj", shape) for prefix in prefixes]
         for name, shape in shapes.items()
     }
 
 
-def _moe(model: ModelSpec, prefix: str, *, fused: bool) -> dict[str, list[Part]]:
+def _moe(layer: _Layer, prefix: str, *, fused: bool) -> dict[str, list[Part]]:
+    model = layer.model
     assert model.experts
     count, width, hidden = model.experts.count, model.experts.width, model.hidden
-    if fused:
-        gate_and_up = Part(prefix + "experts.gate_up_proj", (count, 2 * width, hidden), model.fp8)
+    format = model.quantization.stored(EXPERTS[0], layer.index)
+    if fused and format in (Format.PLAIN, Format.FP8_BLOCKS):
+        matrix = partial(stored_matrix, format=format, method=model.quantization.method)
+        gate_and_up = matrix(prefix + "experts.gate_up_proj", (count, 2 * width, hidden))
         experts = {
             "gate": _runs(gate_and_up, range(0, 2 * count, 2), of=2 * count),
             "up": _runs(gate_and_up, range(1, 2 * count, 2), of=2 * count),
-            "down": [Part(prefix + "experts.down_proj", (count, hidden, width), model.fp8)],
+            "down": [matrix(prefix + "experts.down_proj", (count, hidden, width))],
         }
     else:
-        experts = _mlp(model, [f"{prefix}experts.{expert}." for expert in range(count)], width)
+        experts = _mlp(layer, [f"{prefix}experts.{expert}." for expert in range(count)], width, within="experts.")
     return {
         "router": [Part(prefix + "gate.weight", (count, hidden))],
         "shared_gate": [Part(prefix + "shared_expert_gate.weight", (1, hidden))],
-        **_under("shared", _mlp(model, [prefix + "shared_expert."], model.mlp_width)),
+        **_under("shared", _mlp(layer, [prefix + "shared_expert."], model.mlp_width)),
         **_under("experts", experts),
     }

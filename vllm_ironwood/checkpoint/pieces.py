@@ -1,7 +1,7 @@
 """Cuts a checkpoint into pieces for the devices: one layer of a stack of matrices, or another weight whole."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from vllm_ironwood.checkpoint.cuts import Cut, cut_of
 from vllm_ironwood.checkpoint.files import StoredTensor
-from vllm_ironwood.checkpoint.names import Part, Sources, check_tensors, find_sources
+from vllm_ironwood.checkpoint.names import Sources, check_tensors, find_sources
+from vllm_ironwood.checkpoint.parts import Part
+from vllm_ironwood.kernels.fp4 import matrix_of
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import SHARED_OUT
-from vllm_ironwood.specs.model import SCALE_BLOCK, ModelSpec
+from vllm_ironwood.specs.formats import Form, Format
+from vllm_ironwood.specs.model import ModelSpec
 
 
 class Wanted(NamedTuple):
@@ -31,6 +34,18 @@ class Piece:
     path: str  # of its field in `QwenWeights`
     layer: int | None  # its place in a stack
     arrays: list[Wanted]  # a matrix is as stored, [outputs, inputs]; its scales, if any, follow it
+    structure: Any  # that they unflatten into
+
+    @classmethod
+    def of(cls, path: str, layer: int | None, parts: list[Part], stored: Any) -> "Piece":
+        """`stored` is the shapes that the parts' tensors are read into."""
+        likes, structure = jax.tree.flatten(stored)
+        by_array = zip(*(part.tensors for part in parts), strict=True)
+        return cls(path, layer, [Wanted(list(own), like) for own, like in zip(by_array, likes, strict=True)], structure)
+
+    @property
+    def format(self) -> Format:
+        return self.arrays[0].parts[0].format
 
     @property
     def size_bytes(self) -> int:
@@ -68,25 +83,31 @@ def cut_for(path: str, stack: Any, model: ModelSpec) -> Cut | None:
     return cut_of(path, model, devices=sharding.mesh.shape["tp"]) if sharding.spec == SHARED_OUT else None
 
 
-def stored_layer(stack: Any, cut: Cut | None) -> Any:
+def stored_layer(stack: Any, cut: Cut | None, format: Format) -> Any:
     """The shapes of one layer of a `Matrix` of shapes, as a checkpoint has it."""
-    (_, *experts, inputs, outputs), sharding = stack.values.shape, stack.values.sharding
+    (inputs, outputs), sharding = stack.sides, stack.values.sharding
     sides = [outputs, inputs]
     if cut:
         sides[cut.axis], sharding = cut.size, NamedSharding(sharding.mesh, PartitionSpec())
-    blocks = (1, *experts, *(side // SCALE_BLOCK for side in sides))
-    scales = None if stack.scales is None else stack.scales.update(shape=blocks, sharding=sharding)
-    return Matrix(stack.values.update(shape=(1, *experts, *sides), sharding=sharding), scales)
+    return _stored(format, (1, *stack.values.shape[1:-2]), *sides, like=stack.values.update(sharding=sharding))
+
+
+def stored_table(table: Any, format: Format) -> Any:
+    """The shapes of a 4-bit head. The scale of the whole tensor is a weight of its own."""
+    return replace(_stored(format, (), *table.shape, like=table), scales=None)
+
+
+def _stored(format: Format, stack: tuple[int, ...], outputs: int, inputs: int, *, like: Any) -> Any:
+    """A tensor's one scale is read into an element for each output."""
+    arrays = Form(format, like.dtype.name, takes_fp8=format is Format.FP8_TENSOR).arrays(inputs, outputs)
+    return matrix_of({name: like.update(shape=(*stack, *a.shape[::-1]), dtype=a.dtype) for name, a in arrays.items()})
 
 
 def _pieces(path: str, sources: Sources, shape: Any, model: ModelSpec) -> list[Piece]:
     layers = sources[path]
-    if not isinstance(shape, Matrix):
-        return [Piece(path, None, [Wanted([part for parts in layers for part in parts], shape)])]
-    stored, pieces = stored_layer(shape, cut_for(path, shape, model)), []
-    for layer, parts in enumerate(layers):
-        arrays = [Wanted(parts, stored.values)]
-        if stored.scales is not None:
-            arrays.append(Wanted([part.scales for part in parts], stored.scales))
-        pieces.append(Piece(path, layer, arrays))
-    return pieces
+    if isinstance(shape, Matrix):
+        cut = cut_for(path, shape, model)
+        stored = {format: stored_layer(shape, cut, format) for format in {parts[0].format for parts in layers}}
+        return [Piece.of(path, layer, parts, stored[parts[0].format]) for layer, parts in enumerate(layers)]
+    parts = [part for parts in layers for part in parts]
+    return [Piece.of(path, None, parts, stored_table(shape, parts[0].format) if parts[0].groups else shape)]

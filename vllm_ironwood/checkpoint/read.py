@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_ironwood.checkpoint.files import DTYPES, StoredTensor
+from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import Piece, Wanted
 from vllm_ironwood.checkpoint.storage import Read, Storage
 
@@ -25,10 +26,15 @@ class _Run(NamedTuple):
     offset_bytes: int
     dtype: np.dtype
     out: np.ndarray  # flat
+    part: Part
+
+    @property
+    def elements(self) -> int:
+        return 1 if self.part.fills else len(self.out)
 
     @property
     def end_bytes(self) -> int:
-        return self.offset_bytes + len(self.out) * self.dtype.itemsize
+        return self.offset_bytes + self.elements * self.dtype.itemsize
 
 
 def read_batches(
@@ -67,7 +73,7 @@ def _fill(storage: Storage, runs: list[_Run]) -> None:
     """Most runs are read straight into place, and the rest are copied there."""
     reads, copied = [], []
     for run in runs:
-        if run.dtype == run.out.dtype and run.out.nbytes > SMALL_BYTES:
+        if run.dtype == run.out.dtype and run.out.nbytes > SMALL_BYTES and not run.part.fills:
             reads.append(Read(run.file, run.offset_bytes, run.out.view(np.uint8)))
         else:
             copied.append(run)
@@ -76,7 +82,8 @@ def _fill(storage: Storage, runs: list[_Run]) -> None:
     storage.read([short for read in reads + spans for short in _shorten(read)])
     for group, span in zip(groups, spans, strict=True):
         for run in group:
-            run.out[:] = np.frombuffer(span.out, run.dtype, len(run.out), run.offset_bytes - span.offset_bytes)
+            found = np.frombuffer(span.out, run.dtype, run.elements, run.offset_bytes - span.offset_bytes)
+            run.out[:] = 1 / found.astype(np.float32) if run.part.divides else found
 
 
 def first_element(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> int:
@@ -93,13 +100,17 @@ def _shards(wanted: Wanted, allocate: Callable[..., np.ndarray]) -> Shards:
 def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, StoredTensor]) -> Iterator[_Run]:
     flat, part_start = {start: shard.reshape(-1) for start, shard in shards.items()}, 0
     for part in wanted.parts:
-        tensor, size = stored[part.name], math.prod(part.shape) // part.of
-        dtype, part_end = DTYPES[tensor.dtype], part_start + size
+        tensor, size = stored[part.name], (part.fills or math.prod(part.shape)) // part.of
+        dtype = DTYPES[tensor.dtype]
+        if dtype == np.uint8:  # raw bits: words of 4-bit values, or exponents
+            dtype, size = wanted.like.dtype, size // wanted.like.dtype.itemsize
+        part_end = part_start + size
         for start, shard in flat.items():
             if start < part_end and part_start < start + len(shard):
                 first = max(part_start, start)
-                offset_bytes = tensor.offset_bytes + (part.index * size + first - part_start) * dtype.itemsize
-                yield _Run(tensor.file, offset_bytes, dtype, shard[first - start : part_end - start])
+                skipped = 0 if part.fills else part.index * size + first - part_start
+                offset_bytes = tensor.offset_bytes + skipped * dtype.itemsize
+                yield _Run(tensor.file, offset_bytes, dtype, shard[first - start : part_end - start], part)
         part_start = part_end
 
 

@@ -1,10 +1,13 @@
 """Parses the command line. A command imports what it needs when it runs, so that --help is quick."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from vllm_ironwood.cli.plan_flags import add_plan_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command != "demo":
         os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"  # standard output is for the report
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's name for something may not suit the locale
     try:
         if args.command == "compile":
             from vllm_ironwood.cli.compile import compile_deployment
@@ -30,6 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             from vllm_ironwood.cli.doctor import run_doctor
 
             return 0 if run_doctor(path=args.report, as_json=args.json) else 1
+        elif args.command == "plan":
+            from vllm_ironwood.cli.plan import run_plan
+
+            run_plan(args)
+        elif args.command == "pilot":
+            from vllm_ironwood.cli.pilot import run_pilot
+
+            return run_pilot(args.file, out=args.out, print_json=args.json)
         else:
             from vllm_ironwood.cli.demo import run_demo
 
@@ -69,6 +82,21 @@ def _parser() -> argparse.ArgumentParser:
         "--report", metavar="FILE", type=Path, default="ironwood-doctor.md", help="in Markdown; default: %(default)s"
     )
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    plan = commands.add_parser(
+        "plan",
+        help="show what fits, and project speed and cost, from config.json alone",
+        description="For each layout and precision: memory, the most requests, and projected speed and cost.",
+    )
+    add_plan_flags(plan)
+    pilot = commands.add_parser(
+        "pilot",
+        help="compare running endpoints under one workload, and give a verdict",
+        description="Load each endpoint in FILE, and compare latency, quality and cost. Run it again to resume.",
+        epilog="Exit codes: 0 go under both prices, 3 under only one, 4 under neither; 1 an error, 130 interrupted.",
+    )
+    pilot.add_argument("file", metavar="FILE", type=Path, help="YAML or TOML; examples/pilot.yaml shows one")
+    pilot.add_argument("--out", metavar="DIR", type=Path, help="for runs and reports; default: FILE's stem + -results")
+    pilot.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
 

@@ -25,9 +25,17 @@ class ExpertShapes:
     local_experts: int
     hidden: int
     width: int
-    weight_bytes: int  # of one value
+    weight_bytes: float  # of one value, with its share of a 4-bit group's scale
     activation_bytes: int  # of one value, as the matrix unit takes it
     sum_bytes: int  # of one value of the result
+
+    @property
+    def widened_bytes(self) -> int:
+        """Of a weight on its way into the matrix unit."""
+        return max(math.ceil(self.weight_bytes), self.activation_bytes)
+
+    def block_bytes(self, inputs: int, outputs: int) -> int:
+        return math.ceil(inputs * outputs * self.weight_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +84,13 @@ def tensor_core_tiles(shapes: ExpertShapes, chip: Chip) -> ExpertTiles:
     half = chip.vmem_bytes // 2
     batch_tokens = largest_divisor(shapes.tokens, step=PACKED_ROWS, limit=most_batch_tokens(chip))
     rows = _tile_rows(shapes, batch_tokens)
-    widened_bytes = max(shapes.weight_bytes, shapes.activation_bytes)
+    widened_bytes = shapes.widened_bytes
     max_width = min(half // (4 * shapes.hidden * widened_bytes), MAX_WIDTH)  # two buffers each for gate and up
     width = largest_divisor(shapes.width, step=LANES, limit=max_width)
     max_columns = min(half // (4 * batch_tokens), DOWN_BLOCK_BYTES // (width * widened_bytes))
     columns = largest_divisor(shapes.hidden, step=LANES, limit=max_columns)
     output_rows = largest_divisor(batch_tokens, step=PACKED_ROWS, limit=OUTPUT_CHUNK_BYTES // (4 * columns))
-    down_bytes = width * columns * shapes.weight_bytes
+    down_bytes = shapes.block_bytes(width, columns)
     down_buffers = 4 if down_bytes <= MIB else 2  # a DMA's latency is longer than the work on a small block
     sums_bytes = 4 * columns * (batch_tokens + 2 * rows + 2 * output_rows) + down_buffers * down_bytes
     pairs = batch_tokens * min(shapes.top_k, shapes.local_experts)
@@ -105,9 +113,9 @@ def sparse_core_tiles(shapes: ExpertShapes, chip: Chip) -> ExpertTiles | None:
     can_sum = subcores_for(chip, tokens=shapes.tokens, top_k=shapes.top_k, hidden=shapes.hidden)
     if not can_sum or shapes.sum_bytes != 2 or tiles.width < shapes.width:
         return None
-    widened_bytes = max(shapes.weight_bytes, shapes.activation_bytes)
-    columns = largest_divisor(shapes.hidden, step=2 * LANES, limit=DOWN_BLOCK_BYTES // (tiles.width * widened_bytes))
-    down_bytes = columns * (tiles.down_buffers * tiles.width * shapes.weight_bytes + (4 + 2 * 2) * tiles.rows)
+    most_columns = DOWN_BLOCK_BYTES // (tiles.width * shapes.widened_bytes)
+    columns = largest_divisor(shapes.hidden, step=2 * LANES, limit=most_columns)
+    down_bytes = tiles.down_buffers * shapes.block_bytes(tiles.width, columns) + (4 + 2 * 2) * tiles.rows * columns
     fit = _tiles_that_fit(shapes, chip, rows=tiles.rows, width=tiles.width, down_bytes=down_bytes)
     return replace(tiles, columns=columns, round_tiles=min(tiles.batch_tiles, fit), on_sparse_cores=True)
 
@@ -116,8 +124,8 @@ def kernel_bytes(shapes: ExpertShapes, tiles: ExpertTiles, counts: Sequence[int]
     """HBM traffic for one batch, in which the device's experts have `counts` tokens. The SparseCores' is included."""
     woken, tile_count = sum(count > 0 for count in counts), sum(-(-count // tiles.rows) for count in counts)
     # Block scales take 0.1% more of the weights' bytes than these.
-    column_scales = 4 * (2 * shapes.width + shapes.hidden) if shapes.weight_bytes == 1 else 0
-    weights = woken * (3 * shapes.hidden * shapes.width * shapes.weight_bytes + column_scales)
+    column_scales = 4 * (2 * shapes.width + shapes.hidden) if shapes.weight_bytes <= 1 else 0
+    weights = woken * (3 * shapes.block_bytes(shapes.hidden, shapes.width) + column_scales)
     gathered = (tile_count + 2) * tiles.rows * shapes.hidden * shapes.activation_bytes  # it runs two tiles ahead
     routing = 4 * tiles.batch_tokens * (2 * shapes.top_k + 1)
     sums = tiles.batch_tokens * shapes.hidden * shapes.sum_bytes
@@ -131,7 +139,7 @@ def kernel_bytes(shapes: ExpertShapes, tiles: ExpertTiles, counts: Sequence[int]
 
 def _tiles_that_fit(shapes: ExpertShapes, chip: Chip, *, rows: int, width: int, down_bytes: int) -> int:
     """Beside the buffers of either half of a round."""
-    gate_up_bytes = shapes.hidden * (4 * width * shapes.weight_bytes + 3 * rows * shapes.activation_bytes)
+    gate_up_bytes = 4 * shapes.block_bytes(shapes.hidden, width) + 3 * rows * shapes.hidden * shapes.activation_bytes
     free_bytes = chip.vmem_bytes - SPILL_BYTES - max(gate_up_bytes, down_bytes)
     fit_vmem = free_bytes // (rows * width * shapes.activation_bytes)
     fit_smem = chip.smem_bytes // 4 // (2 * 4 * round_up(rows, LANES))  # two addresses for each row

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from vllm_ironwood.costs.memory import MemoryPlan, requests_that_fit
-from vllm_ironwood.costs.step import StepSeconds, decode_step_bytes
+from vllm_ironwood.costs.service import Load, Service, added_up
 from vllm_ironwood.specs.deployment import Deployment
 
 PROMPT_TOKENS, ANSWER_TOKENS = 8192, 1024  # the load of the published benchmarks
@@ -22,14 +22,13 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
     # Less room counts against a layout. More does not count for it, since real requests may well be shorter.
     running = {deployment: max(min(requests, room[deployment], room[usual]), 1) for deployment in candidates}
     speeds = {deployment: tokens_per_second(deployment, requests=count) for deployment, count in running.items()}
-    fastest = max(speeds, key=speeds.__getitem__)
     if len(speeds) == 1:
         advice = "; a lower --max-num-seqs would leave more room for pages" if running[usual] < requests else ""
         return (
             usual,
             f"no other fits. It holds {running[usual]:,} of {requests:,} requests of {tokens:,} tokens{advice}",
         )
-    chosen = fastest if speeds[fastest] >= CLEAR_LEAD * speeds[usual] else usual
+    chosen = usual_or_clear_leader({usual: speeds[usual]} | speeds)
     ratios = ", ".join(
         f"{deployment.layout} {speeds[deployment] / speeds[usual]:.2f} ({count:,} at once)"
         for deployment, count in running.items()
@@ -40,14 +39,12 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
     )
 
 
+def usual_or_clear_leader[Choice](speeds: Mapping[Choice, float]) -> Choice:
+    """The first is the usual one."""
+    usual, fastest = next(iter(speeds)), max(speeds, key=speeds.__getitem__)
+    return fastest if speeds[fastest] >= CLEAR_LEAD * speeds[usual] else usual
+
+
 def tokens_per_second(deployment: Deployment, *, requests: int) -> float:
-    """Of answers, while `requests` run and each that ends is replaced."""
-    deployment = replace(deployment, drafts=0)
-    seconds, rows = StepSeconds.of(deployment), max(requests / deployment.ranks, 1)
-    moved = decode_step_bytes(deployment, requests=requests, context=PROMPT_TOKENS + ANSWER_TOKENS // 2)
-    decode = sum(moved.values()) / deployment.chip.hbm_bytes_per_second + rows * seconds.per_token
-    chunk = min(deployment.max_tokens, PROMPT_TOKENS)
-    prefill = max(seconds.prefill(chunk, (PROMPT_TOKENS - chunk) // 2), decode)
-    chunks_per_step = requests / deployment.ranks * PROMPT_TOKENS / chunk / ANSWER_TOKENS  # on each rank
-    someone_prefills = 1 - (1 - min(chunks_per_step, 1)) ** deployment.ranks
-    return requests / (decode + someone_prefills * (prefill - decode)) / max(chunks_per_step, 1)
+    load = Load(PROMPT_TOKENS, ANSWER_TOKENS, requests)
+    return Service.of(replace(deployment, drafts=0), load, running=requests).tokens_per_second(added_up)

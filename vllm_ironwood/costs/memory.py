@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from vllm_ironwood.costs.stacks import dense_stacks, expert_stacks
 from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes, tower_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.model import SCALE_BLOCK
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
 SAMPLER_BYTES_PER_LOGIT = 10  # a count, a bias and two flags
@@ -85,6 +85,7 @@ def requests_that_fit(deployment: Deployment, plan: MemoryPlan, *, tokens: int) 
 
 def weight_bytes(deployment: Deployment) -> int:
     tables = (1 if deployment.model.tied_embeddings else 2) * table_bytes(deployment)
+    tables += 4 * deployment.padded_vocab // deployment.devices * deployment.model.quantization.scales_head
     extras = tower_bytes(deployment) + (draft_bytes(deployment) if deployment.drafts else 0)
     return tables + layer_bytes(deployment) + extras
 
@@ -97,31 +98,19 @@ def draft_bytes(deployment: Deployment) -> int:
 
 def layer_bytes(deployment: Deployment) -> int:
     """All layers and the final norm."""
-    model, item_bytes = deployment.share, ITEM_BYTES[deployment.dtype]
-    hidden, attention, delta_net = model.hidden, model.attention, model.delta_net
-    query_width, kv_width = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    attention_layer = (
-        _matrix_bytes(deployment, hidden, 2 * query_width + 2 * kv_width)
-        + _matrix_bytes(deployment, query_width, hidden)
-        + 4 * 2 * attention.head_dim
+    model, delta_net = deployment.share, deployment.share.delta_net
+    delta_net_floats = delta_net.conv_taps * delta_net.qkv_width + 2 * delta_net.value_heads + delta_net.value_dim
+    floats = (
+        model.attention_layers * 2 * model.attention.head_dim
+        + model.delta_net_layers * delta_net_floats
+        + (2 * model.layers + 1) * model.hidden
     )
-    delta_net_layer = (
-        _matrix_bytes(deployment, hidden, delta_net.qkv_width + delta_net.value_width)
-        + _matrix_bytes(deployment, delta_net.value_width, hidden)
-        + item_bytes * 2 * hidden * delta_net.value_heads
-        + 4 * (delta_net.conv_taps * delta_net.qkv_width + 2 * delta_net.value_heads + delta_net.value_dim)
-    )
-    any_layer = _mlp_bytes(deployment, model.mlp_width) + 4 * 2 * hidden
-    if model.experts:
-        any_layer += item_bytes * hidden * (model.experts.count + 1)
-    layers = model.attention_layers * attention_layer + model.delta_net_layers * delta_net_layer
-    return layers + model.layers * any_layer + 4 * hidden + expert_bytes(deployment)
+    return 4 * floats + sum(stack.size_bytes for stack in dense_stacks(deployment)) + expert_bytes(deployment)
 
 
 def expert_bytes(deployment: Deployment) -> int:
     """The routed experts of all layers."""
-    layers, experts = deployment.model.layers, deployment.model.experts
-    return layers * experts.count // deployment.devices * _mlp_bytes(deployment, experts.width) if experts else 0
+    return sum(stack.size_bytes for stack in expert_stacks(deployment))
 
 
 def table_bytes(deployment: Deployment) -> int:
@@ -143,20 +132,19 @@ def reserve_bytes(deployment: Deployment) -> int:
     rows_per_token = 2 + (model.experts.top_k if model.experts else 0)
     gathered_tokens = item_bytes * deployment.ranks * deployment.max_tokens * rows_per_token * model.hidden
     step_bytes = own_tokens + gathered_tokens + 4 * LIVE_LOGIT_COPIES * _logits(deployment)
-    return FIXED_RESERVE_BYTES + max(step_bytes, encoding_bytes(deployment))  # one program runs at a time
+    scratch_bytes = max(step_bytes, encoding_bytes(deployment))  # one program runs at a time
+    return FIXED_RESERVE_BYTES + scratch_bytes + moving_bytes(deployment)
+
+
+def moving_bytes(deployment: Deployment) -> int:
+    """A batch on its way to the host, one that arrives and one being written; and the blanks that fill a batch up."""
+    page_bytes, slot_bytes, pages = (
+        deployment.paged.page_bytes,
+        deployment.recurrent.slot_bytes,
+        deployment.pages_per_move,
+    )
+    return 3 * (pages * page_bytes + slot_bytes) + page_bytes + slot_bytes if pages else 0
 
 
 def _logits(deployment: Deployment) -> int:
     return deployment.all_seats * deployment.padded_vocab // deployment.devices
-
-
-def _mlp_bytes(deployment: Deployment, width: int) -> int:
-    hidden = deployment.model.hidden
-    return 2 * _matrix_bytes(deployment, hidden, width) + _matrix_bytes(deployment, width, hidden)
-
-
-def _matrix_bytes(deployment: Deployment, inputs: int, outputs: int) -> int:
-    if not deployment.model.fp8:
-        return inputs * outputs * ITEM_BYTES[deployment.dtype]
-    scales = outputs if deployment.fp8_activations else inputs * outputs // SCALE_BLOCK**2
-    return inputs * outputs + 4 * scales

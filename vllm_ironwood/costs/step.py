@@ -6,6 +6,7 @@ from vllm_ironwood.costs.attention import TILE_TOKENS, visible_pairs
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.costs.gated_delta import decode_row_bytes
 from vllm_ironwood.costs.memory import draft_bytes, expert_bytes, layer_bytes, table_bytes
+from vllm_ironwood.costs.stacks import dense_stacks, expert_stacks
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.layout import Layout
@@ -74,16 +75,15 @@ class StepSeconds:
         model, chip, paged = deployment.share, deployment.chip, deployment.paged
         moved = decode_step_bytes(replace(deployment, drafts=0), requests=deployment.all_seats, context=0)
         routed_share = deployment.ranks * model.experts.top_k / model.experts.count if model.experts else 0
-        item_bytes = ITEM_BYTES[deployment.dtype]
-        parameters = (moved["other weights"] + routed_share * expert_bytes(deployment)) / (
-            1 if model.fp8 else item_bytes
-        )
-        peak = chip.fp8_flops_per_second if deployment.fp8_activations else chip.bf16_flops_per_second
+        dense, experts = dense_stacks(deployment), expert_stacks(deployment)
+        woken = moved["experts"] / expert_bytes(deployment) if experts else 0
+        stalls = sum(s.stall_seconds(chip) for s in dense) + woken * sum(s.stall_seconds(chip) for s in experts)
+        work = sum(s.token_seconds(chip) for s in dense) + routed_share * sum(s.token_seconds(chip) for s in experts)
         pair_flops = 4 * model.attention_layers * model.attention.heads * model.attention.head_dim
         return cls(
             deployment,
-            fixed=sum(moved.values()) / chip.hbm_bytes_per_second,
-            per_token=2 * parameters / peak + token_link_bytes(deployment) / chip.link_bytes_per_second,
+            fixed=sum(moved.values()) / chip.hbm_bytes_per_second + stalls,
+            per_token=work + token_link_bytes(deployment) / chip.link_bytes_per_second,
             per_pair=pair_flops / chip.bf16_flops_per_second,
             per_key=paged.page_bytes / paged.page_tokens / chip.hbm_bytes_per_second,
         )

@@ -39,7 +39,7 @@ def kernels_of(deployment: Deployment) -> list[str]:
     """The operations for which this deployment runs a Pallas kernel."""
     has_experts = deployment.model.experts is not None
     runs = {
-        "project": deployment.model.fp8 and not deployment.fp8_activations,
+        "project": projection.kernel_form(deployment) is not None,
         "routed_experts": has_experts,
         "vision_attention": deployment.model.vision is not None,
         "reduce_scatter": bool(collectives.scatter_axes(deployment)),
@@ -55,6 +55,7 @@ class Case:
     deployment: Deployment
     mesh: Mesh
     workload: Workload
+    of_draft: bool = False
 
     @cached_property
     def trial(self) -> Trial:
@@ -67,7 +68,8 @@ class Case:
     def programs(self) -> dict[str, Lower]:
         """The deployment's own form and then the reference, each by name with a function that lowers it."""
         forms: tuple[KernelsName, ...] = self.deployment.kernels, "reference"
-        return {f"check_{self.kernel}_{self.workload.bucket}_{form}": partial(self._lower, form) for form in forms}
+        name = f"check_{'draft_' * self.of_draft}{self.kernel}_{self.workload.bucket}"
+        return {f"{name}_{form}": partial(self._lower, form) for form in forms}
 
     def compile(self, compile: Compile = lower_and_compile) -> list[Callable]:
         return [compile(name, lower) for name, lower in self.programs().items()]

@@ -51,7 +51,7 @@ def largest_error(actual: np.ndarray, expected: np.ndarray, *, allow_nan: bool) 
 
 def _named(results: tuple) -> dict[str, Any]:
     output, cache = results
-    return {"output": output} | (vars(cache) if cache else {})
+    return {"output": output} | {path[0].name: array for path, array in jax.tree.leaves_with_path(cache)}
 
 
 def _take(piece: jax.Array) -> np.ndarray:

@@ -7,12 +7,13 @@ import ml_dtypes
 import numpy as np
 
 from vllm_ironwood.doctor.workload import Workload
+from vllm_ironwood.kernels.fp4 import MOST_STEPS, matrix_of
 from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.specs.formats import Form, Format
 
 FP8 = ml_dtypes.float8_e4m3fn
 FP8_SPREAD = 64  # a standard deviation that uses most of FP8's range, and never leaves it
+FP4_SPREAD, STEPS_SPREAD = 3, 24  # the root mean squares of random 4-bit values, and of what random steps scale them by
 LAYERS, LAYER = 2, 1  # of every stack; the other layer is NaN
 PERIOD = 1_000_003  # a prime, so that no tile, page or expert is a copy of another
 
@@ -32,14 +33,29 @@ class Noise:
     def tokens(self, workload: Workload, width: int, *, dtype: Any) -> np.ndarray:
         return padded(self.normal(workload.tokens, width, dtype=dtype), workload.bucket)
 
-    def matrix(self, deployment: Deployment, *shape: int) -> Matrix:
-        """A stack of [..., inputs, outputs] in the deployment's form, which keeps its inputs' size."""
+    def matrix(self, form: Form, *shape: int) -> Matrix:
+        """A stack of [..., inputs, outputs], which keeps its inputs' size."""
         *lead, inputs, outputs = shape
-        if not deployment.model.fp8:
-            return Matrix(stacked(self.normal(*shape, dtype=deployment.dtype, scale=inputs**-0.5)))
-        blocks = (1, outputs) if deployment.fp8_activations else (inputs // SCALE_BLOCK, outputs // SCALE_BLOCK)
-        scales = self.uniform(*lead, *blocks, low=0.5, high=1.5) * inputs**-0.5 / FP8_SPREAD
-        return Matrix(stacked(self.normal(*shape, dtype=FP8, scale=FP8_SPREAD)), stacked(scales))
+        if form.format is Format.PLAIN:
+            return Matrix(stacked(self.normal(*shape, dtype=form.dtype, scale=inputs**-0.5)))
+        specs, arrays = form.arrays(inputs, outputs), {}
+        if form.format.is_fp8:
+            arrays["values"], spread = self.normal(*shape, dtype=FP8, scale=FP8_SPREAD), FP8_SPREAD
+        else:
+            arrays["values"] = self.words(*lead, *specs["values"].shape, below=256)
+            groups, spread = specs["groups"], FP4_SPREAD * (STEPS_SPREAD if form.takes_fp8 else 1)
+            if form.takes_fp8:
+                arrays["groups"] = self.words(*lead, *groups.shape, below=MOST_STEPS + 1)
+            else:
+                size = 1 if "scales" in specs else inputs**-0.5 / spread
+                arrays["groups"] = (size * self.uniform(*lead, *groups.shape, low=0.5, high=2)).astype(groups.dtype)
+        if "scales" in specs:
+            arrays["scales"] = self.uniform(*lead, *specs["scales"].shape, low=0.5, high=1.5) * inputs**-0.5 / spread
+        return matrix_of({name: stacked(array) for name, array in arrays.items()})
+
+    def words(self, *shape: int, below: int) -> np.ndarray:
+        """Each of their bytes is below `below`."""
+        return np.resize(self.rng.integers(below, size=4 * PERIOD, dtype=np.uint8).view(np.uint32), shape)
 
 
 def padded(tokens: np.ndarray, bucket: int, value: float = np.nan) -> np.ndarray:
@@ -47,7 +63,9 @@ def padded(tokens: np.ndarray, bucket: int, value: float = np.nan) -> np.ndarray
 
 
 def stacked(layer: np.ndarray) -> Any:
-    stack = nans(LAYERS, *layer.shape, dtype=layer.dtype)
+    """Words and bytes have no NaN, and are zeros instead."""
+    shape = (LAYERS, *layer.shape)
+    stack = np.zeros(shape, layer.dtype) if layer.dtype.kind == "u" else nans(*shape, dtype=layer.dtype)
     stack[LAYER] = layer
     return stack
 

@@ -1,6 +1,6 @@
 """The short form: before a TPU serves, each kernel that it will use meets its reference on one mixed step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jax.sharding import Mesh
@@ -10,6 +10,7 @@ from vllm_ironwood.doctor.trials.experts import form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.tiles import round_up
 
 CHECKED = ("pallas",)  # the interpreter is for tests, which make this comparison themselves
@@ -46,10 +47,20 @@ def _cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
         if kernel != "routed_experts":
             yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
             continue
-        # Each form that the buckets take is checked, at the largest of them.
-        workloads = (Workload.mixed(deployment, bucket=bucket) for bucket in deployment.token_buckets)
-        for workload in {form(deployment, workload): workload for workload in workloads}.values():
-            yield Case(kernel, _with_few_experts(deployment, workload), mesh, workload)
+        yield from _expert_cases(deployment, mesh, deployment.token_buckets)
+        draft = replace(deployment, model=deployment.model.draft_layer)
+        if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
+            # The head's experts see one token for each seat.
+            yield from _expert_cases(draft, mesh, [draft.padded(draft.seats)], of_draft=True)
+
+
+def _expert_cases(
+    deployment: Deployment, mesh: Mesh, buckets: Sequence[int], *, of_draft: bool = False
+) -> Iterator[Case]:
+    """Each form that the buckets take is checked, at the largest of them."""
+    workloads = (Workload.mixed(deployment, bucket=bucket) for bucket in buckets)
+    for workload in {form(deployment, workload): workload for workload in workloads}.values():
+        yield Case("routed_experts", _with_few_experts(deployment, workload), mesh, workload, of_draft)
 
 
 def _with_few_experts(deployment: Deployment, workload: Workload) -> Deployment:

@@ -3,19 +3,22 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 
 from vllm_ironwood.doctor.case import TRIALS, Case, kernels_of
+from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.deployment import Deployment, Precision
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
+from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
+from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shares import share_of
 from vllm_ironwood.specs.vision import VisionSpec
@@ -52,14 +55,13 @@ class Finding:
     @classmethod
     def unfinished(cls, case: Case) -> "Finding":
         deployment = case.deployment
-        fp8_weights = "FP8 by column" if deployment.fp8_activations else "FP8 in blocks"
         formats = {
             "gated_delta": f"{deployment.recurrent.state_dtype} states",
             "paged_attention": f"{deployment.paged.dtype} pages",
             "vision_attention": f"{deployment.dtype} patches",
             **dict.fromkeys(("reduce_scatter", *OTHER_LAYOUTS), f"{deployment.dtype} sums"),
         }
-        weights = fp8_weights if deployment.model.fp8 else f"{deployment.dtype} weights"
+        weights = str(kernel_form(deployment) if case.kernel == "project" else deployment.form(EXPERTS[0]))
         split = f", TP {deployment.layout.tp}" if deployment.layout.tp > 1 else ""
         return cls(case.kernel, formats.get(case.kernel, weights) + split, case.workload.name)
 
@@ -105,7 +107,6 @@ def flagship_deployment(devices: Sequence[jax.Device]) -> Deployment:
     on_tpu = devices[0].platform == "tpu"
     config = FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}
     model = ModelSpec.from_config(config if on_tpu else config | SMALL_SIZES)
-    attention = model.attention
     return Deployment(
         model=model,
         chip=_chip(devices) if on_tpu else TPU7X,
@@ -115,14 +116,8 @@ def flagship_deployment(devices: Sequence[jax.Device]) -> Deployment:
         dtype="bfloat16",
         precision="fast",
         kernels="pallas" if on_tpu else "interpret",
-        paged=PagedLayout(model.attention_layers, attention.kv_heads, attention.head_dim, 256, "bfloat16"),
-        recurrent=RecurrentLayout(
-            layers=model.delta_net_layers,
-            **vars(model.delta_net),
-            replay_tokens=16,
-            state_dtype="float32",
-            conv_dtype="bfloat16",
-        ),
+        paged=PagedLayout.of(model, dtype="bfloat16"),
+        recurrent=RecurrentLayout.of(model, state_dtype="float32", conv_dtype="bfloat16"),
     )
 
 
@@ -150,6 +145,11 @@ def _variants(served: Deployment) -> Iterator[Deployment]:
     tower = VISION_CONFIG if served.kernels == "pallas" else VISION_CONFIG | {"hidden_size": 144, "num_heads": 2}
     yield replace(served, model=replace(served.model, vision=VisionSpec.from_config(tower)))
     yield replace(served, precision="checkpoint")
-    yield replace(served, model=replace(served.model, fp8=False))
+    yield replace(served, model=replace(served.model, quantization=Quantization()))
+    for format in (Format.NVFP4, Format.MXFP4):
+        four_bits = replace(served.model.quantization, kept=dict.fromkeys(served.model.quantization.kept, format))
+        for precision in get_args(Precision):
+            yield replace(served, model=replace(served.model, quantization=four_bits), precision=precision)
     yield replace(served, paged=replace(served.paged, dtype="float8_e4m3fn"))
+    yield replace(served, paged=replace(served.paged, dtype="turboquant_4bit_nc"))  # it needs subnormal FP8 numbers
     yield replace(served, recurrent=replace(served.recurrent, state_dtype="bfloat16"))

@@ -17,15 +17,30 @@ class Matrix:
 
     Three forms exist: plain values with no scales; FP8 with a checkpoint's 128 x 128 blocks, for activations of any
     type; and FP8 with one scale per column, for which the activations are rounded to FP8 too.
+    `Fp4Matrix` adds two more.
     """
 
     values: Array  # [..., inputs, outputs]
     scales: Array | None = None  # f32[..., inputs / block rows, outputs / block columns]
 
     @property
+    def sides(self) -> tuple[int, int]:
+        """Its inputs and outputs."""
+        return self.values.shape[-2], self.values.shape[-1]
+
+    @property
+    def weight_bytes(self) -> float:
+        """Of one weight, without the scales that cover whole blocks or columns."""
+        return self.values.dtype.itemsize
+
+    @property
     def takes_fp8(self) -> bool:
         """Whether there is one scale per column."""
         return self.scales is not None and self.scales.shape[-2:] == (1, self.values.shape[-1])
+
+    def unpacked(self) -> "Matrix":
+        """The same numbers, with a value for each weight."""
+        return self
 
     def decode(self) -> Array:
         """The numbers that the matrix stands for, in float32."""

@@ -32,11 +32,11 @@ class AttentionWeights:
         layers, spec, shares = model.attention_layers, model.attention, shapes.shares()
         query_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         return cls(
-            query=shares.matrix(layers, model.hidden, query_width),
-            gate=shares.matrix(layers, model.hidden, query_width),
-            key=shares.matrix(layers, model.hidden, kv_width),
-            value=shares.matrix(layers, model.hidden, kv_width),
-            out=shares.matrix(layers, query_width, model.hidden),
+            query=shares.matrix("q_proj", layers, model.hidden, query_width),
+            gate=shares.matrix("q_proj", layers, model.hidden, query_width),
+            key=shares.matrix("k_proj", layers, model.hidden, kv_width),
+            value=shares.matrix("v_proj", layers, model.hidden, kv_width),
+            out=shares.matrix("o_proj", layers, query_width, model.hidden),
             query_norm=shapes.float32(layers, spec.head_dim),
             key_norm=shapes.float32(layers, spec.head_dim),
         )

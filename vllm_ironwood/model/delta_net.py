@@ -23,7 +23,7 @@ class DeltaNetWeights:
     qkv: Matrix
     gate: Matrix
     out: Matrix
-    conv: Matrix  # never quantised, nor are the next three
+    conv: Matrix  # never held quantised, nor are the next three
     beta_and_time_step: Matrix
     time_step_bias: Matrix
     log_decay_rate: Matrix
@@ -33,9 +33,9 @@ class DeltaNetWeights:
     def abstract(cls, model: ModelSpec, shapes: Shapes) -> "DeltaNetWeights":
         layers, spec, shares = model.delta_net_layers, model.delta_net, shapes.shares()
         return cls(
-            qkv=shares.matrix(layers, model.hidden, spec.qkv_width),
-            gate=shares.matrix(layers, model.hidden, spec.value_width),
-            out=shares.matrix(layers, spec.value_width, model.hidden),
+            qkv=shares.matrix("in_proj_qkv", layers, model.hidden, spec.qkv_width),
+            gate=shares.matrix("in_proj_z", layers, model.hidden, spec.value_width),
+            out=shares.matrix("out_proj", layers, spec.value_width, model.hidden),
             conv=Matrix(shares.float32(layers, spec.conv_taps, spec.qkv_width)),
             beta_and_time_step=Matrix(shares.array(layers, model.hidden, 2 * spec.value_heads)),
             time_step_bias=Matrix(shares.float32(layers, 1, spec.value_heads)),

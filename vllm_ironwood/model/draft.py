@@ -34,7 +34,7 @@ class DraftWeights:
 
     @classmethod
     def abstract(cls, model: ModelSpec, shapes: Shapes) -> "DraftWeights":
-        norm = shapes.float32(model.hidden)
+        norm, shapes = shapes.float32(model.hidden), shapes.of_draft()
         return cls(
             embedding_norm=norm,
             hidden_norm=norm,

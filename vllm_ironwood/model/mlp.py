@@ -24,9 +24,9 @@ class MlpWeights:
     def abstract(cls, model: ModelSpec, shapes: Shapes) -> "MlpWeights":
         shapes = shapes.shares() if shapes.deployment.layout.splits_mlp(model) else shapes
         return cls(
-            gate=shapes.matrix(model.layers, model.hidden, model.mlp_width),
-            up=shapes.matrix(model.layers, model.hidden, model.mlp_width),
-            down=shapes.matrix(model.layers, model.mlp_width, model.hidden),
+            gate=shapes.matrix("gate_proj", model.layers, model.hidden, model.mlp_width),
+            up=shapes.matrix("up_proj", model.layers, model.hidden, model.mlp_width),
+            down=shapes.matrix("down_proj", model.layers, model.mlp_width, model.hidden),
         )
 
 

@@ -32,9 +32,9 @@ class MoeWeights:
         return cls(
             router=Matrix(shapes.array(model.layers, model.hidden, model.experts.count)),
             experts=ExpertWeights(
-                gate=shapes.matrix(*stack, model.hidden, width, split=1),
-                up=shapes.matrix(*stack, model.hidden, width, split=1),
-                down=shapes.matrix(*stack, width, model.hidden, split=1),
+                gate=shapes.matrix("experts.gate_proj", *stack, model.hidden, width, split=1),
+                up=shapes.matrix("experts.up_proj", *stack, model.hidden, width, split=1),
+                down=shapes.matrix("experts.down_proj", *stack, width, model.hidden, split=1),
             ),
             shared=MlpWeights.abstract(model, shapes),
             shared_gate=shapes.array(model.layers, model.hidden),

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vllm_ironwood.kernels.matrix import FP8, Matrix
+from vllm_ironwood.kernels.fp4 import matrix_of
+from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.specs.formats import SCALE_BLOCK, Format
 
 SHARED_OUT = PartitionSpec("tp")
 
@@ -38,15 +39,18 @@ class Shapes:
     def float32(self, *shape: int, split: int | None = None) -> Any:
         return self.array(*shape, dtype=jnp.float32, split=split)
 
-    def matrix(self, *shape: int, split: int | None = None) -> Matrix:
-        """A matrix that an FP8 checkpoint quantises."""
-        if not self.deployment.model.fp8:
-            return Matrix(self.array(*shape, split=split))
+    def of_draft(self) -> "Shapes":
+        """The draft head has formats of its own."""
+        return replace(self, deployment=replace(self.deployment, model=self.deployment.model.draft_layer))
+
+    def matrix(self, module: str, *shape: int, split: int | None = None) -> Matrix:
+        """A matrix that a checkpoint may quantise."""
         *stack, inputs, outputs = shape
-        if inputs % SCALE_BLOCK or outputs % SCALE_BLOCK:
+        form = self.deployment.form(module)
+        if form.format is not Format.PLAIN and (inputs % SCALE_BLOCK or outputs % SCALE_BLOCK):
             raise ValueError(
-                f"An FP8 matrix of {inputs} x {outputs} is not made of whole {SCALE_BLOCK} x {SCALE_BLOCK} blocks; "
-                "use the model's BF16 checkpoint."
+                f"A {form.format} matrix of {inputs} x {outputs} is not made of whole {SCALE_BLOCK} x {SCALE_BLOCK} "
+                "blocks; use the model's BF16 checkpoint."
             )
-        scales = (1, outputs) if self.deployment.fp8_activations else (inputs // SCALE_BLOCK, outputs // SCALE_BLOCK)
-        return Matrix(self.array(*shape, dtype=FP8, split=split), self.float32(*stack, *scales, split=split))
+        arrays = form.arrays(inputs, outputs).items()
+        return matrix_of({name: self.array(*stack, *a.shape, dtype=a.dtype, split=split) for name, a in arrays})

@@ -18,11 +18,13 @@ from vllm_ironwood.specs.model import ModelSpec
 class VocabularyWeights:
     embedding: Array
     head: Array | None  # None when it is tied to the embedding
+    head_scales: Array | None  # of a quantised head's rows; multiplied in, they would round it
 
     @classmethod
     def abstract(cls, model: ModelSpec, shapes: Shapes) -> "VocabularyWeights":
         table = shapes.array(shapes.deployment.padded_vocab, model.hidden, split=0)
-        return cls(embedding=table, head=None if model.tied_embeddings else table)
+        scales = shapes.float32(table.shape[0], split=0) if model.quantization.scales_head else None
+        return cls(embedding=table, head=None if model.tied_embeddings else table, head_scales=scales)
 
 
 def embed(weights: VocabularyWeights, token_ids: Array, gallery: Array | None) -> Array:
@@ -51,6 +53,8 @@ def logits_of(weights: VocabularyWeights, hidden: Array, indices: Array, *, voca
     own_indices = indices.reshape(lax.axis_size("dp"), -1)[lax.axis_index("dp")]
     head = weights.embedding if weights.head is None else weights.head
     logits = dot(lax.all_gather(hidden[own_indices], "dp", tiled=True), head.T)
+    if weights.head_scales is not None:
+        logits *= weights.head_scales
     return jnp.where(own_token_ids(len(head)) < vocab, logits, -jnp.inf)
 
 

@@ -18,17 +18,18 @@ def activate() -> str | None:
 
 
 def register() -> None:
-    """Register the model, the attention backends and the FP8 format."""
+    """Register the model, the attention backends, the quantisation methods and the connector."""
     if not activate():
         return
     from vllm import ModelRegistry
-    from vllm.model_executor.layers.quantization import register_quantization_config
 
     from vllm_ironwood.plugin.backends import register_backends
-    from vllm_ironwood.plugin.quantization import BlockFp8Config
+    from vllm_ironwood.plugin.connector.settings import register_connector
+    from vllm_ironwood.plugin.quantization import register_methods
 
     for architecture in ARCHITECTURES:
         kind = "Text" if "CausalLM" in architecture else "Moe" if "Moe" in architecture else "Dense"
         ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.model:Ironwood{kind}")
     register_backends()
-    register_quantization_config("fp8")(BlockFp8Config)
+    register_methods()
+    register_connector()

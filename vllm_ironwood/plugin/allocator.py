@@ -26,15 +26,19 @@ class QuickAllocator:
     def allocate_slots(
         self, request: Request, num_new_tokens: int, *, num_lookahead_tokens: int = 0, **options: Any
     ) -> KVCacheBlocks | None:
-        """A request that has pages has its state slot too."""
+        """A request that has pages has its state slot too. One that starts a load has no new tokens."""
         room = len(self._pages_of.get(request.request_id, ())) * self._page_tokens
-        if request.num_computed_tokens + num_new_tokens + num_lookahead_tokens <= room:
+        if num_new_tokens and request.num_computed_tokens + num_new_tokens + num_lookahead_tokens <= room:
             return self.empty_kv_cache_blocks
         options |= {"num_lookahead_tokens": num_lookahead_tokens, "delay_cache_blocks": True}
         return self._stock.allocate_slots(request, num_new_tokens, **options)
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         """`Snapshots` does this when a block ends."""
+
+    def take_events(self) -> list:
+        """`events/publisher.py` takes them from both pools."""
+        return []
 
     def estimate_cached_tokens(self, request: Request) -> int:
         return self._pages.num_cached_block.get(request.request_id, 0) * self._page_tokens

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum, register_backend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode, MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from vllm_ironwood.costs.attention import key_bytes
 from vllm_ironwood.plugin.pools import StatePool
+from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.paged_layout import PagedLayout
+from vllm_ironwood.specs.paged_layout import DEFAULT_PAGE_TOKENS, PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 
 GQA, GATED_DELTA = AttentionBackendEnum.CUSTOM, MambaAttentionBackendEnum.GDN_ATTN
@@ -26,9 +29,13 @@ GQA, GATED_DELTA = AttentionBackendEnum.CUSTOM, MambaAttentionBackendEnum.GDN_AT
 class GqaBackend(AttentionBackend):
     """Grouped-query attention over pages. Each rank has its own pages, and each of its devices some of the KV heads."""
 
-    default_page_tokens = 256
+    default_page_tokens = DEFAULT_PAGE_TOKENS
     page_sizes = (128, 256, 512, 1024)
     fp8_names = ("fp8", "fp8_e4m3")
+
+    @classmethod
+    def check_dtype(cls, name: str, *activations: str) -> None:
+        _require("--kv-cache-dtype", name, ("auto", *activations, *cls.fp8_names, *CODECS))
 
     @staticmethod
     def get_name() -> str:
@@ -43,19 +50,22 @@ class GqaBackend(AttentionBackend):
         cache = config.cache_config
         page_tokens = cache.block_size if cache.user_specified_block_size else cls.default_page_tokens
         _require("--block-size", page_tokens, cls.page_sizes)
-        _require("--kv-cache-dtype", cache.cache_dtype, ("auto", activation_dtype(config), *cls.fp8_names))
-        return PagedLayout(
-            layers=model.attention_layers + bool(config.num_speculative_tokens),  # the draft head's is the last
-            kv_heads=model.attention.kv_heads,
-            head_dim=model.attention.head_dim,
-            page_tokens=page_tokens,
-            dtype="float8_e4m3fn" if cache.cache_dtype in cls.fp8_names else activation_dtype(config),
+        cls.check_dtype(cache.cache_dtype, activation_dtype(config))
+        stored_as = dict.fromkeys(cls.fp8_names, "float8_e4m3fn") | {"auto": activation_dtype(config)}
+        dtype = stored_as.get(cache.cache_dtype, cache.cache_dtype)
+        return PagedLayout.of(
+            model, dtype=dtype, page_tokens=page_tokens, with_draft=bool(config.num_speculative_tokens)
         )
 
     @staticmethod
     def layer_config(layout: PagedLayout) -> KVCacheLayerConfig:
-        dtype = getattr(torch, layout.dtype)
-        spec = AttentionSpec(layout.page_tokens, num_kv_heads=layout.kv_heads, head_size=layout.head_dim, dtype=dtype)
+        spec = AttentionSpec(
+            layout.page_tokens,
+            num_kv_heads=layout.kv_heads,
+            head_size=layout.head_dim,
+            dtype=getattr(torch, layout.arrays(1)["pages"].dtype),
+            state_content_bytes=key_bytes(layout) // layout.kv_heads,
+        )
         return FullAttentionManager.layer_config(spec)
 
 
@@ -75,21 +85,16 @@ class GatedDeltaBackend(AttentionBackend):
 
     @classmethod
     def layout(cls, config: VllmConfig, model: ModelSpec) -> RecurrentLayout:
-        cache, spec = config.cache_config, model.delta_net
+        cache = config.cache_config
         state_dtype = "float32" if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
         _require("--mamba-ssm-cache-dtype", state_dtype, cls.state_dtypes)
         _require("--mamba-cache-dtype", cache.mamba_cache_dtype, ("auto", activation_dtype(config)))
         _require("--replayssm-buffer-len", cache.replayssm_buffer_len, cls.replay_lengths)
-        return RecurrentLayout(
-            layers=model.delta_net_layers,
-            key_heads=spec.key_heads,
-            value_heads=spec.value_heads,
-            key_dim=spec.key_dim,
-            value_dim=spec.value_dim,
-            conv_taps=spec.conv_taps,
-            replay_tokens=cache.replayssm_buffer_len,
+        return RecurrentLayout.of(
+            model,
             state_dtype=state_dtype,
             conv_dtype=activation_dtype(config),
+            replay_tokens=cache.replayssm_buffer_len,
         )
 
     @staticmethod
@@ -104,7 +109,20 @@ class GatedDeltaBackend(AttentionBackend):
         return StatePool.layer_config(spec, slots=slots, deployment=deployment)
 
 
+class PackedBytes:
+    """What vLLM asks about a `--kv-cache-dtype` that it does not know."""
+
+    def torch_dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def quant_mode(self) -> KVQuantMode:
+        return KVQuantMode.CUSTOM
+
+
 def register_backends() -> None:
+    for name in CODECS:
+        if not is_known_kv_cache_dtype(name):
+            register_kv_cache_dtype(name)(PackedBytes)
     register_backend(GQA)(GqaBackend)
     register_backend(GATED_DELTA, is_mamba=True)(GatedDeltaBackend)
 

@@ -8,20 +8,20 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_ironwood.costs.layout import choose_layout
-from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_memory, slots_with_caching
+from vllm_ironwood.costs.memory import MemoryPlan
+from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GATED_DELTA, GQA, activation_dtype
+from vllm_ironwood.plugin.quantization import whole_config
 from vllm_ironwood.plugin.settings import Settings
-from vllm_ironwood.plugin.sizes import DEFAULT_TOKENS
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.layout import Layout, layouts_for
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.shares import share_of
 
-CPU_POOL_TOKENS = {"reference": 32768, "interpret": 4096}  # per rank; the interpreter copies a pool to use it
-TPU_PICTURE_TOKENS = 16384  # the 16.7 megapixels that the published preprocessor allows
 CPU_PICTURE_TOKENS = {"reference": 4096, "interpret": 256}
+TPU_MOVE_TOKENS, CPU_MOVE_TOKENS = 8192, 1024  # whose pages a rank copies at once
 MOST_LOGPROBS = 128
 
 
@@ -61,9 +61,10 @@ def _deployment(config: VllmConfig, device: jax.Device, layout: Layout, *, seats
     if kernels == ("interpret" if on_tpu else "pallas"):
         right = "pallas" if on_tpu else "interpret"
         raise ValueError(f'"kernels": "{kernels}" cannot run on a {device.platform.upper()}; use "{right}".')
-    tokens = settings.sizes.max_num_batched_tokens or max(DEFAULT_TOKENS * (layout.tp if on_tpu else 1), seats)
+    tokens = settings.sizes.max_num_batched_tokens or step_tokens(devices=layout.tp if on_tpu else 1, seats=seats)
     if settings.sizes.max_num_seqs and seats > tokens:
         raise ValueError(f"{seats} requests cannot decode in a step of {tokens}; raise --max-num-batched-tokens.")
+    move_tokens = bool(config.kv_transfer_config) * (TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS)
     return Deployment(
         model=model,
         chip=_chip(device.device_kind) if on_tpu else TPU7X,
@@ -79,15 +80,18 @@ def _deployment(config: VllmConfig, device: jax.Device, layout: Layout, *, seats
         bad_word_tokens=envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
         drafts=config.num_speculative_tokens,
         picture_tokens=bool(model.vision) * (TPU_PICTURE_TOKENS if on_tpu else CPU_PICTURE_TOKENS[kernels]),
+        pages_per_move=move_tokens // config.cache_config.block_size,
     )
 
 
 def model_spec(config: VllmConfig) -> ModelSpec:
     """Raise ValueError for a model that we cannot serve as the flags ask."""
     flags = config.model_config
-    model = ModelSpec.from_config(flags.hf_config.to_dict(), with_vision=flags.supports_multimodal_inputs)
-    if flags.quantization and not model.fp8:
-        raise ValueError("vllm-ironwood does not quantise a checkpoint; remove --quantization, or serve the FP8 one.")
+    model = ModelSpec.from_config(whole_config(config), with_vision=flags.supports_multimodal_inputs)
+    if flags.quantization and not model.quantization.method:
+        raise ValueError(
+            "vllm-ironwood does not quantise a checkpoint; remove --quantization, or serve a quantised one."
+        )
     if flags.max_model_len > model.max_positions:
         raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
     if config.num_speculative_tokens and (layers := getattr(flags.hf_text_config, "mtp_num_hidden_layers", 1)) != 1:
@@ -103,39 +107,18 @@ def model_spec(config: VllmConfig) -> ModelSpec:
 
 def size_pools(config: VllmConfig, deployment: Deployment, *, on_tpu: bool) -> MemoryPlan:
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
-    cache, page_tokens, budget_bytes = config.cache_config, deployment.paged.page_tokens, deployment.chip.hbm_bytes
-    usable_bytes = int(budget_bytes * cache.resolved_gpu_memory_utilization)
-    if (asked := Settings.of(config).state_slots) and asked <= deployment.seats:
-        raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.seats}.')
-    slots = 1 + (asked or deployment.seats)
-    if cache.enable_prefix_caching and not asked:
-        slots = slots_with_caching(deployment, budget_bytes=usable_bytes if on_tpu else None)
-    if cache.num_gpu_blocks_override is not None:
-        pages = cache.num_gpu_blocks_override
-    elif cache.kv_cache_memory_bytes is not None:
+    cache, pages = config.cache_config, config.cache_config.num_gpu_blocks_override
+    if pages is None and cache.kv_cache_memory_bytes is not None:
         pages = cache.kv_cache_memory_bytes // deployment.paged.page_bytes
-    elif on_tpu:
-        budget_bytes = usable_bytes
-        pages = pages_that_fit(deployment, budget_bytes=budget_bytes, slots=slots)
-    else:
-        pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // page_tokens
-
-    # With --max-model-len -1, vLLM shortens the limit to what fits.
-    longest = 1 if config.model_config.original_max_model_len == -1 else config.model_config.max_model_len
-    needed = 1 + -(-longest // page_tokens)
-    plan = plan_memory(deployment, pages=max(pages, needed), slots=slots)
-    if on_tpu and plan.total_bytes > budget_bytes:
-        raise ValueError(
-            f"The deployment does not fit. Each device needs {plan}, and may use {gib(budget_bytes)} of its "
-            f"{gib(deployment.chip.hbm_bytes)}. Lower --max-num-seqs or --max-model-len, pass --kv-cache-dtype fp8, "
-            "raise --gpu-memory-utilization, or use more devices or a smaller checkpoint."
-        )
-    if pages < needed:
-        raise ValueError(
-            f"A request of {longest:,} tokens needs a pool of {needed:,} pages, and a rank has {pages:,}. "
-            f"Lower --max-model-len, or pass --num-gpu-blocks-override {needed}."
-        )
-    return plan
+    flags = PoolFlags(
+        # With --max-model-len -1, vLLM shortens the limit to what fits.
+        longest=1 if config.model_config.original_max_model_len == -1 else config.model_config.max_model_len,
+        memory_share=cache.resolved_gpu_memory_utilization,
+        caches_prefixes=cache.enable_prefix_caching,
+        slots=Settings.of(config).state_slots,
+        pages=pages,
+    )
+    return plan_pools(deployment, flags, on_tpu=on_tpu)
 
 
 def _chip(device_kind: str) -> Chip:

@@ -11,7 +11,9 @@ from vllm.transformers_utils.runai_utils import ObjectStorageModel
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
-from vllm_ironwood.specs.model import check_architecture, check_quantization
+from vllm_ironwood.plugin.backends import GqaBackend
+from vllm_ironwood.specs.model import check_architecture
+from vllm_ironwood.specs.quantization_config import check_quantization, read_config
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")
 
@@ -29,8 +31,11 @@ UNSUPPORTED = {
     ),
     "each rank keeps as many encoded tokens as the largest image has": "encoder_cache_size",
     "a chunk may have to end inside a picture": "disable_chunked_mm_input",
-    "caches stay on the devices": "kv_transfer_config kv_offloading_* kv_events_config ec_*_config",
-    "weights stay on the devices": "*offload* enable_sleep_mode weight_transfer_config checkpoint_prepare_on_startup",
+    "encoded pictures stay on the devices": "ec_*_config",
+    "prefixes are offloaded to the server's own memory": "kv_offloading_backend",
+    "weights stay on the devices": (
+        "offload_* cpu_offload_* enable_sleep_mode weight_transfer_config checkpoint_prepare_on_startup"
+    ),
     "devices are split by --data-parallel-size and --tensor-parallel-size, and hosts joined by --nnodes": (
         "pipeline_parallel_size *_context_parallel_size device_ids distributed_executor_backend data_parallel_address "
         "data_parallel_*rank data_parallel_size_local data_parallel_*_lb data_parallel_backend *eplb* *elastic_ep* "
@@ -61,6 +66,8 @@ def apply_defaults(args: EngineArgs) -> None:
     args.mm_device_do_normalize = False  # the processor then does it, with the checkpoint's own mean and spread
     if args.enable_prefix_caching is None:
         args.enable_prefix_caching = True
+    if args.kv_events_config and args.kv_events_config.enable_kv_cache_events and not args.enable_prefix_caching:
+        raise ValueError("Only cached prefixes are announced; remove --kv-events-config or --no-enable-prefix-caching.")
     if isinstance(args.hf_overrides, dict) and args.max_model_len:
         text = args.hf_overrides.get("text_config", args.hf_overrides)
         # vLLM does not count YaRN's factor, but accepts this key. We check the length ourselves.
@@ -82,6 +89,7 @@ def refuse_unsupported(args: EngineArgs) -> None:
             for reason, patterns in UNSUPPORTED.items():
                 if any(fnmatchcase(field.name, pattern) for pattern in patterns.split()):
                     raise ValueError(f"Remove --{field.name.replace('_', '-')}: in vllm-ironwood {reason}.")
+    GqaBackend.check_dtype(args.kv_cache_dtype, "bfloat16")  # vLLM would answer a misspelt one with its own list
     if args.load_format not in LOAD_FORMATS:
         raise ValueError(f"vllm-ironwood cannot use --load-format {args.load_format}; use {', '.join(LOAD_FORMATS)}.")
     if args.runner not in ("auto", "generate") or args.convert not in ("auto", "none"):
@@ -122,5 +130,6 @@ def refuse_other_models(args: EngineArgs) -> None:
         config = get_hf_file_to_dict("config.json", args.model, args.revision) or {}
         for architecture in config.get("architectures") or ():
             check_architecture(architecture)
-        if quantization := config.get("quantization_config"):
-            check_quantization(quantization.get("quant_method", "unnamed"))
+        quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
+        if quantization := quantization or get_hf_file_to_dict("hf_quant_config.json", args.model, args.revision):
+            read_config(quantization)

@@ -8,6 +8,7 @@ from vllm.model_executor.models import qwen3_5
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
+from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.hub import checkpoint_folder
 from vllm_ironwood.checkpoint.load import load_weights
 from vllm_ironwood.checkpoint.storage import Folder, Storage
@@ -35,6 +36,13 @@ class OnIronwood:
             return load_weights(
                 storage, deployment.model, shapes, show_progress=loading.use_tqdm_on_load, compile=compile
             )
+
+    @staticmethod
+    def fingerprint(config: VllmConfig) -> str:
+        if config.load_config.load_format == "dummy":
+            return f"dummy, from seed {config.model_config.seed}"
+        with _open_storage(config) as storage:
+            return fingerprint(storage)
 
 
 class IronwoodText(OnIronwood, qwen3_5.Qwen3_5ForCausalLM):

@@ -34,7 +34,7 @@ def _load(rank: RankScheduler) -> tuple[bool, float]:
     seat_share = len(rank.requests) / rank.max_num_running_reqs
     pool_tokens = rank.kv_cache_config.num_blocks * rank.block_size
     tokens = sum(request.num_tokens for request in rank.requests.values())
-    return seat_share >= 1, seat_share + tokens / pool_tokens
+    return seat_share >= 1, seat_share + max(tokens / pool_tokens, rank.get_kv_cache_usage())  # offers hold pages too
 
 
 def _has_room(rank: RankScheduler, tokens: int) -> bool:

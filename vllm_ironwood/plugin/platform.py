@@ -68,6 +68,7 @@ class IronwoodPlatform(Platform):
         No later hook can tell a default from a choice, and this one is passed nothing, so it looks at its caller.
         """
         from vllm_ironwood.plugin import flags, sizes, speculation
+        from vllm_ironwood.plugin.connector.settings import choose_connector
 
         if parser is None:
             caller = _caller().f_locals
@@ -77,6 +78,7 @@ class IronwoodPlatform(Platform):
             flags.fetch_from_buckets(args)
             flags.refuse_other_models(args)
             flags.apply_defaults(args)
+            choose_connector(args)
             sizes.set_sizes_aside(args, headless=headless)
         else:  # several API servers would give up on the engine after ten minutes, in the middle of a first download
             os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
@@ -99,6 +101,8 @@ class IronwoodPlatform(Platform):
             return
         avoid_forking_jax()
         vllm_config.parallel_config.enable_expert_parallel = False  # experts are spread with or without it
+        if Settings.of(vllm_config).sizes.kv_cache_dtype == "auto":
+            vllm_config.cache_config.cache_dtype = "auto"
         model = model_spec(vllm_config)
         if layout := Settings.of(vllm_config).layout:
             layout.check(model)

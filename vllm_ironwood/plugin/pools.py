@@ -93,6 +93,14 @@ class StatePool(SingleTypeKVCacheManager):
         self.block_pool.touch(new_computed_blocks)
         self.req_to_blocks[request_id] += new_computed_blocks
 
+    def allocate_external_computed_blocks(
+        self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **_: Any
+    ) -> None:
+        """A state is loaded into the request's first slot. At a block's end that is a spare one, to be cached."""
+        pool, end = self.block_pool, num_local_computed_tokens + num_external_computed_tokens
+        if pool.enable_caching and not end % self.block_size and pool.get_num_free_blocks() > 1:
+            self.req_to_blocks[request_id] += pool.get_new_blocks(1)
+
     def allocate_new_blocks(self, request_id: str, *_: Any) -> list[KVCacheBlock]:
         """A request's own slot comes after the cached one that it starts from."""
         if request_id in self.num_cached_block:  # vLLM's mark of a request that has been admitted

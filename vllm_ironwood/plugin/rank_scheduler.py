@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -12,9 +13,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.costs.step import StepSeconds
+from vllm_ironwood.kernels.gated_delta.cache import NULL_SLOT
 from vllm_ironwood.plugin.allocator import QuickAllocator
 from vllm_ironwood.plugin.branches import Branches
-from vllm_ironwood.plugin.pools import STATES
+from vllm_ironwood.plugin.connector.handover import handed_tokens
+from vllm_ironwood.plugin.connector.host_index import HostIndex
+from vllm_ironwood.plugin.pools import PAGES, STATES
 from vllm_ironwood.plugin.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.routine import record_routine_tokens
 from vllm_ironwood.plugin.snapshots import Snapshots
@@ -31,9 +35,15 @@ class RankScheduler(Scheduler):
         self.branches = Branches(self.kv_cache_manager, self.block_size)
         self._snapshots = Snapshots(self.kv_cache_manager, self.branches, self.deployment)
         self.kv_cache_manager: Any = QuickAllocator(self.kv_cache_manager, self._snapshots)
+        self.state_listeners = self._snapshots.listeners
         self.need_mamba_block_aligned_split = True  # vLLM then asks for the size of every chunk
         self._caching, self._seconds = self.cache_config.enable_prefix_caching, StepSeconds.of(self.deployment)
         self._budget: PrefillBudget | None = None  # while any request decodes
+        self.defer_block_free = False  # a load is launched after the steps that may still write its pages
+
+    def use_host_memory(self, index: HostIndex) -> None:
+        self.connector.use_host_memory(index)
+        self.state_listeners.append(self.connector.offload.keep)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -46,11 +56,38 @@ class RankScheduler(Scheduler):
         longest = self.scheduler_config.long_prefill_token_threshold
         self._budget = PrefillBudget(self._seconds, decode_tokens, longest) if someone_decodes else None
         schedule = self.schedule(throttle_prefills)
-        if not self._caching:
-            return schedule, {}
-        for new in schedule.scheduled_new_reqs:
-            self._snapshots.admit(self.requests[new.req_id])
-        return schedule, self._snapshots.plan(schedule.num_scheduled_tokens)
+        for new in schedule.scheduled_new_reqs if self._caching else ():
+            self._snapshots.admit(self.requests[new.req_id], new.num_computed_tokens)
+        snapshots = self._offer_prompts(schedule) if self.connector else {}
+        if self._caching:
+            snapshots |= self._snapshots.plan(schedule.num_scheduled_tokens)
+        if self.connector:
+            schedule.kv_connector_metadata = self.connector.build_connector_meta(schedule)
+        return schedule, snapshots
+
+    def _offer_prompts(self, schedule: SchedulerOutput) -> dict[str, Snapshot]:
+        """The state before a prompt's last token is to be handed over, so the state after it goes to the null slot."""
+        due = self.connector.sender.due(schedule.num_scheduled_tokens)
+        for request in due:
+            self.connector.sender.offer(request, self._snapshots.slot_to_read(request))
+        return {request.request_id: Snapshot(NULL_SLOT, request.num_prompt_tokens) for request in due}
+
+    def _build_kv_connector_meta(self, *_: Any) -> None:
+        """`plan` does it, once the snapshots are known."""
+
+    def _get_local_prefix_cache_hit(
+        self, request: Request, max_cache_hit_length: int | None = None
+    ) -> tuple[KVCacheBlocks, int, int, bool]:
+        blocks, tokens, branch, _ = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
+        reach, shared = self.connector.reach(request) if self.connector else (0, 0)
+        if reach > tokens:
+            blocks = self.connector.pages_before_load(request, reach)
+            tokens = len(blocks.blocks[PAGES]) * self.block_size
+            # vLLM keeps this many pages free beside the load. With fewer than the rest of the prompt needs, two loads
+            # could wait for each other; with vLLM's own number, one that needs the whole pool would never start.
+            end = min(request.num_tokens + self.num_lookahead_tokens, self.max_model_len)
+            self._spec_decode_step_blocks = cdiv(end, self.block_size) - cdiv(reach, self.block_size)
+        return blocks, tokens, max(branch, shared), False
 
     def _mamba_block_aligned_split(
         self, request: Request, num_new_tokens: int, num_new_local_computed_tokens: int = 0, *_: int
@@ -59,12 +96,22 @@ class RankScheduler(Scheduler):
         if not request.is_prefill_chunk and request.status == RequestStatus.RUNNING:
             return num_new_tokens
         start = request.num_computed_tokens + num_new_local_computed_tokens
-        stops = [stop for stop in self.branches.stops(request) if stop > start] if self._caching else []
-        tokens = min(start + num_new_tokens, request.num_tokens, *stops) - start
+        stops = self.branches.stops(request) if self._caching else set()
+        if self.connector and request.request_id in self.connector.sender.to_offer:
+            stops.add(handed_tokens(request))
+        tokens = min(start + num_new_tokens, request.num_tokens, *(stop for stop in stops if stop > start)) - start
         return self._budget.grant(tokens, context=start) if self._budget else tokens
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        return not self.branches.must_wait(request) and super()._handle_blocked_waiting_request(request)
+        if not self._holds_kv_blocks(request):
+            return not self.branches.must_wait(request) and super()._handle_blocked_waiting_request(request)
+        is_ready = super()._handle_blocked_waiting_request(request)
+        if not self._holds_kv_blocks(request):
+            # Its load failed. vLLM would leave it ahead of those that hold pages, with pages reserved that even its own
+            # next load could not have. Skipped, it goes back among the other waiting requests.
+            self._unreserve_parked(request)
+            return False
+        return is_ready
 
     def _free_request(self, request: Request, *args: Any, **options: Any) -> Any:
         self.branches.remove(request)

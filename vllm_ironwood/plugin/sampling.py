@@ -6,6 +6,7 @@ import random
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from vllm_ironwood.plugin.connector.params import check_params
 from vllm_ironwood.runner.plan import Sampling
 
 # By field, what to do instead.
@@ -13,7 +14,6 @@ UNSUPPORTED = {
     "logprob_token_ids": "ask for logprobs instead",
     "prompt_logprob_token_ids": "ask for prompt_logprobs instead",
     "thinking_token_budget": "limit the answer with max_tokens instead",
-    "extra_args": "remove vllm_xargs, kv_transfer_params and ec_transfer_params",
 }
 
 
@@ -25,6 +25,18 @@ def refuse_unsupported(params: SamplingParams) -> None:
             raise VLLMValidationError(f"vllm-ironwood does not support {name}; {remedy}.", parameter=name)
     if not all(bias < math.inf for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN or infinity; use -100 to 100.", parameter="logit_bias")
+    _check_extra_args(params)
+
+
+def _check_extra_args(params: SamplingParams) -> None:
+    for name, value in (params.extra_args or {}).items():
+        if name != "kv_transfer_params":
+            remedy = "remove vllm_xargs and ec_transfer_params"
+            raise VLLMValidationError(f"vllm-ironwood does not support extra_args; {remedy}.", parameter="extra_args")
+        try:
+            check_params(value, max_tokens=params.max_tokens)
+        except ValueError as fault:
+            raise VLLMValidationError(str(fault), parameter=name) from None
 
 
 def sampling_of(params: SamplingParams, seeds: random.Random) -> Sampling:

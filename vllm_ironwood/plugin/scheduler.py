@@ -15,13 +15,18 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ironwood.plugin.connector.host_index import HostIndex
+from vllm_ironwood.plugin.connector.params import fault_in_params
+from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.plugin.events.publisher import Publisher
 from vllm_ironwood.plugin.pictures import fault_in_pictures
 from vllm_ironwood.plugin.placement import place
 from vllm_ironwood.plugin.pools import STATES
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.settings import Settings
-from vllm_ironwood.plugin.stats import merge_outputs, merge_stats
+from vllm_ironwood.plugin.stats import count_every_rank, merge_outputs, merge_stats
 from vllm_ironwood.plugin.steps import RankOutputs, RankSchedules
+from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 from vllm_ironwood.specs.deployment import Deployment
 
@@ -35,11 +40,12 @@ FAILURES = {
         'The model gave logits that are not numbers; check the checkpoint, and try {"kernels": "reference"}.',
     ),
 }
+RECOMPUTE_INSTEAD = 'Send the request again, or set "kv_load_failure_policy" to "recompute".'
 STREAMED_INPUT = RequestError("validation_error", "vllm-ironwood takes no streamed input; send each prompt whole.")
 
 
 class DataParallelScheduler(SchedulerInterface):
-    connector = ec_connector = None
+    connector = ec_connector = None  # the engine would gather several workers' reports for them
 
     def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, **settings: Any) -> None:
         scheduler = AsyncRankScheduler if vllm_config.scheduler_config.async_scheduling else RankScheduler
@@ -48,13 +54,30 @@ class DataParallelScheduler(SchedulerInterface):
         self.ranks = [scheduler(config, kv_cache_config, **settings) for config in configs]
         self._turns = itertools.cycle(self.ranks) if Settings.of(vllm_config).placement == "round_robin" else None
         self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
+        self.host_index: HostIndex | None = None
+        self._transfers = ConnectorSettings.of(vllm_config)
+        if size_bytes := self._transfers.offload_bytes:
+            page_bytes, state_bytes = map(block_bytes, kinds_of(deployment))
+            self.host_index = HostIndex(size_bytes, page_bytes=page_bytes, state_bytes=state_bytes)
+            for rank in self.ranks:
+                rank.use_host_memory(self.host_index)
+        self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
+        count_every_rank(vllm_config.cache_config, len(self.ranks))
+
+    def get_kv_event_publisher_config(self) -> Any:
+        return self.events.socket.get_publisher_config()
+
+    def get_kv_connector(self) -> Any:
+        return self.ranks[0].connector
 
     def add_request(self, request: Request) -> None:
         rank = self._owner(request.request_id) or (next(self._turns) if self._turns else place(request, self.ranks))
+        if fault := fault_in_params(request, self._transfers):
+            request.kv_transfer_params = None
         rank.add_request(request)
         if request.resumable:
             self._fail(request.request_id, STREAMED_INPUT)
-        elif fault := fault_in_pictures(request, rank.deployment):
+        elif fault := fault or fault_in_pictures(request, rank.deployment):
             self._fail(request.request_id, fault)
 
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
@@ -76,12 +99,15 @@ class DataParallelScheduler(SchedulerInterface):
     ) -> dict[int, EngineCoreOutputs]:
         for request_id, reason in model_runner_output.failures.items():
             self._fail(request_id, FAILURES[reason])
+        for request_id, cause in () if self._transfers.recomputes else model_runner_output.lost_prompts():
+            self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
         steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
         outputs = merge_outputs([rank.update_from_output(schedule, output) for rank, schedule, output in steps])
         for request, error in self._failed:
             report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)
         self._failed.clear()
+        self.events.flush()
         return outputs
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
@@ -99,6 +125,9 @@ class DataParallelScheduler(SchedulerInterface):
 
     def has_request(self, request_id: str) -> bool:
         return self._owner(request_id) is not None
+
+    def has_requests(self) -> bool:
+        return any(rank.has_requests() for rank in self.ranks)
 
     def has_finished_requests(self) -> bool:
         return any(rank.has_finished_requests() for rank in self.ranks)
@@ -125,7 +154,10 @@ class DataParallelScheduler(SchedulerInterface):
             rank.set_pause_state(pause_state)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        succeeded = [rank.reset_prefix_cache(reset_running_requests, reset_connector) for rank in self.ranks]
+        try:
+            succeeded = [rank.reset_prefix_cache(reset_running_requests, reset_connector) for rank in self.ranks]
+        finally:  # a forced reset raises if a copy is under way
+            self.events.flush()
         return all(succeeded)
 
     def reset_encoder_cache(self) -> None:
@@ -143,10 +175,12 @@ class DataParallelScheduler(SchedulerInterface):
     def shutdown(self) -> None:
         for rank in self.ranks:
             rank.shutdown()
+        self.events.socket.shutdown()
 
 
 def _for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConfig:
     config = copy.copy(config)
+    config.kv_events_config = None
     config.parallel_config = copy.copy(config.parallel_config)
     config.parallel_config.data_parallel_index = rank
     limits = config.scheduler_config = copy.copy(config.scheduler_config)

@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ironwood.costs.sizing import step_tokens
 from vllm_ironwood.specs.layout import Layout
 
 KEY = "_sizes"  # in the additional config
 DEFAULT_SEATS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
 DEFAULT_TOTAL_SEATS = 512
 INTERPRETER_SEATS = 4  # it copies every seat's state several times for each call of a kernel
-DEFAULT_TOKENS = 1024  # for each device of a rank
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Sizes:
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
     max_num_scheduled_tokens: int | None
+    kv_cache_dtype: str  # vLLM replaces "auto" with what a ModelOpt checkpoint suggests
 
     def layout(self, strategy: dict[str, Any]) -> Layout | None:
         """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
@@ -45,7 +46,7 @@ def set_sizes_aside(args: EngineArgs, *, headless: bool) -> None:
         return
     sizes = Sizes(**{field.name: getattr(args, field.name) for field in fields(Sizes)})
     for name, size in asdict(sizes).items():
-        if size is not None and size < 1:
+        if isinstance(size, int) and size < 1:
             raise ValueError(f"--{name.replace('_', '-')} cannot be {size}; use 1 or more.")
     if not 0 <= args.node_rank < args.nnodes:
         raise ValueError(f"--node-rank {args.node_rank} needs --nnodes; give the number of hosts, and count from 0.")
@@ -56,5 +57,5 @@ def set_sizes_aside(args: EngineArgs, *, headless: bool) -> None:
     args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
     # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.
     seats = sizes.max_num_seqs or DEFAULT_TOTAL_SEATS
-    args.max_num_batched_tokens = sizes.max_num_batched_tokens or max(DEFAULT_TOKENS, seats)
+    args.max_num_batched_tokens = sizes.max_num_batched_tokens or step_tokens(devices=1, seats=seats)
     args.max_num_seqs = min(seats, args.max_num_batched_tokens)

@@ -5,7 +5,7 @@ and at its last block, and at each block of an answer, where it replaces the one
 out, and so is an answer's while slots are scarce. A request holds a cached slot only while a step may still read it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -41,13 +41,19 @@ class Snapshots:
         states = cache.coordinator.single_type_managers[STATES]
         self._pool, self._slots_of, self._block_tokens = states.block_pool, states.req_to_blocks, states.block_size
         self._running: dict[str, _Running] = {}
+        # They hear of each state that is cached to stay, or found there: the request, the position and the slot.
+        self.listeners: list[Callable[[Request, int, KVCacheBlock], None]] = []
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: Request, cached_tokens: int) -> None:
         *cached, _ = self._slots_of[request.request_id]
         block_end = (request.num_tokens // self._block_tokens + 1) * self._block_tokens
-        self._running[request.request_id] = _Running(
-            request, request.num_tokens, block_end, held=next(iter(cached), None)
-        )
+        running = self._running[request.request_id] = _Running(request, request.num_tokens, block_end)
+        if cached:
+            (running.held,) = cached
+            if running.held.block_hash is None:  # it was loaded
+                running.held_at = cached_tokens
+                self._publish(running)
+            self.on_kept(request, cached_tokens, running.held)
 
     def plan(self, scheduled: Iterable[str]) -> dict[str, Snapshot]:
         """Call it once a step's schedule is final, so that no request finds in the cache what that step is to write."""
@@ -67,12 +73,20 @@ class Snapshots:
         self._pool.free_blocks(read_for_the_last_time)
         return orders
 
+    def slot_to_read(self, request: Request) -> KVCacheBlock:
+        """Before `plan`: where the state is that a prompt's chunk starts from."""
+        running = self._running.get(request.request_id)
+        return (running and running.held) or self._slots_of[request.request_id][-1]
+
     def release(self, request: Request) -> None:
         """Before its blocks are freed. Within one row of its position, a snapshot may not have been written yet."""
         if running := self._running.pop(request.request_id, None):
             self._cache.cache_blocks(request, done := _done_tokens(request))
             if running.held_at and done >= running.held_at + self._deployment.drafts:
                 self._publish_in_answer(running)
+            if running.last_in_answer and request.is_finished():
+                for slot in self._find(request, running.last_in_answer):
+                    self.on_kept(request, running.last_in_answer, slot)
             self._requeue(request, running.last_in_answer)
             self._requeue(request, running.last_in_prompt)
 
@@ -85,6 +99,7 @@ class Snapshots:
             and (order := self._take(running, end))
         ):
             self._publish(running)  # steps run in order, so whoever finds it comes later
+            self.on_kept(request, end, running.held)
         if end >= running.prefill_end:
             running.due, running.last_in_prompt = (
                 running.next_block_end,
@@ -108,6 +123,10 @@ class Snapshots:
             running.next_block_end += self._block_tokens
         running.due = 1 if running.held else running.next_block_end
         return order
+
+    def on_kept(self, request: Request, position: int, slot: KVCacheBlock) -> None:
+        for listener in self.listeners:
+            listener(request, position, slot)
 
     def _take(self, running: _Running, position: int) -> Snapshot | None:
         if not self._pool.get_num_free_blocks():

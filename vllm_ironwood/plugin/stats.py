@@ -2,10 +2,19 @@
 
 import dataclasses
 import operator
+from collections import Counter
 from typing import Any
 
+from vllm.config import CacheConfig
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
+
+
+def count_every_rank(cache: CacheConfig, ranks: int) -> None:
+    """Once the schedulers are built, these only become labels of `vllm:cache_config_info`, which routers read."""
+    for name in ("num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency"):
+        if (each := getattr(cache, name)) is not None:
+            setattr(cache, name, ranks * each)
 
 
 def merge_outputs(ranks: list[dict[int, EngineCoreOutputs]]) -> dict[int, EngineCoreOutputs]:
@@ -37,6 +46,9 @@ def merge_stats(ranks: list[SchedulerStats | None]) -> SchedulerStats | None:
         kv_cache_usage=sum(rank.kv_cache_usage for rank in stats) / len(stats),
         prefix_cache_stats=_add_up([rank.prefix_cache_stats for rank in stats]),
         spec_decoding_stats=_add_up([rank.spec_decoding_stats for rank in stats]),
+        connector_prefix_cache_stats=_add_up([rank.connector_prefix_cache_stats for rank in stats]),
+        num_kv_fetch_reqs_by_stage=_add_by_key([rank.num_kv_fetch_reqs_by_stage for rank in stats]),
+        kv_connector_stats=_add_by_key([rank.kv_connector_stats for rank in stats]) or None,
     )
 
 
@@ -48,6 +60,15 @@ def _add_up(ranks: list[Any]) -> Any:
             ours, theirs = getattr(total, field.name), getattr(stats, field.name)
             if isinstance(ours, list):
                 setattr(total, field.name, list(map(operator.add, ours, theirs)))
+            elif isinstance(ours, dict):
+                setattr(total, field.name, _add_by_key([ours, theirs]))
             elif type(ours) is int and field.name != "num_spec_tokens":
                 setattr(total, field.name, ours + theirs)
     return total
+
+
+def _add_by_key(ranks: list[Any]) -> dict[Any, Any]:
+    total = Counter[Any]()
+    for counts in filter(None, ranks):
+        total.update(counts)
+    return dict(total)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_ironwood.plugin.pictures import picture_of
 from vllm_ironwood.plugin.pools import PAGES, STATES
@@ -52,8 +52,18 @@ class RankOutputs(ModelRunnerOutput):
     failures: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def empty(cls, ranks: int) -> "RankOutputs":
-        return cls(req_ids=[], ranks=[ModelRunnerOutput(req_ids=[]) for _ in range(ranks)])
+    def empty(cls, ranks: int, reports: Sequence[KVConnectorOutput] = ()) -> "RankOutputs":
+        return cls(req_ids=[], ranks=[ModelRunnerOutput(req_ids=[]) for _ in range(ranks)]).with_reports(reports)
+
+    def with_reports(self, reports: Sequence[KVConnectorOutput]) -> "RankOutputs":
+        for output, report in zip(self.ranks, reports, strict=False):
+            output.kv_connector_output = report
+        return self
+
+    def lost_prompts(self) -> list[tuple[str, str]]:
+        """The requests whose prompts did not arrive from a prefill server, and why."""
+        reports = filter(None, (output.kv_connector_output for output in self.ranks))
+        return [failure for report in reports for failure in report.kv_connector_worker_meta.failures.items()]
 
 
 def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int) -> StepPlan:
@@ -63,7 +73,11 @@ def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int)
         forgotten += [(rank, key) for key in schedule.free_encoder_mm_hashes]
         to_encode |= schedule.scheduled_encoder_inputs
         for new in schedule.scheduled_new_reqs:
-            slots, pages, cached = new.block_ids[STATES], new.block_ids[PAGES], new.num_computed_tokens // page_tokens
+            slots, pages, cached = (
+                new.block_ids[STATES],
+                new.block_ids[PAGES],
+                -(-new.num_computed_tokens // page_tokens),
+            )
             new_pages[new.req_id] = pages[cached:]
             request = NewRequest(
                 id=new.req_id,
@@ -72,6 +86,7 @@ def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int)
                 prompt_length=new.prompt_len,
                 slot=slots[-1],
                 sampling=sampling_of(new.sampling_params, seeds),
+                cached_tokens=new.num_computed_tokens,
                 cached_pages=pages[:cached],
                 cached_slot=slots[0] if cached else None,
                 pictures=list(map(picture_of, new.mm_features)),
@@ -88,6 +103,7 @@ def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int)
 class PendingOutputs(AsyncModelRunnerOutput):
     schedules: RankSchedules
     pending: PendingResult
+    reports: Sequence[KVConnectorOutput] = ()  # by rank, if there is a connector
 
     def get_output(self) -> RankOutputs:
         result, ranks, first = self.pending.wait(), [], 0
@@ -103,7 +119,7 @@ class PendingOutputs(AsyncModelRunnerOutput):
                 prompt_logprobs_dict=prompts,
             )
             ranks.append(output)
-        return RankOutputs(req_ids=[], ranks=ranks, failures=result.failures)
+        return RankOutputs(req_ids=[], ranks=ranks, failures=result.failures).with_reports(self.reports)
 
     def get_kv_connector_output(self) -> None:
-        """There is no connector."""
+        """Only the executor of several hosts asks, and there is no connector with it."""

@@ -14,13 +14,19 @@ from vllm.logger import init_logger
 from vllm.model_executor.models import ModelRegistry
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.parallel.compiling import Lower
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GQA, layer_configs
+from vllm_ironwood.plugin.connector.courier import Courier
+from vllm_ironwood.plugin.connector.facts import facts_of
+from vllm_ironwood.plugin.connector.host_memory import check_host_memory
+from vllm_ironwood.plugin.connector.outbox import listen
+from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.plugin.connector.transport import Transport
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.hosts import check_hosts_agree, errors_end_a_follower, join_hosts
@@ -54,6 +60,9 @@ class IronwoodWorker(WorkerBase):
             pools = {"the pools": (self.memory.pages, self.memory.slots), "the seed": self.model_config.seed}
             check_hosts_agree(vars(self.deployment) | pools | toolchain(self.mesh) | {"processor": "any"})
         check_free_memory(self.mesh.local_devices, self.memory)
+        check_host_memory(self.vllm_config, self.deployment)
+        self.transfers = ConnectorSettings.of(self.vllm_config)
+        self.listener = listen(self.transfers) if self.transfers.sends else None  # a taken port shows at once
         hardware = devices[0].device_kind if on_tpu else "simulated CPU"
         logger.info("vllm-ironwood\n%s", summarise(self.deployment, self.memory, hardware=hardware, reason=reason))
         self.seeds = random.Random(self.model_config.seed)
@@ -61,7 +70,7 @@ class IronwoodWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """The pools' sizes are known already, so the programs compile while the weights load."""
-        model, _ = ModelRegistry.resolve_model_cls(self.model_config.architectures, self.model_config)
+        self.model, _ = ModelRegistry.resolve_model_cls(self.model_config.architectures, self.model_config)
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
         self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.slots)
         steps = define_programs(self.deployment, self.mesh, self.shapes)
@@ -81,7 +90,7 @@ class IronwoodWorker(WorkerBase):
         try:
             if not os.path.isdir(self.model_config.model):  # except during a download
                 compiling()
-            self.weights = model.load(self.vllm_config, self.deployment, self.mesh, compile=for_loading)
+            self.weights = self.model.load(self.vllm_config, self.deployment, self.mesh, compile=for_loading)
             loaded = time.monotonic()
             self.programs = {name: program.result() for name, program in compiling().items()}
         finally:
@@ -120,6 +129,7 @@ class IronwoodWorker(WorkerBase):
             logger.info("These kernels agree with their references: %s", ", ".join(checked))
         self.runner = Runner(self.deployment, self.shapes, self.programs, self.weights)
         self.runner.warm_up()
+        self.courier = Courier(self.runner.mover, self.transfers) if self.runner.mover else None
         logger.info(
             "Loaded %d programs from the cache, and compiled %d.", len(self.cache.loaded), len(self.cache.compiled)
         )
@@ -129,17 +139,34 @@ class IronwoodWorker(WorkerBase):
     def execute_model(self, scheduler_output: RankSchedules) -> RankOutputs | None:
         plan = plan_of(scheduler_output, self.seeds, page_tokens=self.deployment.paged.page_tokens)
         self.runner.update(plan)
+        reports = self._move_caches(scheduler_output)
         if not plan.scheduled:
-            return RankOutputs.empty(self.deployment.ranks)
+            return RankOutputs.empty(self.deployment.ranks, reports)
         self.profiler.step()
-        self._unsampled = scheduler_output, self.runner.execute(plan)
+        self._unsampled = scheduler_output, self.runner.execute(plan), reports
         return None
+
+    def _move_caches(self, schedules: RankSchedules) -> list[KVConnectorOutput]:
+        """This step's jobs come last, so that none of their copies is launched before the step is."""
+        if not self.courier:
+            return []
+        self.runner.move_blocks()
+        self.courier.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
+        return self.courier.report(self.deployment.ranks)
+
+    def notify_kv_cache_ready(self) -> None:
+        if self.courier and (self.transfers.sends or self.transfers.receives):
+            facts = facts_of(self.deployment, weights=self.model.fingerprint(self.vllm_config))
+            self.courier.join_fleet(Transport(self.transfers.host, self.deployment), facts, self.listener)
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The schedulers need none."""
 
     @errors_end_a_follower()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutputs:
-        schedules, forwarded = self._unsampled
+        schedules, forwarded, reports = self._unsampled
         masks = (grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask) if grammar_output else ()
-        return PendingOutputs(schedules, self.runner.sample(forwarded, *masks))
+        return PendingOutputs(schedules, self.runner.sample(forwarded, *masks), reports)
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         """vLLM asks only when it schedules step by step, or when a grammar has to follow the drafts."""

@@ -1,6 +1,7 @@
 """What the forward pass keeps on the devices between steps."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,16 +29,18 @@ class Caches:
 
     @classmethod
     def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, slots: int) -> "Caches":
-        def on_each_device(spec: ArraySpec) -> Any:
-            first, *rest = spec.shape
-            return Shapes(deployment, mesh).array(deployment.devices * first, *rest, dtype=spec.dtype, split=0)
-
+        each = partial(on_each_device, shapes=Shapes(deployment, mesh))
         states = deployment.recurrent.slot_arrays(slots) | deployment.recurrent.seat_arrays(deployment.seats)
         gallery = ArraySpec((deployment.gallery_rows // deployment.devices, deployment.model.hidden), deployment.dtype)
         return cls(
-            states=RecurrentCache(**jax.tree.map(on_each_device, states)),
-            pages=PagedCache(**jax.tree.map(on_each_device, deployment.paged.arrays(pages))),
-            page_table=on_each_device(ArraySpec((deployment.seats, deployment.page_table_columns), "int32")),
-            cursors=Cursors(*[on_each_device(ArraySpec((deployment.seats,), "int32"))] * 2),
-            gallery=on_each_device(gallery) if deployment.model.vision else None,
+            states=RecurrentCache(**jax.tree.map(each, states)),
+            pages=PagedCache(**jax.tree.map(each, deployment.paged.arrays(pages)), codec=deployment.paged.codec),
+            page_table=each(ArraySpec((deployment.seats, deployment.page_table_columns), "int32")),
+            cursors=Cursors(*[each(ArraySpec((deployment.seats,), "int32"))] * 2),
+            gallery=each(gallery) if deployment.model.vision else None,
         )
+
+
+def on_each_device(spec: ArraySpec, shapes: Shapes) -> Any:
+    first, *rest = spec.shape
+    return shapes.array(shapes.deployment.devices * first, *rest, dtype=spec.dtype, split=0)

@@ -58,8 +58,9 @@ class NewRequest:
     prompt_length: int
     slot: int
     sampling: Sampling
-    cached_pages: Sequence[int] = ()  # those of a cached prefix, which are not computed again
-    cached_slot: int | None = None  # the state at that prefix's end, which is only read
+    cached_tokens: int = 0  # a prefix that is not computed again. One from another server may end inside a page
+    cached_pages: Sequence[int] = ()
+    cached_slot: int | None = None  # the state at that prefix's end; it is only read, unless it is `slot`
     pictures: Sequence[Picture] = ()  # in the prompt's order
 
 

@@ -19,6 +19,8 @@ from vllm_ironwood.runner.caches import Caches
 from vllm_ironwood.runner.drafting import Checked, draft, draft_keys
 from vllm_ironwood.runner.encoding import PatchBatch, encode
 from vllm_ironwood.runner.forward import forward, set_pages
+from vllm_ironwood.runner.moving import copies
+from vllm_ironwood.runner.moving.blocks import kinds_of
 from vllm_ironwood.runner.progress import Progress
 from vllm_ironwood.runner.sampling import grammar
 from vllm_ironwood.runner.sampling.logprobs import logprobs
@@ -139,6 +141,11 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     add("set_rules", set_seat, takes=(shapes.rules, shapes.new_rules, shapes.scalar), returns=shapes.rules)
     add("set_masks", grammar.set_masks, (shapes.masks, shapes.new_masks, shapes.new_mask_places), returns=shapes.masks)
     add("set_pages", set_pages, takes=(shapes.caches, shapes.new_pages, shapes.scalar), returns=shapes.caches)
+    for kind in kinds_of(deployment) if deployment.pages_per_move else ():
+        indices, blocks = copies.abstract_batch(kind, Shapes(deployment, mesh))
+        read, write = partial(copies.read_blocks, kind=kind), partial(copies.write_blocks, kind=kind)
+        add(copies.read_name(kind), read, takes=(shapes.caches, indices), returns=blocks, donate=False)
+        add(copies.write_name(kind), write, takes=(shapes.caches, indices, blocks), returns=shapes.caches)
     return programs
 
 

@@ -38,7 +38,7 @@ class RequestTable:
         self.token_ids[seat] = np.array(request.token_ids, np.int32)
         self.prefill_length[seat] = len(request.token_ids)
         self.page_count[seat], self.snapshot[seat] = len(request.cached_pages), 0
-        self.prefilled[seat] = len(request.cached_pages) * self.deployment.paged.page_tokens
+        self.prefilled[seat] = request.cached_tokens
         self.own_slot[seat], self.first_slot[seat] = request.slot, request.cached_slot or request.slot
         self.wants_logprobs[seat] = request.sampling.wants_logprobs
         self.knobs[:, seat] = knob_words(request.sampling, request.prompt_length)

@@ -12,6 +12,7 @@ from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.arrays import to_devices
 from vllm_ironwood.runner.drafting import Checked
 from vllm_ironwood.runner.encoding import PatchBatch, frames_of, patch_batches
+from vllm_ironwood.runner.moving.mover import Mover
 from vllm_ironwood.runner.packing import PackedStep, pack
 from vllm_ironwood.runner.plan import NewRequest, Sampling, StepPlan
 from vllm_ironwood.runner.programs import Signatures, draft_keys_name, encode_name, forward_name
@@ -39,6 +40,7 @@ class Runner:
         self.deployment, self.shapes, self.programs, self.weights = deployment, shapes, programs, weights
         self.table = RequestTable(deployment)
         self.caches, self.rules, self.masks, self.progress = programs["zero_state"]()
+        self.mover = Mover(deployment, shapes.scalar.sharding.mesh, programs) if deployment.pages_per_move else None
 
     def update(self, plan: StepPlan) -> None:
         """Seat and unseat the plan's requests. It comes first in every step, even one that computes nothing."""
@@ -76,6 +78,11 @@ class Runner:
             self.caches, self.progress = self.programs["draft"](self.caches, self.weights, checked)
         return result
 
+    def move_blocks(self) -> None:
+        """Between two steps, launch the copies to and from the host that are due."""
+        if self.mover:
+            self.caches = self.mover.advance(self.caches)
+
     def drafts(self, step: PackedStep) -> list[list[int]]:
         """The latest drafts of the step's requests. This waits for the devices."""
         return np.asarray(self.progress.tokens)[step.seats, 1:].tolist()
@@ -95,6 +102,8 @@ class Runner:
         for bucket in self.deployment.patch_buckets:
             self._encode(PatchBatch.of([], self.deployment, at_least=bucket))
         jax.block_until_ready(self._logprobs(forwarded.hidden, step.batch.sample_index, step.batch.samples))
+        if self.mover:
+            self.caches = self.mover.warm_up(self.caches)
         self.wait_until_idle()
 
     def wait_until_idle(self) -> None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
+ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e8m0fnu": 1, "uint8": 1}
 
 
 @dataclass(frozen=True)

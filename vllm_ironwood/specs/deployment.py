@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_ironwood.specs.chip import Chip
+from vllm_ironwood.specs.formats import Form
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
+from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shares import share_of
 from vllm_ironwood.specs.tiles import LANES, round_up
@@ -35,6 +37,7 @@ class Deployment:
     bad_word_tokens: int = 1024  # per request, all words together
     drafts: int = 0  # per request and step
     picture_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
+    pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
 
     def __post_init__(self) -> None:
         self.layout.check(self.model)
@@ -67,7 +70,14 @@ class Deployment:
 
     @property
     def fp8_activations(self) -> bool:
-        return self.model.fp8 and self.precision == "fast"
+        """Whether tokens go to the routed experts in FP8."""
+        return self.form(EXPERTS[0]).takes_fp8
+
+    def form(self, module: str) -> Form:
+        """Of the 4-bit matrices only the routed experts are many enough to be worth rounding."""
+        format = self.model.quantization.held(module)
+        can_round = format.is_fp8 or (format.group > 0 and module in EXPERTS)
+        return Form(format, self.dtype, takes_fp8=can_round and self.precision == "fast")
 
     @property
     def padded_vocab(self) -> int:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vllm_ironwood.specs.model import SCALE_BLOCK, ModelSpec
+from vllm_ironwood.specs.formats import SCALE_BLOCK
+from vllm_ironwood.specs.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Layout:
             if heads % self.tp and self.tp % heads:
                 return f"Cannot split or repeat {heads} {name} heads over {self.tp} devices"
         widths = attention.head_dim, delta_net.key_dim, delta_net.value_dim
-        if self.tp > 1 and model.fp8 and any(width % SCALE_BLOCK for width in widths):
-            return f"Cannot split FP8 heads that are not made of whole blocks of {SCALE_BLOCK}"
+        if self.tp > 1 and model.quantization.method and any(width % SCALE_BLOCK for width in widths):
+            return f"Cannot split quantised heads that are not made of whole blocks of {SCALE_BLOCK}"
         return None
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_ironwood.specs.quantization import Quantization
 from vllm_ironwood.specs.vision import VisionSpec
 
 ARCHITECTURES = (
@@ -12,7 +13,6 @@ ARCHITECTURES = (
     "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 )
-SCALE_BLOCK = 128  # the side of the square of FP8 weights that share a scale
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ModelSpec:
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
-    fp8: bool
+    quantization: Quantization
     attention: AttentionSpec
     delta_net: DeltaNetSpec
     mlp_width: int  # a dense model's MLP, or the shared expert
@@ -91,7 +91,7 @@ class ModelSpec:
     @property
     def draft_layer(self) -> "ModelSpec":
         """The draft head's one attention layer, as a model of its own."""
-        return replace(self, layers=1, block_layers=1)
+        return replace(self, layers=1, block_layers=1, quantization=self.quantization.draft or Quantization())
 
     def has_attention(self, layer: int) -> bool:
         return (layer + 1) % self.block_layers == 0
@@ -119,7 +119,12 @@ class ModelSpec:
             max_positions=max(text["max_position_embeddings"], stretched),
             norm_eps=text["rms_norm_eps"],
             tied_embeddings=bool(config.get("tie_word_embeddings")),
-            fp8=_is_fp8(config.get("quantization_config") or text.get("quantization_config")),
+            quantization=Quantization.from_config(
+                config.get("quantization_config") or text.get("quantization_config"),
+                layer_types=text["layer_types"],
+                has_experts=moe,
+                has_head=not config.get("tie_word_embeddings"),
+            ),
             attention=attention,
             delta_net=DeltaNetSpec(
                 key_heads=text["linear_num_key_heads"],
@@ -140,11 +145,6 @@ def check_architecture(architecture: str) -> None:
             f"vllm-ironwood serves the Qwen3.5 family, and {architecture} is not in it. "
             f"Use a checkpoint of {', '.join(ARCHITECTURES)}, or another plugin."
         )
-
-
-def check_quantization(method: str) -> None:
-    if method != "fp8":
-        raise ValueError(f"Cannot load the quantisation {method!r}; use a BF16 checkpoint or a block-scaled FP8 one.")
 
 
 def _check_equations(text: dict[str, Any]) -> None:
@@ -175,19 +175,6 @@ def _block_layers(layer_types: list[str], layers: int) -> int:
             "of linear_attention layers and then one full_attention layer."
         )
     return period
-
-
-def _is_fp8(quantization: dict[str, Any] | None) -> bool:
-    if not quantization:
-        return False
-    check_quantization(quantization.get("quant_method", "unnamed"))
-    blocks, scheme = quantization.get("weight_block_size"), quantization.get("activation_scheme", "dynamic")
-    if blocks != [SCALE_BLOCK, SCALE_BLOCK] or scheme != "dynamic":
-        raise ValueError(
-            f"Cannot load FP8 with weight_block_size {blocks} and {scheme} activation scales; "
-            f"use a checkpoint with {SCALE_BLOCK} x {SCALE_BLOCK} blocks and dynamic ones, as Qwen publishes."
-        )
-    return True
 
 
 def _attention(text: dict[str, Any]) -> AttentionSpec:

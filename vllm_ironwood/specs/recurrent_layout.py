@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from vllm_ironwood.specs.arrays import ArraySpec
+from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.tiles import LANES, SUBLANES, round_up
+
+DEFAULT_REPLAY_TOKENS = 16  # vLLM's, for --replayssm-buffer-len
 
 
 def folded_shape(width: int) -> tuple[int, int]:
@@ -22,6 +25,18 @@ class RecurrentLayout:
     replay_tokens: int  # the most tokens that a seat may hold beyond its stored state
     state_dtype: str
     conv_dtype: str  # the activations' type
+
+    @classmethod
+    def of(
+        cls, model: ModelSpec, *, state_dtype: str, conv_dtype: str, replay_tokens: int = DEFAULT_REPLAY_TOKENS
+    ) -> "RecurrentLayout":
+        return cls(
+            layers=model.delta_net_layers,
+            **vars(model.delta_net),
+            replay_tokens=replay_tokens,
+            state_dtype=state_dtype,
+            conv_dtype=conv_dtype,
+        )
 
     @property
     def conv_channels(self) -> int:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_ironwood.specs.formats import SCALE_BLOCK
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.model import SCALE_BLOCK, ModelSpec
+from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.tiles import round_up
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from vllm_ironwood.costs.attention import key_bytes, visible_pairs
@@ -9,9 +10,13 @@ from vllm_ironwood.doctor.noise import LAYER, Noise, stacked
 from vllm_ironwood.doctor.trial import Trial, floor_seconds, roundings
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.attention.cache import PagedCache
+from vllm_ironwood.kernels.attention.turboquant import SPACING, VECTORS, rotations
+from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.specs.codecs import FP8_BITS, Stage
 from vllm_ironwood.specs.deployment import Deployment
 
+NEAR_A_TIE = 1e-5
 LOUD = 16  # queries this large have scores past 44, for which prefill has to fall back on a running maximum
 
 
@@ -24,13 +29,19 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
     for row in range(workload.decodes + 1, workload.rows, 2):
         q[batch.starts[row] : batch.starts[row + 1]] *= LOUD
     pages, page_table = _pages(noise, deployment, workload)
+    # The kernel's weights, and each side's result. With a codec its keys and values too, and each side's rotations.
+    limit = roundings(3, deployment.dtype)
+    if codec := pages.codec:
+        limit = roundings(9, "bfloat16" if codec.qjl else deployment.dtype)  # a residual near 0 may take either sign
+        for stage, vectors in ((codec.keys, k), (codec.values, v)):
+            _avoid_ties(stage, vectors[: workload.tokens].reshape(-1, spec.head_dim))
 
     token_bytes = 2 * q[0].nbytes + k[0].nbytes + v[0].nbytes + key_bytes(deployment.paged)
     return Trial(
         call=_call,
-        cache=PagedCache(stacked(pages)),
+        cache=jax.tree.map(stacked, pages),
         inputs={"q": q, "k": k, "v": v, "page_table": page_table, "layer": np.int32(LAYER), "batch": batch},
-        limit=roundings(3, deployment.dtype),  # the kernel's weights, and each side's result
+        limit=limit,
         floor_seconds=floor_seconds(
             deployment.chip,
             hbm_bytes=sum(workload.contexts) * key_bytes(deployment.paged) + workload.tokens * token_bytes,
@@ -43,16 +54,38 @@ def _call(kernels: Kernels, cache: PagedCache, **inputs: Any) -> tuple:
     return kernels.paged_attention(cache, **inputs)
 
 
-def _pages(noise: Noise, deployment: Deployment, workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+def _avoid_ties(stage: Stage, vectors: np.ndarray) -> None:
+    """Overwrite each vector to which the order of a sum could give another code."""
+    turn = rotations(vectors.shape[1])[VECTORS].astype(vectors.dtype)
+    turned = vectors.astype(np.float32) @ turn.astype(np.float32).T
+    unit = turned / np.sqrt(np.mean(turned**2, axis=1, keepdims=True))
+    low, high = (
+        near.astype(FP8).view(np.uint8) if stage.bits == FP8_BITS else near // SPACING[stage.bits]
+        for near in (unit - NEAR_A_TIE, unit + NEAR_A_TIE)
+    )
+    is_tied = (low != high).any(axis=1)
+    vectors[is_tied] = np.resize(vectors[~is_tied], vectors[is_tied].shape)
+
+
+def _pages(noise: Noise, deployment: Deployment, workload: Workload) -> tuple[PagedCache, np.ndarray]:
     """One layer's pool, and the page table. Unused entries name page 0, which is nobody's."""
     layout = deployment.paged
     counts = -(-np.add(workload.contexts, workload.lengths) // layout.page_tokens)
-    pages = noise.normal(*layout.arrays(1 + counts.sum())["pages"].shape[1:], dtype=layout.dtype)
-    pages[0] = np.nan
+    shapes = [spec.shape[1:] for spec in layout.arrays(1 + counts.sum()).values()]
+    if layout.codec:
+        scales = noise.rng.uniform(0.1, 0.3, shapes[1]).astype(np.float32)
+        pages = PagedCache(noise.rng.integers(256, size=shapes[0], dtype=np.uint8), scales, layout.codec)
+        if layout.codec.key_bits == FP8_BITS:  # some bytes would be NaN
+            keys = pages.pages[:, :FP8_BITS]
+            keys[...] = noise.normal(*keys.shape, dtype=FP8).view(np.uint8)
+    else:
+        pages = PagedCache(noise.normal(*shapes[0], dtype=layout.dtype))
+    by_token = np.moveaxis(pages.arrays[-1], pages.token_axis, 1)  # a view of the floats
+    by_token[0] = np.nan
     page_table = np.zeros((1 + workload.rows, deployment.page_table_columns), np.int32)
     owned = np.split(1 + noise.rng.permutation(counts.sum()), counts.cumsum()[:-1])
     for row, (context, page_ids) in enumerate(zip(workload.contexts, owned, strict=True)):
         page_table[1 + row, : len(page_ids)] = page_ids
         for column, page in enumerate(page_ids):
-            pages[page, :, :, max(context - column * layout.page_tokens, 0) :] = np.nan
+            by_token[page, max(context - column * layout.page_tokens, 0) :] = np.nan
     return pages, page_table

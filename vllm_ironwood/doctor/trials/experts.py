@@ -14,6 +14,7 @@ from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.tiles import LANES
 
 
@@ -22,7 +23,7 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
     assert spec
     local, fp8 = spec.count // deployment.devices, deployment.fp8_activations
     sides = (hidden, spec.width), (hidden, spec.width), (spec.width, hidden)
-    weights = ExpertWeights(*(noise.matrix(deployment, local, *side) for side in sides))
+    weights = ExpertWeights(*(noise.matrix(deployment.form(EXPERTS[0]), local, *side) for side in sides))
     real_tokens, bucket = workload.micro_batch(deployment)
     expert_ids = noise.uniform(deployment.devices, real_tokens, spec.count).argsort()[..., : spec.top_k]
     messages = [_message(noise, deployment, bucket, ids) for ids in expert_ids.astype(np.int32)]
@@ -31,7 +32,7 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
 
     picks = expert_ids[expert_ids >= spec.count - local]
     expert_size = 3 * hidden * spec.width
-    weight_bytes = len(np.unique(picks)) * expert_size * weights.gate.values.itemsize
+    weight_bytes = len(np.unique(picks)) * expert_size * weights.gate.weight_bytes
     return Trial(
         call=_call,
         inputs={
@@ -63,7 +64,7 @@ def form(deployment: Deployment, workload: Workload) -> tuple[int, int, bool]:
         local_experts=model.experts.count // deployment.devices,
         hidden=model.hidden,
         width=model.experts.width,
-        weight_bytes=1 if model.fp8 else item_bytes,
+        weight_bytes=deployment.form(EXPERTS[0]).weight_bytes,
         activation_bytes=1 if deployment.fp8_activations else item_bytes,
         sum_bytes=item_bytes,
     )

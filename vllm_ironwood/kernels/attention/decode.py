@@ -15,7 +15,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.costs.attention import AttentionTiles
 from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch, Step
+from vllm_ironwood.kernels.attention.readers import Block, Step
+from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch
 from vllm_ironwood.kernels.attention.spans import Ref, Span
 from vllm_ironwood.kernels.attention.stream import Stream
 from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, SUBLANES
@@ -56,9 +57,9 @@ def attend(scratch: DecodeScratch, stream: Stream, span: Span, buffer: Array) ->
     for head in range(kv_heads):
         q_vmem[head] = by_token_vmem[tokens, head].reshape(rows, head_dim).astype(q_vmem.dtype)
 
-    def add_block(block_vmem: Ref, position: Array, _: None) -> None:
-        steps = [Step(block_vmem, position, 0, size, size - less) for less, size in itertools.pairwise((0, *sizes))]
-        smallest_to_cover = sum(jnp.int32(span.keys - position > size) for size in sizes[:-1])
+    def add_block(block: Block, _: None) -> None:
+        steps = [Step(block, 0, size, size - less) for less, size in itertools.pairwise((0, *sizes))]
+        smallest_to_cover = sum(jnp.int32(span.keys - block.position > size) for size in sizes[:-1])
         lax.switch(smallest_to_cover, [functools.partial(softmax.add, step, 0, range(kv_heads)) for step in steps])
 
     buffer, _ = stream.fold(add_block, None, buffer=buffer, keys=span.keys)

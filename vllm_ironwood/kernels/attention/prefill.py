@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from vllm_ironwood.costs.attention import AttentionTiles
-from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch, Step
+from vllm_ironwood.kernels.attention.readers import Block, Step
+from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch
 from vllm_ironwood.kernels.attention.spans import Ref, Span
 from vllm_ironwood.kernels.attention.stream import Stream
 from vllm_ironwood.specs.tiles import LANES
@@ -55,10 +56,10 @@ def _on_own_tokens(move: Callable[[Select], None], span: Span, tokens: int) -> N
 
 
 def _add_block(
-    softmax: Softmax, tiles: AttentionTiles, block_vmem: Ref, position: Array, state: tuple[Array, Array]
+    softmax: Softmax, tiles: AttentionTiles, block: Block, state: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """Take the largest unshifted steps that fit. From the first that fails to the span's end, take shifted ones."""
-    end, smallest = jnp.minimum(softmax.keys - position, tiles.block_keys), tiles.prefill_keys[0]
+    end, smallest = jnp.minimum(softmax.keys - block.position, tiles.block_keys), tiles.prefill_keys[0]
 
     def fits(size: int, state: tuple[Array, Array, Array]) -> Array:
         start, _, in_range = state
@@ -66,7 +67,7 @@ def _add_block(
 
     def try_step(size: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         start, copy, _ = state
-        in_range = softmax.try_unshifted(Step(block_vmem, position, start, size, smallest), copy)
+        in_range = softmax.try_unshifted(Step(block, start, size, smallest), copy)
         return start + in_range * size, copy ^ in_range, in_range
 
     progress = (jnp.int32(0), *state)
@@ -76,7 +77,7 @@ def _add_block(
 
     @pl.loop(start, end, step=smallest)
     def _(start: Array) -> None:
-        step = Step(block_vmem, position, start, smallest, smallest)
+        step = Step(block, start, smallest, smallest)
         pl.loop(0, softmax.scratch.q_vmem.shape[0])(lambda head: softmax.add(step, copy, [head]))
 
     return copy, in_range

@@ -1,11 +1,14 @@
 """Paged attention in plain JAX: a tile of one row's queries meets one page at a time, all in float32."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.kernels.attention.cache import KEYS, VALUES, PagedCache, decode, encode
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.kernels.ragged import RaggedBatch
@@ -24,8 +27,10 @@ def paged_attention(
     The result is shaped and typed like q, and is zero on padding tokens.
     """
     cache = append_pages(cache, k=k, v=v, page_table=page_table, layer=layer, batch=batch)
-    tokens = q.shape[0]
+    tokens, turns = q.shape[0], cache.turns(q.dtype)
     queries = q.reshape(tokens, cache.kv_heads, -1, cache.head_dim)
+    if turns is not None:  # rotating both sides leaves their products as they were
+        queries = turboquant.multiply(queries, turns[turboquant.VECTORS], contract=(3, 1)).astype(q.dtype)
 
     def attend_rows(out: Array, first_row: Array | int, end_row: Array, tile_tokens: int) -> Array:
         def attend_row(row: Array, out: Array) -> Array:
@@ -45,6 +50,8 @@ def paged_attention(
     out = jnp.zeros(queries.shape, jnp.float32)
     out = attend_rows(out, 0, batch.num_decodes, batch.decode_tokens)
     out = attend_rows(out, batch.num_decodes, batch.num_rows, min(PREFILL_TILE_TOKENS, tokens))
+    if turns is not None:
+        out = turboquant.multiply(out.astype(q.dtype), turns[turboquant.VECTORS], contract=(3, 0))
     return out.reshape(q.shape).astype(q.dtype), cache
 
 
@@ -52,24 +59,43 @@ def append_pages(
     cache: PagedCache, *, k: Array, v: Array, page_table: Array, layer: Array, batch: RaggedBatch
 ) -> PagedCache:
     """The first half of `paged_attention`. It rewrites each page that gains tokens."""
-    fresh = jnp.stack([k, v]).reshape(2, -1, cache.kv_heads, cache.head_dim).swapaxes(1, 2)
-    fresh = encode(fresh, cache.pages.dtype)
+    fresh = _encode(cache, k=k, v=v)
 
-    def append_row(row: Array, pages: Array) -> Array:
+    def append_row(row: Array, cache: PagedCache) -> PagedCache:
         start, context = batch.starts[row], batch.context[row]
         end = context + batch.starts[row + 1] - start
 
-        def append_page(column: Array, pages: Array) -> Array:
+        def append_page(column: Array, cache: PagedCache) -> PagedCache:
             page_id = page_table[batch.seats[row], column]
             positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
-            is_new = (context <= positions) & (positions < end)
-            new = jnp.take(fresh, start + positions - context, axis=2, mode="clip")
-            page = jnp.where(is_new[:, None], new, _read_page(pages, layer, page_id))
-            return _write_page(pages, layer, page_id, page)
+            is_new = jnp.expand_dims((context <= positions) & (positions < end), range(cache.token_axis + 1, 0))
 
-        return lax.fori_loop(context // cache.page_tokens, (end - 1) // cache.page_tokens + 1, append_page, pages)
+            def splice(pool: Array, fresh: Array) -> Array:
+                new = jnp.take(fresh, start + positions - context, axis=cache.token_axis, mode="clip")
+                return _write_page(pool, layer, page_id, jnp.where(is_new, new, _read_page(pool, layer, page_id)))
 
-    return PagedCache(lax.fori_loop(0, batch.num_rows, append_row, cache.pages))
+            return jax.tree.map(splice, cache, fresh)
+
+        return lax.fori_loop(context // cache.page_tokens, (end - 1) // cache.page_tokens + 1, append_page, cache)
+
+    return lax.fori_loop(0, batch.num_rows, append_row, cache)
+
+
+def _encode(cache: PagedCache, *, k: Array, v: Array) -> PagedCache:
+    """One page that holds all the step's tokens."""
+    heads = jnp.stack([k, v]).reshape(2, -1, cache.kv_heads, cache.head_dim).swapaxes(1, 2)
+    if not cache.codec:
+        return PagedCache(encode(heads, cache.pages.dtype))
+    encode_head = functools.partial(turboquant.encode, cache.codec, cache.turns(k.dtype))
+    return PagedCache(*jax.vmap(encode_head, out_axes=1)(k=heads[KEYS], v=heads[VALUES]), codec=cache.codec)
+
+
+def _decode(page: PagedCache) -> Array:
+    """f32[KEYS or VALUES, kv_heads, page_tokens, head_dim]. With a codec they are still rotated."""
+    if not page.codec:
+        return decode(page.pages, jnp.float32)
+    decode_head = functools.partial(turboquant.decode, page.codec, page.turns(jnp.float32))
+    return jnp.stack(jax.vmap(decode_head, in_axes=1)(*page.arrays)).swapaxes(2, 3)
 
 
 def _read_page(pages: Array, layer: Array, page_id: Array) -> Array:
@@ -107,7 +133,7 @@ def _attend(cache: PagedCache, q: Array, positions: Array, page_table: Array, *,
 
     def add_page(column: Array, softmax: Softmax) -> Softmax:
         largest, total, weighted = softmax
-        page = decode(_read_page(cache.pages, layer, page_table[seat, column]), jnp.float32)
+        page = _decode(jax.tree.map(lambda pool: _read_page(pool, layer, page_table[seat, column]), cache))
         key_positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
         # A weight of zero would not hide a NaN in the page's unwritten tail.
         values = jnp.where(key_positions[:, None] <= positions[-1], page[VALUES], 0)

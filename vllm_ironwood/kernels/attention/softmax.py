@@ -19,8 +19,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from vllm_ironwood.costs.attention import MATRIX_SIDE
-from vllm_ironwood.kernels.attention.cache import KEYS, VALUES, PagedCache, decode
+from vllm_ironwood.kernels.attention.cache import PagedCache
+from vllm_ironwood.kernels.attention.readers import Reader, Step, reader_for
 from vllm_ironwood.kernels.attention.spans import Ref
 from vllm_ironwood.specs.tiles import LANES, SUBLANES
 
@@ -48,34 +48,6 @@ class SoftmaxScratch(NamedTuple):
         )
 
 
-class Step(NamedTuple):
-    """The keys start:start + size of a block. Only the last `overshoot` of them may be past the last query."""
-
-    block_vmem: Ref  # [KEYS or VALUES, kv_heads, block_keys, head_dim]
-    block_position: Array
-    start: Array | int
-    size: int
-    overshoot: int
-
-    @property
-    def position(self) -> Array:
-        return self.block_position + self.start
-
-    def load(self, kind: int, head: int) -> Array:
-        start = self.start if isinstance(self.start, int) else pl.multiple_of(self.start, MATRIX_SIDE)
-        return self.block_vmem[kind, head, pl.ds(start, self.size)]
-
-    def so_far(self, sums: Array) -> Array:
-        """A select in the shadow of the matrix units is cheaper than clearing the sums before the first step."""
-        return jnp.where(self.position > 0, sums, 0)
-
-    def split(self, size: int) -> list["Step"]:
-        return [
-            self._replace(start=self.start + end - size, size=size, overshoot=self.overshoot - (self.size - end))
-            for end in range(size, self.size + 1, size)
-        ]
-
-
 @dataclass(frozen=True)
 class Softmax:
     """The queries in `scratch.q_vmem`, multiplied a chunk of rows at a time."""
@@ -89,19 +61,21 @@ class Softmax:
         """Add the step to the sums of some KV `heads`, in place."""
         _, shift_vmem, total_vmem, weighted_vmem = self.scratch
 
-        def add_scores(part: Step, head: int, rows: slice, scores: Array) -> None:
+        def add_scores(reader: Reader, rows: slice, scores: Array) -> None:
+            part, head = reader.step, reader.head
             total = part.so_far(total_vmem[copy, head, rows])
             old_shift = jnp.where(total > 0, shift_vmem[head, rows], -jnp.inf)
             shift = jnp.maximum(old_shift, scores.max(axis=1, keepdims=True))
             weights, fade = jnp.exp2(scores - _widen(shift, part.size)), jnp.exp2(old_shift - shift)
-            weighted = self._weigh_values(part, head, weights)
+            weighted = reader.weigh(weights)
             shift_vmem[head, rows] = shift
             total_vmem[copy, head, rows] = fade * total + weights.sum(axis=1, keepdims=True)
             old_weighted = _widen(fade, weighted.shape[1]) * part.so_far(weighted_vmem[copy, head, rows])
             weighted_vmem[copy, head, rows] = old_weighted + weighted
 
         # In parts, so that the maximum of one is found while the matrix units work on the others.
-        parts = step.split(math.gcd(step.size, 2048 if step.size > 2048 else 1024))
+        long_parts = step.size > 2048 and not step.block.keys_vmem.codec
+        parts = step.split(math.gcd(step.size, 2048 if long_parts else 1024))
         lead = LEAD_ROWS // len(self.positions) + 1
         self._overlap(self._scores, add_scores, itertools.product(parts, heads), lead=lead)
 
@@ -113,15 +87,15 @@ class Softmax:
         _, shift_vmem, total_vmem, weighted_vmem = self.scratch
         totals = []
 
-        def weigh(step: Step, head: int, rows: slice) -> Array:
-            weights = jnp.exp2(self._scores(step, head, rows))
+        def weigh(reader: Reader, rows: slice) -> Array:
+            weights, head = jnp.exp2(self._scores(reader, rows)), reader.head
             total = step.so_far(total_vmem[copy, head, rows]) + weights.sum(axis=1, keepdims=True)
             total_vmem[1 - copy, head, rows] = total
             totals.append(total)
             return weights.astype(self.scratch.q_vmem.dtype)
 
-        def add_weights(step: Step, head: int, rows: slice, weights: Array) -> None:
-            weighted = self._weigh_values(step, head, weights)
+        def add_weights(reader: Reader, rows: slice, weights: Array) -> None:
+            weighted, head = reader.weigh(weights), reader.head
             weighted_vmem[1 - copy, head, rows] = step.so_far(weighted_vmem[copy, head, rows]) + weighted
 
         self._overlap(weigh, add_weights, [(step, head) for head in range(shift_vmem.shape[0])], lead=2)
@@ -146,18 +120,18 @@ class Softmax:
         The compiler keeps matmuls in the order that they are written.
         """
         rows, chunk_rows = self.scratch.q_vmem.shape[1], len(self.positions)
-        chunks = [(*item, slice(row, row + chunk_rows)) for item in work for row in range(0, rows, chunk_rows)]
+        readers = itertools.starmap(self._reader, work)
+        chunks = [(reader, slice(row, row + chunk_rows)) for reader in readers for row in range(0, rows, chunk_rows)]
         results = [first(*chunk) for chunk in chunks[:lead]]
         for index, chunk in enumerate(chunks):
             if index + lead < len(chunks):
                 results.append(first(*chunks[index + lead]))
             second(*chunk, results[index])
 
-    def _scores(self, step: Step, head: int, rows: slice) -> Array:
+    def _scores(self, reader: Reader, rows: slice) -> Array:
         """In powers of two, and -inf for keys after the query."""
-        q = self.scratch.q_vmem[head, rows]
-        scores = _matmul(q, decode(step.load(KEYS, head), q.dtype), contract=1)
-        scores *= q.shape[1] ** -0.5 * math.log2(math.e)
+        step, q = reader.step, self.scratch.q_vmem[reader.head, rows]
+        scores = reader.scores(q, q.shape[1] ** -0.5 * math.log2(math.e))
         distance = self.positions - lax.broadcasted_iota(jnp.int32, self.positions.shape, 1) - step.position
         parts = jnp.split(scores, step.size // LANES, axis=1)
         seen_by_all = step.size - step.overshoot - (self.tokens - 1)
@@ -165,21 +139,9 @@ class Softmax:
             parts[index] = jnp.where(distance >= index * LANES, parts[index], -jnp.inf)
         return jnp.concatenate(parts, axis=1)
 
-    def _weigh_values(self, step: Step, head: int, weights: Array) -> Array:
-        v, dtype = step.load(VALUES, head), self.scratch.q_vmem.dtype
-        if step.overshoot > 0:
-            # Values past the sequence's end may be NaN, which a weight of zero would not hide.
-            sure = max(step.size - step.overshoot, 0)
-            is_written = lax.broadcasted_iota(jnp.int32, v[sure:].shape, 0) < self.keys - step.position - sure
-            tail = jnp.where(is_written, v[sure:], 0)
-            v = jnp.concatenate([v[:sure], tail]) if sure else tail
-        return _matmul(weights.astype(dtype), decode(v, dtype), contract=0)
-
-
-def _matmul(left: Array, right: Array, *, contract: int) -> Array:
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    dimensions = (((1,), (contract,)), ((), ()))
-    return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
+    def _reader(self, step: Step, head: Array | int) -> Reader:
+        q_vmem = self.scratch.q_vmem
+        return reader_for(step.block.keys_vmem, rows=q_vmem.shape[1])(step, head, self.keys, q_vmem.dtype)
 
 
 def _widen(per_row: Array, columns: int) -> Array:

@@ -5,7 +5,7 @@ after them. The stream runs on across spans, rows and tiles, so only the very fi
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.costs.attention import AttentionTiles
 from vllm_ironwood.kernels.attention.cache import PagedCache
+from vllm_ironwood.kernels.attention.readers import Block
 from vllm_ironwood.kernels.attention.spans import Ref, Rows
 from vllm_ironwood.specs.tiles import LANES
 
@@ -30,11 +31,20 @@ def start_table_copy(table_hbm: Ref, seat: Array, column: Array, pieces_smem: Re
     return piece * LANES + (column & (LANES - 1))
 
 
-def wait_for_copies(count: Array, most: int, sized_like: Callable[[int], Ref], sem: Ref) -> None:
-    """Wait for `count` equal DMAs. A semaphore counts bytes, so one wait for each binary digit covers them all."""
+def start_page_copy(source: PagedCache, destination: PagedCache, sem: Ref) -> None:
+    for from_ref, to_ref in zip(source.arrays, destination.arrays, strict=True):
+        pltpu.async_copy(from_ref, to_ref, sem)
+
+
+def wait_for_copies(count: Array, most: int, sized_like: Callable[[int], Sequence[Ref]], sem: Ref) -> None:
+    """Wait for `count` equal copies. A semaphore counts bytes, so one wait for each binary digit covers them all."""
+
+    def wait(copies: int) -> None:
+        for like in sized_like(copies):
+            pltpu.make_async_copy(like, like, sem).wait()
+
     for digit in range(most.bit_length()):
-        like = sized_like(1 << digit)
-        pl.when(count & (1 << digit) != 0)(pltpu.make_async_copy(like, like, sem).wait)
+        pl.when(count & (1 << digit) != 0)(functools.partial(wait, 1 << digit))
 
 
 def divide(count: Array, power_of_two: int) -> Array:
@@ -43,7 +53,7 @@ def divide(count: Array, power_of_two: int) -> Array:
 
 
 class StreamScratch(NamedTuple):
-    blocks_vmem: Ref  # [BUFFERS, KEYS or VALUES, kv_heads, block_keys, head_dim]
+    blocks_vmem: PagedCache  # BUFFERS pages of `block_keys`
     block_sems: Ref  # [BUFFERS]
     table_smem: Ref  # i32[BUFFERS * LANES]: the pieces of the page table that hold the blocks' pages
     table_sems: Ref  # [BUFFERS]
@@ -54,7 +64,7 @@ class StreamScratch(NamedTuple):
     @classmethod
     def shapes(cls, cache: PagedCache, tiles: AttentionTiles) -> "StreamScratch":
         return cls(
-            pltpu.VMEM((BUFFERS, 2, cache.kv_heads, tiles.block_keys, cache.head_dim), cache.pages.dtype),
+            cache.buffers(BUFFERS, tokens=tiles.block_keys),
             pltpu.SemaphoreType.DMA((BUFFERS,)),
             pltpu.SMEM((BUFFERS * LANES,), jnp.int32),
             pltpu.SemaphoreType.DMA((BUFFERS,)),
@@ -70,13 +80,14 @@ class Stream:
 
     rows: Rows
     table_hbm: Ref
-    pages_hbm: Ref
+    cache_hbm: PagedCache
+    turns_vmem: Ref
     scratch: StreamScratch
     tiles: AttentionTiles
 
     @property
     def page_tokens(self) -> int:
-        return self.pages_hbm.shape[-2]
+        return self.cache_hbm.page_tokens
 
     @property
     def block_pages(self) -> int:
@@ -88,26 +99,28 @@ class Stream:
         pl.loop(0, BUFFERS)(self._plan)
         pl.loop(0, BUFFERS - 1)(self._fetch)
 
-    def fold[T](self, add: Callable[[Ref, Array, T], T], state: T, *, buffer: Array, keys: Array) -> tuple[Array, T]:
-        """Call `add(block_vmem, position, state)` on each block of the next span. Return the next buffer too.
+    def fold[T](self, add: Callable[[Block, T], T], state: T, *, buffer: Array, keys: Array) -> tuple[Array, T]:
+        """Call `add(block, state)` on each block of the next span. Return the next buffer too.
 
         Past the span's `keys`, a block holds anything.
         """
 
         def add_block(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
             position, buffer, state = carry
-            state = add(self._take(buffer), position, state)
+            state = add(Block(self._take(buffer), self.turns_vmem, position), state)
             return position + self.tiles.block_keys, jnp.where(buffer == BUFFERS - 1, 0, buffer + 1), state
 
         return lax.while_loop(lambda carry: carry[0] < keys, add_block, (jnp.int32(0), buffer, state))[1:]
 
-    def _take(self, buffer: Array) -> Ref:
+    def _take(self, buffer: Array) -> PagedCache:
         """Plan this buffer's next block, refill the buffer that was last in use, and wait for this one."""
-        block_vmem, sem = self.scratch.blocks_vmem.at[buffer], self.scratch.block_sems.at[buffer]
+        block_vmem, sem = self.scratch.blocks_vmem.at(buffer), self.scratch.block_sems.at[buffer]
         count = self.scratch.counts_smem[buffer]
         self._plan(buffer)
         self._fetch(jnp.where(buffer == 0, BUFFERS - 1, buffer - 1))
-        wait_for_copies(count, self.block_pages, lambda pages: block_vmem.at[:, :, : pages * self.page_tokens], sem)
+        wait_for_copies(
+            count, self.block_pages, lambda pages: block_vmem.at(tokens=slice(pages * self.page_tokens)).arrays, sem
+        )
         return block_vmem
 
     def _plan(self, buffer: Array) -> None:
@@ -133,11 +146,14 @@ class Stream:
         scratch = self.scratch
         layer, entry, count = self.rows.layer[0], scratch.entries_smem[buffer], scratch.counts_smem[buffer]
 
+        sem = scratch.block_sems.at[buffer]
+
         def fetch_pages(trip: Array, pages: int) -> None:
-            for page in (trip * pages + offset for offset in range(pages)):
-                keys = pl.ds(pl.multiple_of(page * self.page_tokens, self.page_tokens), self.page_tokens)
-                page_hbm = self.pages_hbm.at[layer, scratch.table_smem[entry + page]]
-                pltpu.async_copy(page_hbm, scratch.blocks_vmem.at[buffer, :, :, keys], scratch.block_sems.at[buffer])
+            keys, first = pages * self.page_tokens, entry + trip * pages
+            trip_vmem = scratch.blocks_vmem.at(buffer, tokens=pl.ds(pl.multiple_of(trip * keys, keys), keys))
+            for page in range(pages):
+                page_vmem = trip_vmem.at(tokens=pl.ds(page * self.page_tokens, self.page_tokens))
+                start_page_copy(self.cache_hbm.at(layer, scratch.table_smem[first + page]), page_vmem, sem)
 
         piece_smem = scratch.table_smem.at[:LANES]
         pl.when(count > 0)(pltpu.make_async_copy(piece_smem, piece_smem, scratch.table_sems.at[buffer]).wait)

@@ -86,7 +86,7 @@ def expert_shapes(weights: ExpertWeights, tokens: RoutedTokens) -> ExpertShapes:
         local_experts=weights.local_experts,
         hidden=tokens.hidden,
         width=weights.gate.values.shape[3],
-        weight_bytes=weights.gate.values.dtype.itemsize,
+        weight_bytes=weights.gate.weight_bytes,
         activation_bytes=tokens.value_dtype.itemsize,
         sum_bytes=tokens.dtype.itemsize,
     )

@@ -48,6 +48,7 @@ def _swiglu(expert: ExpertWeights, x: Array, *, scales: Array) -> Array:
 def _multiply(x: Array, matrix: Matrix) -> Array:
     """x @ matrix.decode(). Scaling the products instead lets a TPU multiply narrow types exactly, in one pass."""
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    matrix = matrix.unpacked()
     x, values = x.astype(jnp.float32), matrix.values.astype(jnp.float32)
     if matrix.scales is None:
         return jnp.dot(x, values, precision=precision)

@@ -13,19 +13,23 @@ from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.kernels.experts.rounds import Ref, Round
 from vllm_ironwood.kernels.experts.tokens import pad_to_multiple
+from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import FP8, Matrix
+from vllm_ironwood.kernels.widen import multiply_fp4
 from vllm_ironwood.specs.tiles import LANES
 
 
 def prepare_scales(matrix: Matrix, layer: Array) -> Matrix:
     """Keep only this layer's block scales, padded to whole lines. XLA would otherwise pad a copy of every layer's."""
-    if matrix.scales is None or matrix.takes_fp8:
+    if matrix.scales is None or matrix.takes_fp8 or isinstance(matrix, Fp4Matrix):
         return matrix
     return Matrix(matrix.values, pad_to_multiple(lax.dynamic_slice_in_dim(matrix.scales, layer, 1), LANES, axis=3))
 
 
 def multiply(x: Array, block_vmem: Matrix, *, column_block: Array) -> Array:
     """x times one block of a matrix, in float32. Scales multiply the products, so that no weight is ever rounded."""
+    if isinstance(block_vmem, Fp4Matrix):
+        return multiply_fp4(x, block_vmem)
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     dot = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
     values = block_vmem.values[...].astype(x.dtype)
@@ -53,8 +57,16 @@ class WeightBuffers:
     def scratch(matrices: tuple[Matrix, ...], *, shape: tuple[int, int, int], for_fp8: bool) -> "WeightBuffers":
         buffers, rows, columns = shape
         scales = pltpu.VMEM((buffers, 1, columns) if for_fp8 else (buffers, rows // LANES, LANES), jnp.float32)
-        blocks = (Matrix(pltpu.VMEM(shape, m.values.dtype), None if m.scales is None else scales) for m in matrices)
-        return WeightBuffers(tuple(blocks), pltpu.SemaphoreType.DMA((buffers,)))
+
+        def block(matrix: Matrix) -> Matrix:
+            def share(array: Ref) -> Any:
+                return pltpu.VMEM((buffers, pl.cdiv(array.shape[2] * rows, matrix.sides[0]), columns), array.dtype)
+
+            if isinstance(matrix, Fp4Matrix):
+                return jax.tree.map(share, matrix)
+            return Matrix(share(matrix.values), None if matrix.scales is None else scales)
+
+        return WeightBuffers(tuple(map(block, matrices)), pltpu.SemaphoreType.DMA((buffers,)))
 
 
 class WeightStream:

@@ -10,7 +10,7 @@ from vllm_ironwood.kernels.matrix import Matrix
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ExpertWeights:
-    """All three matrices have the same one of `Matrix`'s forms."""
+    """All three matrices have the same one of the forms of a `Matrix`."""
 
     gate: Matrix  # [layers, local_experts, hidden, width]
     up: Matrix  # [layers, local_experts, hidden, width]

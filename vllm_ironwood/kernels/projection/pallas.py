@@ -1,9 +1,13 @@
-"""A projection by FP8 weights with block scales, which XLA would first decode into a copy in HBM.
+"""A projection by 4-bit weights, or FP8 ones with block scales, which XLA would first decode into a copy in HBM.
 
 The grid is (token tiles, output tiles, input tiles), and Pallas double-buffers the tiles of both operands. The float32
-sum stays in VMEM over the last axis. Values are widened without loss and each block's product is scaled afterwards, so
-the stored numbers are used exactly.
+sum stays in VMEM over the last axis. Values are widened without loss, and a scale that would round them multiplies
+the product instead, so the stored numbers are used exactly.
 """
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +16,67 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.costs.projection import projection_tiles
+from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection import reference
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.model import SCALE_BLOCK
+from vllm_ironwood.kernels.widen import multiply_fp4
+from vllm_ironwood.specs.formats import SCALE_BLOCK
 
 
 def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:
     """See `reference.project`."""
-    if matrix.scales is None or matrix.takes_fp8:
+    is_fp4 = isinstance(matrix, Fp4Matrix)
+    if not is_fp4 and (matrix.scales is None or matrix.takes_fp8):
         # XLA feeds these forms to the matrix unit straight from the stack, and fuses their neighbours in.
         return reference.project(matrix, x, layer=layer)
-    (tokens, inputs), outputs = x.shape, matrix.values.shape[-1]
-    rows, depth, columns = projection_tiles(tokens, inputs, outputs)
-    column_scales = jnp.repeat(matrix.scales[layer], SCALE_BLOCK, axis=1).reshape(inputs // depth, -1, outputs)
+    tokens, (inputs, outputs) = len(x), matrix.sides
+    rows, depth, columns = projection_tiles(tokens, inputs, outputs, is_fp4=is_fp4)
+
+    def tile_of(stack: Array) -> Any:
+        if stack.shape[1] == 1:
+            return pl.BlockSpec((None, 1, columns), lambda t, o, i, layer: (layer[0], 0, o))
+        return pl.BlockSpec((None, stack.shape[1] * depth // inputs, columns), lambda t, o, i, layer: (layer[0], i, o))
+
+    tiles = jax.tree.map(tile_of, matrix)
+    if not is_fp4:
+        assert matrix.scales is not None
+        column_scales = jnp.repeat(matrix.scales[layer], SCALE_BLOCK, axis=1).reshape(inputs // depth, -1, outputs)
+        scales_tile: Any = pl.BlockSpec((None, depth // SCALE_BLOCK, columns), lambda t, o, i, layer: (i, 0, o))
+        matrix, tiles = Matrix(matrix.values, column_scales), Matrix(tiles.values, scales_tile)
     return pl.pallas_call(
-        _kernel,
-        name="block_scaled_projection",
+        partial(_kernel, multiply=multiply_fp4 if is_fp4 else _multiply_blocks),
+        name="fp4_projection" if is_fp4 else "block_scaled_projection",
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(tokens // rows, outputs // columns, inputs // depth),
-            in_specs=[
-                pl.BlockSpec((rows, depth), lambda t, o, i, layer: (t, i)),
-                pl.BlockSpec((None, depth, columns), lambda t, o, i, layer: (layer[0], i, o)),
-                pl.BlockSpec((None, depth // SCALE_BLOCK, columns), lambda t, o, i, layer: (i, 0, o)),
-            ],
+            in_specs=[pl.BlockSpec((rows, depth), lambda t, o, i, layer: (t, i)), tiles],
             out_specs=pl.BlockSpec((rows, columns), lambda t, o, i, layer: (t, o)),
             scratch_shapes=[pltpu.VMEM((rows, columns), jnp.float32)],
         ),
         out_shape=jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
         interpret=target.interpret,
-    )(jnp.reshape(layer, 1).astype(jnp.int32), x, matrix.values, column_scales)
+    )(jnp.reshape(layer, 1).astype(jnp.int32), x, matrix)
+
+
+def _multiply_blocks(x: Array, tile_vmem: Matrix) -> Array:
+    assert tile_vmem.scales is not None
+    values, scales = tile_vmem.values[...].astype(x.dtype), tile_vmem.scales[...]
+    blocks = zip(jnp.split(x, len(scales), axis=1), jnp.split(values, len(scales)), strict=True)
+    return reduce(jnp.add, (reference.dot(*pair) * scales[row : row + 1] for row, pair in enumerate(blocks)))
 
 
 def _kernel(
     _layer_smem: jax.Ref,
     x_vmem: jax.Ref,
-    values_vmem: jax.Ref,
-    scales_vmem: jax.Ref,
+    tile_vmem: Matrix,
     out_vmem: jax.Ref,
     sum_vmem: jax.Ref,
+    *,
+    multiply: Callable[..., Array],
 ) -> None:
-    x, scales = x_vmem[...], scales_vmem[...]
-    values = values_vmem[...].astype(x.dtype)
-    total = jnp.where(pl.program_id(2) == 0, 0.0, sum_vmem[...])
-    for block in range(len(scales)):
-        inputs = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
-        total += reference.dot(x[:, inputs], values[inputs]) * scales[block : block + 1]
+    total = jnp.where(pl.program_id(2) == 0, 0.0, sum_vmem[...]) + multiply(x_vmem[...], tile_vmem)
     sum_vmem[...] = total
 
     @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)

@@ -1,13 +1,17 @@
 """The definition of a projection."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
 
 
 def project(matrix: Matrix, x: Array, *, layer: Array) -> Array:
     """Return x [tokens, inputs] times layer `layer` of the stack [layers, inputs, outputs], in x's type."""
+    if isinstance(matrix, Fp4Matrix):
+        return dot(x.astype(jnp.float32), jax.tree.map(lambda stack: stack[layer], matrix).decode()).astype(x.dtype)
     if matrix.scales is None:
         return dot(x, matrix.values[layer]).astype(x.dtype)
     values, scales = matrix.values[layer], matrix.scales[layer]

@@ -1,0 +1,55 @@
+"""The fleet's arguments, held to vLLM and to the router's settings. `deploy/lint.sh` checks its schemas."""
+
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.deploy.test_gke import BY_KIND, OLDEST_KUBERNETES, SERVER, TEMPLATE
+from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.specs.chip import GIB
+
+FOLDER = Path(__file__).parents[2] / "deploy/llm-d"
+CHANGES, POLICY, VALUES = (
+    yaml.safe_load((FOLDER / f"{name}.yaml").read_text()) for name in ("fleet", "network", "router-values")
+)
+ROUTER = VALUES["router"]
+PICKER = yaml.safe_load(ROUTER["epp"]["pluginsCustomConfig"][ROUTER["epp"]["pluginsConfigFile"]])
+PLUGINS = {plugin["type"]: plugin.get("parameters") for plugin in PICKER["plugins"]}
+
+
+def changed(ending):
+    return [change["value"] for change in CHANGES if change["path"].endswith(ending)]
+
+
+@pytest.fixture(scope="module")
+def served(serve):
+    return serve(*SERVER["args"], *changed("args/-"))
+
+
+def test_the_router_finds_the_servers_and_reads_their_events(served):
+    args, config, deployment, _ = served
+    events, index = config.kv_events_config, PLUGINS["precise-prefix-cache-producer"]
+    ports = index["kvEventsConfig"]["podDiscoveryConfig"]
+    assert (events.publisher, events.endpoint) == ("zmq", f"tcp://*:{ports['socketPort']}")
+    assert events.replay_endpoint == f"tcp://*:{ports['replaySocketPort']}"
+    assert events.topic == f"{index['kvEventsConfig']['topicFilter']}$(POD_IP):{args.port}@{args.model_tag}"
+    assert index["tokenProcessorConfig"]["blockSizeTokens"] == deployment.paged.page_tokens
+    url = f"http://{BY_KIND['Service']['metadata']['name']}:{args.port}"
+    assert args.enable_scale_out, "or the routes that it asks for tokens answer 403"
+    assert PLUGINS["token-producer"] == {"modelName": args.model_tag, "vllm": {"url": url}}
+    assert ROUTER["modelServers"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
+    assert {port["port"] for port in POLICY["spec"]["ingress"][0]["ports"]} == {args.port, *ports.values()}
+
+
+def test_the_policy_meets_its_schema_and_covers_the_servers():
+    kubernetes_validate.validate(POLICY, OLDEST_KUBERNETES, strict=True)
+    assert POLICY["spec"]["podSelector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
+
+
+def test_the_pod_asks_for_the_memory_that_offload_adds(served):
+    before, after = (
+        int(size.removesuffix("Gi")) for size in (SERVER["resources"]["requests"]["memory"], *changed("memory"))
+    )
+    assert ConnectorSettings.of(served[1]).offload_bytes == (after - before) * GIB

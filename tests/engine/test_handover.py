@@ -1,0 +1,230 @@
+"""A prompt is read on one rank and answered on the other, by way of the side channel and JAX's transfer server."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.request import Request
+
+from benchmarks.proxy import FOR_PREFILL
+from tests.engines import assert_right, compilations, greedy, tokens
+from vllm_ironwood.plugin.placement import place
+
+
+def with_params(params, max_tokens, **changes):
+    return greedy(max_tokens, extra_args={"kv_transfer_params": dict(params)}, **changes)
+
+
+def prefill(engine, prompt, **changes):
+    """The engine is left with the prompt on offer."""
+    name = engine.add(prompt, with_params(FOR_PREFILL, 1, **changes))
+    while name not in engine.finished:
+        engine.step()
+    return engine.finished.pop(name)
+
+
+def decode(engine, prompt, params, max_tokens=6, **changes):
+    (output,) = engine.generate((prompt, with_params(params, max_tokens, **changes)))
+    return output
+
+
+def losses(engine):
+    causes = ("declined", "expired", "not_sent", "not_received")
+    return np.array([engine.metric("ironwood_cache_losses", cause=cause) for cause in causes])
+
+
+@pytest.fixture
+def errors(linked, monkeypatch):
+    """The messages that a server would answer with. The offline engine drops them."""
+    return record_errors(linked, monkeypatch)
+
+
+def record_errors(engine, monkeypatch):
+    messages, fail = [], engine.core.scheduler._fail
+    monkeypatch.setattr(
+        engine.core.scheduler, "_fail", lambda name, error: (messages.append(error.message), fail(name, error))
+    )
+    return messages
+
+
+def change_settings(monkeypatch, part, **changes):
+    monkeypatch.setattr(part, "_settings", replace(part._settings, **changes))
+
+
+@pytest.mark.parametrize("length", [1, 2, 4, 128, 129, 130, 300, 505])
+def test_only_the_last_token_is_computed_again(linked, checkpoint, rng, length):
+    def counts():
+        names = [f"ironwood_cache_{name}" for name in ("moves", "moved_pages")]
+        moved = [linked.metric(name, route=route) for route in ("sent", "received") for name in names]
+        return np.array([*moved, linked.metric("prompt_tokens_by_source", source="local_compute")])
+
+    before, prompt = counts(), tokens(rng, length)
+    with compilations() as compiles:
+        first = prefill(linked, prompt)
+        second = decode(linked, prompt, first.kv_transfer_params)
+    assert not compiles
+    assert_right(checkpoint, [first, second])
+    assert (counts() - before).tolist() == [length > 1, -(-(length - 1) // 128)] * 2 + [length + 1]
+
+
+def test_the_draft_heads_pages_arrive_too(linked, rng):
+    def draft_pages(rank):
+        (request,) = rank.requests
+        (page,), _ = rank.kv_cache_manager.get_block_ids(request)
+        return np.asarray(linked.runner.caches.pages.pages)[2 * linked.ranks.index(rank) + 1, page, :, :, :50]
+
+    prompt, seen = tokens(rng, 50), []
+    for is_handed_over in (False, True):
+        linked.fill_caches_with_nan()
+        linked.add(prompt, with_params(prefill(linked, prompt).kv_transfer_params if is_handed_over else {}, 20))
+        while not any(request.num_output_tokens for rank in linked.ranks for request in rank.running):
+            linked.step()
+        seen += [draft_pages(rank) for rank in linked.ranks if rank.running]
+        linked.drain()
+    np.testing.assert_allclose(*seen, atol=1e-4, equal_nan=False)
+
+
+def test_a_next_turn_sends_only_the_pages_that_the_decode_server_lacks(linked, checkpoint, rng):
+    prompt, pages = tokens(rng, 270), []
+    for turn in (prompt, prompt + tokens(rng, 30)):
+        before = linked.metric("ironwood_cache_moved_pages", route="received")
+        output = decode(linked, turn, prefill(linked, turn).kv_transfer_params)
+        assert_right(checkpoint, [output])
+        pages.append(linked.metric("ironwood_cache_moved_pages", route="received") - before)
+    assert (pages, output.num_cached_tokens) == ([3, 1], 256)
+
+
+def test_each_of_several_choices_collects_a_copy(linked, rng):
+    prompt, before, several = tokens(rng, 20), losses(linked), {"n": 3, "temperature": 1}
+    output = decode(linked, prompt, prefill(linked, prompt, **several).kv_transfer_params, **several)
+    assert [len(choice.token_ids) for choice in output.outputs] == [6] * 3
+    assert (losses(linked) == before).all()
+
+
+def test_a_request_for_prompt_logprobs_computes_its_prompt_and_frees_the_offer(linked, checkpoint, rng):
+    prompt, before = tokens(rng, 20), losses(linked)
+    assert_right(checkpoint, [decode(linked, prompt, prefill(linked, prompt).kv_transfer_params, prompt_logprobs=0)])
+    assert (losses(linked) - before).tolist() == [1, 0, 0, 0]
+
+
+def test_the_marker_of_a_failed_request_leaves_anothers_offer_of_the_same_prompt(linked, rng):
+    before, prompt = losses(linked), tokens(rng, 20)
+    params = with_params(prefill(linked, prompt).kv_transfer_params, 1)
+    linked.core.add_request(Request("refused", [0], params, None, abort_immediately=True))
+    assert linked.generate((prompt, params))[0].outputs[0].finish_reason == "length"
+    assert (losses(linked) - before).tolist() == [0, 0, 0, 0]
+
+
+def test_a_new_prompt_avoids_the_rank_whose_pages_an_offer_holds(linked, rng):
+    prompt = tokens(rng, 200)
+    offered = prefill(linked, prompt).kv_transfer_params
+    chosen = place(Request("new", [0], greedy(1), None), linked.ranks)
+    usage = [rank.get_kv_cache_usage() for rank in (chosen, *linked.ranks)]
+    decode(linked, prompt, offered)
+    assert usage[0] == 0 < max(usage)
+
+
+def test_a_request_that_has_to_wait_renews_its_lease(linked, monkeypatch, rng):
+    prompt, scheduler = tokens(rng, 20), linked.core.scheduler
+    linked.add(prompt, with_params(prefill(linked, prompt).kv_transfer_params, 2))
+    (lease,) = linked.worker.courier.outbox._leases
+    first_end = lease.ends
+    lease.last_end = first_end + 1e-3
+    for rank in linked.ranks:
+        monkeypatch.setattr(rank.connector._receiver, "_renewal_seconds", 0.01)
+    scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    while lease.ends == first_end and not lease.outcome.done():
+        linked.step()
+    scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert lease.ends == lease.last_end > first_end
+
+
+def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_freed(linked, errors, monkeypatch, rng):
+    change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.3)
+    prompt, before = tokens(rng, 20), losses(linked)
+    output = decode(linked, [*prompt[:-1], prompt[-1] ^ 1], prefill(linked, prompt).kv_transfer_params)
+    assert output.outputs[0].finish_reason == "error"
+    assert "does not have this prompt" in errors[0]
+    assert (losses(linked) - before).tolist() == [0, 1, 0, 1]
+
+
+def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, monkeypatch, rng):
+    monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "float8_e4m3fn")
+    prompt, before = tokens(rng, 20), losses(linked)
+    decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
+    assert "differ in --kv-cache-dtype: float32 for prefill and float8_e4m3fn for decode" in errors[0]
+    assert (losses(linked) - before).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("fate", "recomputes"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
+def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_request(
+    linked, errors, checkpoint, monkeypatch, rng, fate, recomputes
+):
+    scheduler, before = linked.core.scheduler, losses(linked)
+    monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, recomputes=recomputes))
+    for rank in linked.ranks:
+        monkeypatch.setattr(rank, "recompute_kv_load_failures", recomputes)
+    change_settings(monkeypatch, linked.worker.courier.collector, timeout_seconds=60 if recomputes else 1.5)
+    command = [sys.executable, str(Path(__file__).with_name("dying_server.py")), str(fate.value)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            source = {"remote_host": "127.0.0.1", "remote_port": int(server.stdout.readline())}
+            params = with_params({"do_remote_prefill": True, "remote_request_id": "0" * 32, **source}, 6)
+            lost, other = linked.generate((tokens(rng, 200), params), (tokens(rng, 9), greedy(6)))
+        finally:
+            server.kill()
+    assert_right(checkpoint, [other, lost] if recomputes else [other])
+    assert recomputes or "timed out" in errors[0]
+    assert (losses(linked) - before).tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "refusal"),
+    [
+        (b"\x80\x04K\x01.", "does not speak"),
+        (b'{"version": 2}', "versions 2 and 1"),
+        (b'{"version": 1, "action": "collect", "tickets": []}', "does not speak"),
+        (b'{"version": 1, "action": "collect", "tickets": ["a"]}', "differ in the release"),
+    ],
+)
+def test_the_side_channel_refuses_what_it_does_not_understand(linked, line, refusal):
+    address = linked.worker.listener.getsockname()
+    assert address[0] == "127.0.0.1"
+    with socket.create_connection(address) as connection:
+        connection.sendall(line + b"\n")
+        assert refusal in json.loads(connection.makefile().readline())["refusal"]
+
+
+SOURCE = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1, "remote_request_id": "0" * 32}
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ("text", "must be a JSON object"),
+        ({"do_remote_decode": True}, "set max_tokens to 1"),
+        ({"do_remote_decode": "yes"}, "true or false"),
+        (SOURCE | {"do_remote_decode": True}, "at most one is true"),
+        (SOURCE | {"remote_block_ids": [1]}, "'remote_block_ids'.* unchanged"),
+        (SOURCE | {"remote_host": None}, "remote_host is missing"),
+        (SOURCE | {"remote_port": 2**16}, "remote_port is missing"),
+        (SOURCE | {"do_remote_prefill": False}, "'remote_host'.* remove it"),
+    ],
+)
+def test_bad_params_are_refused_with_the_remedy(linked, params, message):
+    with pytest.raises(VLLMValidationError, match=message):
+        linked.add([1, 2], greedy(2, extra_args={"kv_transfer_params": params}))
+
+
+def test_a_server_without_the_role_refuses_the_request(engine, monkeypatch):
+    errors = record_errors(engine, monkeypatch)
+    engine.generate(([1, 2], with_params(SOURCE, 2)))
+    assert "lacks the kv_role for do_remote_prefill" in errors[0]

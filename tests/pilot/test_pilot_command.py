@@ -1,0 +1,259 @@
+"""`ironwood pilot` with the real load tool, against stand-in servers."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import socket
+from html.parser import HTMLParser
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.pilot.endpoints import endpoint, recall, serving, sglang_counters, write_pilot
+from vllm_ironwood.cli.main import main
+from vllm_ironwood.plugin import load_tool
+
+STORED = Path(__file__).parent / "stored_v1"
+ALMOST_FREE = {"conservative": 1e-9, "optimistic": 1e-9}  # so that no verdict here hangs on a timing
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture
+def old():
+    with serving() as served:
+        yield served
+
+
+@pytest.fixture
+def new():
+    with serving() as served:
+        yield served
+
+
+def pilot(path):
+    return main(["pilot", str(path), "--out", str(path.parent / "out")])
+
+
+def both(folder, old, new, **settings):
+    return write_pilot(folder, endpoint("old", old.url), endpoint("new", new.url, price=ALMOST_FREE), **settings)
+
+
+def report(folder):
+    return json.loads((folder / "out/report.json").read_text())
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+def test_the_figures_are_those_that_the_load_tool_prints_and_the_server_counts(tmp_path, old, new):
+    agents = {"kind": "agents", "shared_tokens": 80, "turns": 3, "turn_tokens": 16, "output_tokens": 8, "sub_agents": 2}
+    assert pilot(both(tmp_path, old, new, workload=agents, concurrency=[2])) == 0
+    level = report(tmp_path)["levels"][-1]
+    table = (tmp_path / "out/load-tool.log").read_text().partition("# new: 2 at once")[2]
+    printed = {name: float(value) for name, value in re.findall(r"^(.+): +([\d.]+) *$", table, re.MULTILINE)}
+    ours = {
+        "Successful requests": level["requests"],
+        "Request goodput (req/s)": level["share_within_goals"] * level["requests_per_second"],
+        "Median TTFT (ms)": 1e3 * level["first_token_seconds"]["p50"],
+        "P90 ITL (ms)": 1e3 * level["inter_token_seconds"]["p90"],
+        "P99 E2EL (ms)": 1e3 * level["end_to_end_seconds"]["p99"],
+        "Median TPOT (ms)": 1e3 / level["tokens_per_second_per_user"],
+    }
+    assert ours == pytest.approx({name: printed[name] for name in ours}, abs=0.0051)
+    count = 4 * 3 + 2  # four conversations, one of them with a burst
+    sent = sum(map(len, new.prompts[-count:]))
+    assert (level["requests"], level["mean_output_tokens"]) == (count, 8)
+    assert level["total_tokens_per_second"] == pytest.approx((sent / count + 8) * level["requests_per_second"])
+    assert level["cache_hit_rate"] == pytest.approx(sum(new.hits[-count:]) / sent)
+    assert new.hits[-count] == 0, "the warm-up left the level nothing in the cache"
+    assert sorted(words[1:] for words in old.prompts[-count:]) == sorted(words[1:] for words in new.prompts[-count:])
+    assert float(rows(tmp_path / "out/levels.csv")[-1]["end_to_end_seconds_p99"]) == level["end_to_end_seconds"]["p99"]
+
+
+def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, capsys):
+    path, real = both(tmp_path, old, new), load_tool.bench_serve
+
+    def interrupted(client, requests, **settings):
+        if client.endpoint.name == "new" and len(requests) == 6:
+            raise KeyboardInterrupt
+        return real(client, requests, **settings)
+
+    with mock.patch.object(load_tool, "bench_serve", interrupted):
+        assert pilot(path) == 130
+    assert "5 of 6 runs saved" in capsys.readouterr().err
+    saved = {file: file.read_bytes() for file in (tmp_path / "out/runs").iterdir()}
+    old.bodies.clear(), new.bodies.clear()
+    assert pilot(path) == 0
+    assert (len(old.bodies), len(new.bodies)) == (0, 2 + 2 + 6)  # checks, warm-up, level
+    assert len(saved) == 5 and all(file.read_bytes() == content for file, content in saved.items())
+
+
+def test_failures_count_against_the_budget_and_a_trace_arrives_as_written(tmp_path, old, new):
+    tools = [{"type": "function", "function": {"name": "LookUp"}}]
+    lines = [{"prompt": "Hello", "tools": tools, "temperature": 0.5}, {"prompt": "Hi", "output_tokens": 3}]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, [*lines, {"prompt": "Bad", "max_tokens": 7}])))
+    new.answer = lambda body: None if body["max_completion_tokens"] == 7 else recall(body)
+    assert pilot(both(tmp_path, old, new, workload={"kind": "trace", "path": "trace.jsonl"}, concurrency=[1])) == 4
+    found = report(tmp_path)
+    assert [(one["errors"], one["share_within_goals"]) for one in found["levels"]] == [(0, 1), (1, 2 / 3)]
+    assert any("new failed 1 of 3 requests at concurrency 1" in warning for warning in found["warnings"])
+    first, second, _ = new.bodies[-3:]
+    assert (first["tools"], first["temperature"], first.get("ignore_eos")) == (tools, 0.5, None)
+    assert (second["max_completion_tokens"], second["ignore_eos"], second["temperature"]) == (3, True, 0)
+
+
+def test_a_key_goes_only_to_its_endpoint_and_into_no_file(tmp_path, old, capsys):
+    os.environ.update(NEW_KEY="sesame\n", OPENAI_API_KEY="unrelated")
+    with serving(key="sesame", answer=lambda body: None if "Ben" in str(body["messages"])[:40] else "sesame") as new:
+        endpoints = endpoint("old", old.url), endpoint("new", new.url, api_key_env="NEW_KEY")
+        path = write_pilot(tmp_path, *endpoints, concurrency=[1])
+        (tmp_path / "questions.jsonl").write_text('{"prompt": "Ben"}\n{"prompt": "A longer one", "expected": "noted"}')
+        assert pilot(path) == 4
+    assert (old.keys_seen, new.keys_seen) == ({None}, {"Bearer sesame"})
+    written = "".join(file.read_text() for file in (tmp_path / "out").rglob("*.*")) + "".join(capsys.readouterr())
+    assert "Broken for Bearer [API key]" in written and "sesame" not in written
+
+
+def test_names_and_prompts_stay_text(tmp_path, old, new):
+    name, prompt = "=<script>$x^$</script> | 新", '@SUM(1) <img src="x">'
+    new.answer = lambda _: "-1 <b>bold</b>"
+    path = write_pilot(tmp_path, endpoint("../old", old.url), endpoint(name, new.url), name=name, concurrency=[1])
+    (tmp_path / "questions.jsonl").write_text(json.dumps({"prompt": prompt, "expected": "noted"}))
+    assert pilot(path) == 4
+    page, texts, tags = HTMLParser(), [], []
+    page.handle_data, page.handle_starttag = texts.append, lambda tag, attributes: tags.append((tag, dict(attributes)))
+    page.feed((tmp_path / "out/report.html").read_text())
+    assert {name, prompt, "-1 <b>bold</b>"} <= set(texts)
+    assert "script" not in dict(tags)
+    sources = [value for _, attributes in tags for key, value in attributes.items() if key in ("src", "href")]
+    assert [source[:18] for source in sources] == ["data:image/svg+xml"] * 2
+    answer = rows(tmp_path / "out/answers.csv")[-1]
+    assert (answer["endpoint"], answer["prompt"], answer["text"]) == (f"'{name}", f"'{prompt}", "'-1 <b>bold</b>")
+    assert rows(tmp_path / "out/levels.csv")[-1]["endpoint"] == f"'{name}"
+    assert len(list((tmp_path / "out/runs").iterdir())) == 4
+
+
+@pytest.mark.parametrize(
+    ("server", "settings", "message"),
+    [
+        ({}, {"model": "other"}, "has no model 'other'; choose from stand-in"),
+        ({"key": "sesame"}, {}, "wants a valid API key; name its variable in api_key_env"),
+        ({}, {"api_key_env": "UNSET_KEY"}, "from UNSET_KEY, which is not set"),
+        ({"longest": 20}, {}, "The context holds 20 tokens"),
+        ({"counters": None}, {"metrics_url": "/metrics"}, "no cache counters"),
+    ],
+)
+def test_an_unfit_endpoint_is_named_before_any_load(tmp_path, old, capsys, server, settings, message):
+    with serving(**server) as new:
+        settings = {key: new.url + value if key == "metrics_url" else value for key, value in settings.items()}
+        assert pilot(write_pilot(tmp_path, endpoint("old", old.url), endpoint("new", new.url, **settings))) == 1
+    error = capsys.readouterr().err
+    assert "Endpoint 'new'" in error and message in error
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_dead_endpoint_is_named(tmp_path, old, capsys):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        assert pilot(write_pilot(tmp_path, endpoint("old", old.url), endpoint("new", url))) == 1
+    assert f"Endpoint 'new' at {url} does not answer" in capsys.readouterr().err
+
+
+def test_an_endpoint_that_dies_leaves_the_finished_runs_and_no_old_verdict(tmp_path, old, new, capsys):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.json").write_text('{"decision": "go"}')
+    new.answer = lambda body: None if len(new.bodies) > 4 else recall(body)
+    assert pilot(both(tmp_path, old, new)) == 1
+    assert f"Endpoint 'new' at {new.url} failed every request" in capsys.readouterr().err
+    assert len(list((tmp_path / "out/runs").iterdir())) == 3
+    assert not (tmp_path / "out/report.json").exists()
+
+
+def test_a_stream_that_closes_early_is_one_error(tmp_path, old, new):
+    new.cut = 6  # after two checks, two questions and a warm-up
+    pilot(both(tmp_path, old, new, concurrency=[1]))
+    level = report(tmp_path)["levels"][-1]
+    assert (level["errors"], level["mean_input_tokens"]) == (1, report(tmp_path)["levels"][0]["mean_input_tokens"])
+
+
+@pytest.mark.parametrize(
+    ("chunks", "goals", "seconds"), [(0, {"first_token_seconds": 1}, 2), (3, {"end_to_end_seconds": 2.5}, 2.5)]
+)
+def test_a_stream_that_falls_silent_is_one_error_once_no_goal_can_be_met(tmp_path, old, new, chunks, goals, seconds):
+    new.stalled = {6: chunks}
+    with mock.patch.object(load_tool, "PREFILL_SECONDS", 2):
+        assert pilot(both(tmp_path, old, new, concurrency=[1], goals=goals)) == 4
+    expected = f"new failed 1 of 3 requests at concurrency 1, most often with: The server sent nothing for {seconds} s"
+    assert expected in report(tmp_path)["warnings"]
+
+
+def test_the_hit_rate_is_read_from_sglangs_counters_too(tmp_path, old, new):
+    new.counters = sglang_counters
+    agents = {"kind": "agents", "shared_tokens": 80, "turns": 2, "turn_tokens": 16, "output_tokens": 8}
+    assert pilot(both(tmp_path, old, new, workload=agents, concurrency=[1])) == 0
+    rate = sum(new.hits[-4:]) / sum(map(len, new.prompts[-4:]))
+    assert report(tmp_path)["levels"][-1]["cache_hit_rate"] == pytest.approx(rate) and rate > 0
+
+
+def test_a_server_that_counts_no_tokens_is_refused(tmp_path, old, new, capsys):
+    new.with_usage = False
+    assert pilot(both(tmp_path, old, new)) == 1
+    assert "include_usage" in capsys.readouterr().err
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Runs of format version 1, from two real servers. No test here may reach for those."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    with mock.patch("requests.request", side_effect=LookupError("measuring")):
+        yield tmp_path / "pilot.toml"
+
+
+def edit(path, before, after):
+    assert before in path.read_text()
+    path.write_text(path.read_text().replace(before, after))
+
+
+def test_runs_of_version_1_still_open(stored, capsys):
+    assert main(["pilot", str(stored), "--out", str(stored.parent / "out"), "--json"]) == 4
+    found = json.loads(capsys.readouterr().out)
+    assert found == report(stored.parent)
+    assert [(level["endpoint"], level["requests"]) for level in found["levels"]] == [("Today", 4), ("Candidate", 4)]
+    assert [level["requests_per_second"] for level in found["levels"]] == pytest.approx([10.64, 9.98], abs=0.005)
+    assert [marks["accuracy"] for marks in found["quality"]] == [1, 1]
+
+
+@pytest.mark.parametrize(("prices", "code"), [("0.1, optimistic = 0.1", 0), ("99, optimistic = 0.1", 3)])
+def test_new_prices_judge_the_stored_runs_again(stored, prices, code):
+    edit(stored, "12.00, optimistic = 5.40", prices)
+    assert pilot(stored) == code
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [("pilot.toml", "FP8 pages", "4-bit pages"), ("trace.jsonl", "goats", "hens"), ("questions.jsonl", "Omar", "Leo")],
+)
+def test_a_stored_run_is_not_used_for_other_conditions(stored, file, before, after):
+    edit(stored.with_name(file), before, after)
+    with pytest.raises(LookupError, match="measuring"):
+        pilot(stored)
+
+
+@pytest.mark.parametrize(
+    ("after", "message"), [('"format_version": 2', "has format version 2"), ('"format_', "is damaged")]
+)
+def test_a_run_that_cannot_be_read_is_named_and_kept(stored, capsys, after, message):
+    file = next(stored.parent.glob("out/runs/today-2-*"))
+    edit(file, '"format_version": 1', after)
+    assert pilot(stored) == 1
+    assert f"{file} {message}" in capsys.readouterr().err and after in file.read_text()

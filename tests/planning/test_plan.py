@@ -1,0 +1,223 @@
+"""`ironwood plan`, against the server's own sizing, the published figures, and arithmetic done apart."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from tests.deployments import config_folder
+from vllm_ironwood.cli.main import main
+from vllm_ironwood.costs.memory import requests_that_fit
+from vllm_ironwood.costs.service import UNPACKING, Load, Service, overlapped
+from vllm_ironwood.demo import MODEL_FOLDER
+from vllm_ironwood.planning.calibration import FITTED_LAYOUT, calibrate
+from vllm_ironwood.planning.checkpoint import read_checkpoint
+from vllm_ironwood.planning.published import PEER
+from vllm_ironwood.planning.setup import Setup
+from vllm_ironwood.plugin.command_line import serve_config
+from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
+from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG, VISION_CONFIG
+from vllm_ironwood.specs.layout import Layout
+
+FP8, NVFP4, MXFP4 = (FLAGSHIP_CONFIG | {"quantization_config": one} for one in (FP8_CONFIG, NVFP4_CONFIG, MXFP4_CONFIG))
+SEEING = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe",
+    "text_config": FLAGSHIP_CONFIG,
+    "vision_config": VISION_CONFIG,
+    "quantization_config": FP8_CONFIG,
+}
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """The folder's name needs quoting in a shell."""
+    (folder := tmp_path / "my $model").mkdir()
+
+    def run(flags="", config=FP8):
+        with mock.patch.dict(os.environ):
+            code = main(["plan", config_folder(folder, config), *flags.split()])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def plan(run):
+    return lambda flags="", config=FP8: json.loads(run(f"{flags} --json", config)[1])
+
+
+def layout_of(option):
+    return Layout(*option["layout"].values())
+
+
+def as_served(command):
+    _, _, _, model, *flags = shlex.split(command)
+    config = serve_config(model, flags)
+    deployment, _ = choose_deployment(config, [SimpleNamespace(platform="tpu", device_kind="TPU7x")] * 8)
+    return deployment, size_pools(config, deployment, on_tpu=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (SEEING, "--concurrency 512"),
+        (SEEING, "--concurrency 64 --language-model-only --precision checkpoint --gpu-memory-utilization 0.85"),
+        (NVFP4, "--drafts 3 --cache-hit-rate 90% --kv-cache-dtype turboquant_3bit_qjl"),
+        (MXFP4, "--kv-cache-dtype auto --gpu-memory-utilization 0.38 --concurrency 8"),
+    ],
+)
+def test_the_server_makes_of_the_recommended_command_what_the_plan_shows(plan, config, flags):
+    chosen = plan(flags, config)["recommended"]
+    deployment, memory = as_served(chosen["command"])
+    assert (deployment.layout, vars(memory)) == (layout_of(chosen), chosen["memory"])
+    assert requests_that_fit(deployment, memory, tokens=9216) == chosen["projection"]["running"]
+
+
+def test_the_most_requests_is_the_most_that_the_server_holds(plan):
+    option = plan("--concurrency 9999 --kv-cache-dtype fp8")["options"][-1]
+    most = option["most_requests"]
+    assert layout_of(option) == Layout(1, 8) and option["projection"]["running"] == most
+    held = [as_served(f"{option['command']} --max-num-seqs {seats}") for seats in (most, most + 1)]
+    assert requests_that_fit(*held[0], tokens=9216) == most >= requests_that_fit(*held[1], tokens=9216)
+
+
+def test_it_imports_neither_jax_nor_vllm_and_ends_with_the_command():
+    script = "import sys; from vllm_ironwood.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "plan", MODEL_FOLDER, "--input-tokens=99"], capture_output=True, text=True
+    )
+    *_, command, modules = done.stdout.splitlines()
+    assert command.startswith("VLLM_PLUGINS=ironwood vllm serve ") and "PROJECTIONS, not measurements" in done.stdout
+    assert not {"jax", "vllm", "torch", "transformers"} & set(modules.split())
+
+
+def test_the_fit_holds_on_the_layouts_that_it_never_saw():
+    """The limits are the figures in docs/plan.md, rounded up."""
+    calibration = calibrate()
+    assert len(calibration.held_out) == 12 and calibration.finds_flip
+    assert calibration.mean_error < 0.11 and abs(calibration.worst_error) < 0.25
+    assert all(one.published < one.bound for one in calibration.comparisons)
+    assert calibrate({point: (1, rates[1], 1) for point, rates in PEER.items()}).efficiency == calibration.efficiency
+
+
+def test_the_fit_recovers_an_efficiency_that_is_known():
+    first = calibrate()
+    halved = {one.point: (1, one.projected / 2, 1) for one in first.comparisons if one.layout == FITTED_LAYOUT}
+    assert vars(calibrate(halved).efficiency) == pytest.approx({k: v / 2 for k, v in vars(first.efficiency).items()})
+
+
+@pytest.mark.parametrize(("concurrency", "layout"), [(16, Layout(1, 8)), (512, Layout(8))])
+def test_the_recommendation_flips_with_the_load(plan, concurrency, layout):
+    assert layout_of(plan(f"--concurrency {concurrency}")["recommended"]) == layout
+
+
+def test_the_figures_of_a_row_agree_with_each_other(plan):
+    """By Little's law, and by the price of a host."""
+    for option in plan("--concurrency 600 --price 5.40 --drafts 2")["options"]:
+        found = option["projection"]
+        for end in ("slow", "bound"):
+            rate = 4 * found["tokens_per_second_per_chip"][end]
+            seconds = found["first_token_seconds"][end] + 1023 / found["tokens_per_second_per_user"][end]
+            assert rate / 9216 * seconds == pytest.approx(600)
+            assert found["dollars_per_million_tokens"][end] * rate * 3600 / 1e6 == pytest.approx(4 * 5.40)
+            assert found["dollars_per_million_output_tokens"][end] * rate * 400 / 1e6 == pytest.approx(4 * 5.40)
+        assert found["tokens_per_second_per_chip"]["slow"] < found["tokens_per_second_per_chip"]["bound"]
+
+
+def test_one_users_bound_is_the_time_to_read_the_active_weights(tmp_path):
+    """The 397B uses 17 billion for a token, of which the embedding's one billion is not read."""
+    setup = Setup(read_checkpoint(config_folder(tmp_path, FLAGSHIP_CONFIG), with_vision=False), Layout(1, 8), "fp8")
+    service = Service.of(setup.deployment(1), Load(10, 10, 1), running=1)
+    assert service.tokens_per_second_per_user(overlapped) == pytest.approx(8 * 3.7e12 / (2 * 16e9), rel=0.1)
+    assert service.decode.bound_by == "HBM: other weights"
+
+
+def test_cache_hits_shorten_the_first_token_and_long_contexts_are_bound_by_pages(plan):
+    flags = "--input-tokens 200000 --concurrency 32 --kv-cache-dtype auto --cache-hit-rate"
+    cold, warm = (plan(f"{flags} {rate}")["options"][0]["projection"] for rate in (0, 0.99))
+    assert warm["first_token_seconds"]["slow"] < cold["first_token_seconds"]["slow"] / 20
+    assert warm["decode_bound_by"] == "HBM: pages"
+
+
+@pytest.mark.parametrize(("speed", "goals"), [(5, "met"), (30, "possible"), (500, "missed")])
+def test_the_recommendation_says_how_it_stands_to_the_goals(plan, speed, goals):
+    assert plan(f"--tokens-per-second-per-user {speed}")["recommended"]["projection"]["goals"] == goals
+
+
+def test_a_goal_overrules_cost_and_its_concurrency_is_the_last_that_meets_it(plan):
+    flags = "--kv-cache-dtype fp8 --first-token-seconds 0.5 --concurrency"
+    chosen = plan(f"{flags} 400")["recommended"]
+    assert layout_of(chosen) == Layout(2, 4) != layout_of(plan("--concurrency 400")["recommended"])
+    most = chosen["concurrency_within_goals"]
+    assert [plan(f"{flags} {count}")["options"][2]["projection"]["goals"] for count in (most, most + 1)] == [
+        "met",
+        "possible",
+    ]
+
+
+def test_fewer_bits_hold_more_requests_but_are_recommended_only_when_needed(plan):
+    found = plan("--kv-cache-dtype all --concurrency 64")
+    most = {one["kv_cache_dtype"]: one["most_requests"] for one in found["options"] if layout_of(one) == Layout(8)}
+    assert list(most) == ["auto", "fp8", *CODECS]
+    assert most["auto"] < most["fp8"] < most["turboquant_4bit_nc"] < most["turboquant_2p5bit"]
+    assert found["recommended"]["kv_cache_dtype"] == "auto"
+    assert plan("--concurrency 630")["recommended"]["kv_cache_dtype"] == "turboquant_k8v4"
+    assert plan(config=NVFP4)["options"][0]["most_requests"] > most["auto"]
+
+
+def test_unpacking_costs_what_the_recorded_schedules_say():
+    results = json.loads((Path(__file__).parents[2] / "benchmarks/results/turboquant.json").read_text())
+    ratios = {one["case"].removeprefix("attention_decode_"): one["bound_us"] / one["floor_us"] for one in results}
+    recorded = {name: ratios[name.removeprefix("turboquant_").removesuffix("_nc")] for name in CODECS}
+    assert pytest.approx(recorded, rel=0.05) == UNPACKING
+
+
+def test_a_load_with_cache_hits_gets_states_for_its_conversations(plan):
+    chosen = plan("--cache-hit-rate 0.8 --concurrency 64")["recommended"]
+    assert (chosen["memory"]["slots"] - 1) * layout_of(chosen).ranks == 3 * 64
+
+
+def test_a_model_that_needs_two_hosts_gets_them(plan):
+    found = plan(config=FLAGSHIP_CONFIG)
+    assert found["question"]["chips"] == 8 and "--nnodes 2" in found["recommended"]["command"]
+
+
+def test_a_layout_that_does_not_fit_is_shown_as_such(run):
+    code, out, _ = run("--gpu-memory-utilization 0.585 --kv-cache-dtype fp8")
+    assert code == 0 and [line.split()[1:3] for line in out.splitlines() if "does not fit" in line] == [["DP", "8"]]
+
+
+def test_a_quantisation_in_a_file_of_its_own_is_found(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": NVFP4_CONFIG}))
+    assert read_checkpoint(config_folder(tmp_path, FLAGSHIP_CONFIG), with_vision=False).weights == "NVFP4"
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "message"),
+    [
+        ("--chips 4", FLAGSHIP_CONFIG, "Nothing fits on 4 chip(s)"),
+        ("--input-tokens 262000", FP8, "has 262,144 positions"),
+        ("--acceptance-length 2", FP8, "--drafts 0 cannot give"),
+        ("--drafts 1", FP8 | {"mtp_num_hidden_layers": 0}, "no draft head"),
+        ("", {"architectures": ["LlamaForCausalLM"]}, "serves the Qwen3.5 family"),
+        ("", {key: value for key, value in FP8.items() if key != "head_dim"}, "lacks 'head_dim'"),
+    ],
+)
+def test_a_question_with_no_answer_gets_the_cause(run, flags, config, message):
+    code, out, error = run(flags, config)
+    assert (code, out) == (1, "") and message in error
+
+
+@pytest.mark.parametrize("flag", ["--price=-1", "--price=nan", "--concurrency=0", "--cache-hit-rate=90", "--chips=3"])
+def test_a_bad_flag_is_named(run, capsys, flag):
+    with pytest.raises(SystemExit):
+        run(flag)
+    assert flag.split("=")[0] in capsys.readouterr().err.splitlines()[-1]

@@ -1,0 +1,167 @@
+"""Offload and hand-over together, on starved pools, with copies that take any time and a network that loses some.
+
+Two ranks play both servers. Only the devices, the mover and the network are stand-ins.
+"""
+
+import json
+import random
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from vllm.v1.request import RequestStatus
+
+from benchmarks.host import Loop, build, configure, make_request
+from tests.plugin.stand_ins import PAGE, Devices, next_prompt
+from vllm_ironwood.plugin.connector.courier import Courier
+from vllm_ironwood.plugin.connector.host_index import Stored, prefix_of
+from vllm_ironwood.plugin.connector.orders import Lost
+from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.plugin.pools import STATES, StatePool
+from vllm_ironwood.plugin.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.steps import RankOutputs, RankSchedules
+from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.specs.chip import GIB
+
+HOST_GIB = 3
+
+
+class Worker:
+    """It is also the courier's mover, outbox and collector."""
+
+    def __init__(self, deployment, settings, rng):
+        self.rng, self.ranks = rng, [Devices(deployment, rng) for _ in range(deployment.ranks)]
+        self.delayed, self.offers, self.counts = [], [], Counter()
+        self.courier = Courier(self, settings)
+        self.courier.outbox = self.courier.collector = self
+
+    def step(self, schedules):
+        due, self.delayed = self.delayed, []
+        for action in due:
+            (action if self.rng.random() < 0.3 else lambda action=action: self.delayed.append(action))()
+        self.courier.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
+        reports, outputs = self.courier.report(len(self.ranks)), []
+        self.counts.update(reports[0].kv_connector_stats.data)
+        for devices, schedule in zip(self.ranks, schedules.ranks, strict=True):
+            own = {name: order for name, order in schedules.snapshots.items() if name in schedule.num_scheduled_tokens}
+            outputs.append(devices.run(RankSchedules.of([schedule], [own])))
+        return RankOutputs(req_ids=[], ranks=outputs).with_reports(reports)
+
+    def later(self, action):
+        done = Future()
+        self.delayed.append(lambda: done.set_result(action()))
+        return done
+
+    def read(self, places):
+        devices = self.ranks[places.rank]
+        texts = lambda: [*(devices.pages[page] for page in places.pages), devices.slots[places.slot]]  # noqa: E731
+        return self.later(lambda: [{"text": np.array(text)} for text in texts()])
+
+    def write(self, places, parcel):
+        def write():
+            *pages, self.ranks[places.rank].slots[places.slot] = (block["text"].tolist() for block in parcel)
+            self.ranks[places.rank].pages.update(zip(places.pages, pages, strict=True))
+            return parcel
+
+        return self.later(write)
+
+    def offer(self, offer):
+        self.offers.append((offer, outcome := Future()))
+        return outcome
+
+    def take(self, ticket):
+        found = [index for index, (offer, _) in enumerate(self.offers) if offer.ticket == ticket]
+        return self.offers.pop(found[0]) if found else (None, Future())
+
+    def expire(self):
+        if self.offers and self.rng.random() < 0.004:
+            self.offers.pop(0)[1].set_exception(Lost("expired", ""))
+
+    def notify(self, notice):
+        if notice.action == "decline":
+            self.take(notice.tickets[0])[1].set_exception(Lost("declined", ""))
+
+    def collect(self, job):
+        (offer, sent), received = self.take(job.source.ticket), Future()
+
+        def deliver(read):
+            sent.set_result(read.result())
+            self.write(job.places, read.result()).add_done_callback(lambda write: received.set_result(write.result()))
+
+        if offer and self.rng.random() < 0.8:
+            self.read(offer.places._replace(pages=offer.places.pages[job.first_page :])).add_done_callback(deliver)
+        else:
+            sent.set_exception(Lost("not_sent", ""))
+            self.later(lambda: received.set_exception(Lost("not_received", "It was lost.")))
+        return received
+
+
+@pytest.mark.parametrize(
+    ("policy", "slots", "flags"),
+    [
+        ("fail", 12, f"--kv-offloading-size {HOST_GIB}"),
+        (
+            "recompute",
+            6,
+            f"--kv-offloading-size {HOST_GIB} --spec-method mtp --spec-tokens 3 --scheduling-policy priority",
+        ),
+        ("recompute", 5, "--no-enable-prefix-caching"),
+    ],
+)
+def test_every_load_brings_its_own_tokens_every_request_ends_and_no_block_leaks(policy, slots, flags):
+    transfer = {"kv_connector": "IronwoodConnector", "kv_role": "kv_both", "kv_load_failure_policy": policy}
+    flags += f" -dp 2 --block-size {PAGE} --kv-transfer-config '{json.dumps(transfer)}'"
+    config, deployment, cache = configure(4, pages=12, tokens=200, flags=flags)
+    states = cache.kv_cache_groups[STATES]
+    cache.kv_cache_groups[STATES] = replace(states, manager_config=StatePool.config(slots=slots, deployment=deployment))
+    scheduler, rng = build(DataParallelScheduler, config, cache), random.Random(slots)
+    worker, requests, announced = Worker(deployment, ConnectorSettings.of(config), rng), [], set()
+    sizes, errors = list(map(block_bytes, kinds_of(deployment))), []
+
+    def add(prompt, max_tokens, params):
+        requests.append(make_request(config, str(len(requests)), prompt, max_tokens, priority=rng.randrange(3)))
+        requests[-1].kv_transfer_params = params
+        scheduler.add_request(requests[-1])
+
+    def proxy(schedules, output, update=scheduler.update_from_output):
+        for told in (told for outputs in update(schedules, output).values() for told in outputs.outputs):
+            errors.extend([told.error.message] if told.error else [])
+            if told.kv_transfer_params:
+                add(requests[int(told.request_id)].prompt_token_ids, rng.randint(1, 150), told.kv_transfer_params)
+
+    def follow(change):
+        if isinstance(change, Stored):
+            announced.update(prefix_of(change.request, change.pages.stop)[change.pages.start :])
+        else:
+            announced.remove(change)
+
+    scheduler.update_from_output = proxy
+    if scheduler.host_index:
+        scheduler.host_index.listeners.append(follow)
+    loop = Loop(scheduler, worker.step, work_is_timed=False)
+    for step in range(6000):
+        if step < 2500 and scheduler.get_num_unfinished_requests() < 10 and rng.random() < 0.15:
+            prompt = next_prompt(rng, requests[: rng.choice([None, -12])])
+            prompt = prompt[
+                : rng.choice([None, None, None, len(prompt) // PAGE * PAGE + 1, len(prompt) // PAGE * PAGE or 1])
+            ]
+            add(prompt, *rng.choice([(1, {"do_remote_decode": True}), (rng.randint(1, 150), None)]))
+        if rng.random() < 0.02 and requests:
+            scheduler.finish_requests(rng.choice(requests[-6:]).request_id, RequestStatus.FINISHED_ABORTED)
+        loop.step()
+        assert sum(sizes[key.is_state] for key in worker.courier.host_blocks) <= HOST_GIB * GIB
+        if step > 2500 and not scheduler.has_requests():
+            break
+    assert all(request.is_finished() for request in requests)
+    assert not scheduler.has_requests()
+    for rank in scheduler.ranks:
+        assert all(own.block_pool.get_usage() == 0 for own in rank.kv_cache_manager.coordinator.single_type_managers)
+    assert announced == worker.courier.host_blocks.keys()
+    assert worker.counts["cache_moves/received"] > 20
+    assert worker.counts["cache_moves/restored"] > 10 or not scheduler.host_index
+    assert worker.counts["cache_losses/not_received"] > 5
+    assert bool(errors) == (policy == "fail")
+    assert all(error.startswith("It was lost.") for error in errors)
+    assert any(request.num_preemptions for request in requests)

@@ -1,0 +1,69 @@
+"""Blocks in host memory are the same under every layout. Each number here says which head it belongs to."""
+
+import time
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.deployments import deployment_of
+from tests.small import small_config
+from vllm_ironwood.kernels.gated_delta.cache import fold, unfold
+from vllm_ironwood.parallel.arrays import lower_zeros
+from vllm_ironwood.runner.moving.blocks import kinds_of
+from vllm_ironwood.runner.moving.mover import Mover, Places
+from vllm_ironwood.runner.programs import Signatures, define_programs
+
+QUERIES, KEYS, VALUES = 0, 10, 20  # the small model has 2, 2 and 4 heads of them
+
+
+def conv_of(heads):
+    return np.asarray(fold(jnp.broadcast_to(jnp.repeat(jnp.float32(heads), 128), (3, 1, 3, 128 * len(heads)))))
+
+
+@pytest.mark.parametrize(
+    ("flags", "shares"),
+    [
+        ("-dp 2 -tp 2", [([0], [0], [0, 1]), ([1], [1], [2, 3])]),
+        ("-dp 2 -tp 4 --kv-cache-dtype turboquant_4bit_nc", [([v // 2], [v // 2], [v]) for v in range(4)]),
+    ],
+)
+def test_each_device_gets_its_own_heads_and_gives_them_back(tmp_path, flags, shares):
+    flags += " --dtype float32 --max-num-seqs 2 --kv-offloading-size 1"
+    deployment, mesh = deployment_of(tmp_path, small_config(), flags, devices=jax.devices())
+    deployment = replace(deployment, pages_per_move=2)
+    shapes = Signatures.of(deployment, mesh, pages=5, slots=3)
+    lowers = define_programs(deployment, mesh, shapes)
+    programs = {name: lower().compile() for name, lower in lowers.items() if name.startswith(("read_", "write_"))}
+    mover, caches = Mover(deployment, mesh, programs), lower_zeros(shapes.caches).compile()()
+    pages, states = kinds_of(deployment)
+    rng, places = np.random.default_rng(0), Places(rank=1, pages=[4, 1, 3], slot=2)
+
+    def noise(kind):
+        return {name: rng.integers(1, 200, spec.shape).astype(spec.dtype) for name, spec in kind.whole.items()}
+
+    def complete(move):
+        nonlocal caches
+        while not move.done():
+            caches = mover.advance(caches)
+            time.sleep(0.001)
+        return move.result()
+
+    every_head = [QUERIES, QUERIES + 1, KEYS, KEYS + 1, *range(VALUES, VALUES + 4)]
+    parcel = [*(noise(pages) for _ in places.pages), noise(states) | {"conv": conv_of(every_head)}]
+    complete(mover.write(places, parcel))
+
+    def on(device, array):
+        return np.split(np.asarray(array), deployment.devices)[device]
+
+    for device, (kv, keys, values) in enumerate(shares, start=len(shares)):
+        for page, block in zip(places.pages, parcel, strict=False):
+            for name, array in block.items():
+                np.testing.assert_array_equal(on(device, getattr(caches.pages, name))[:, [page]], array[:, :, :, kv])
+        np.testing.assert_array_equal(on(device, caches.states.states)[:, [2]], parcel[-1]["states"][:, :, values])
+        own = [first + head for first, heads in [(QUERIES, keys), (KEYS, keys), (VALUES, values)] for head in heads]
+        assert unfold(on(device, caches.states.conv)[0, 2, 0], 128 * len(own))[::128].tolist() == own
+    assert not any(on(device, array).any() for device in range(len(shares)) for array in jax.tree.leaves(caches))
+    jax.tree.map(np.testing.assert_array_equal, complete(mover.read(places)), parcel)

@@ -1,0 +1,230 @@
+"""`ironwood plan`: what fits, projected speed and cost, and the command to serve it."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from vllm_ironwood.costs.service import Load
+from vllm_ironwood.figures import figure
+from vllm_ironwood.planning.advice import concurrency_within_goals, recommend
+from vllm_ironwood.planning.calibration import FITTED_LAYOUT, Calibration, calibrate
+from vllm_ironwood.planning.checkpoint import read_checkpoint
+from vllm_ironwood.planning.options import Misfit, Option, Question, Range, list_options
+from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER
+from vllm_ironwood.planning.setup import HOST_DEVICES, PAGE_DTYPES, Setup
+from vllm_ironwood.specs.chip import GIB, TPU7X
+from vllm_ironwood.specs.codecs import CODECS
+
+FORMAT_VERSION = 1
+WIDTH = 120
+ADVICE = {
+    "met": "the cheapest that meets any goals given, leaving aside small leads by fewer ranks or bits",
+    "possible": "near the best for the goals, which no option meets unless it beats the peer's efficiency",
+    "missed": "near the best for the goals, which every option misses even at the hardware's bound",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    question: Question
+    calibration: Calibration
+    options: list[Option | Misfit]
+    chosen: Option
+    within_goals: int | None  # the chosen one's highest concurrency, if there are goals
+
+    @property
+    def chips(self) -> int:
+        return self.chosen.setup.layout.devices // TPU7X.devices_per_chip
+
+
+def run_plan(args: argparse.Namespace) -> None:
+    question, calibration = _question(args), calibrate()
+    options = list_options(question, calibration.efficiency.pace)
+    chosen = recommend([option for option in options if isinstance(option, Option)], question)
+    has_goals = question.first_token_seconds or question.tokens_per_second_per_user
+    within = concurrency_within_goals(chosen, question, calibration.efficiency.pace) if has_goals else None
+    plan = Plan(question, calibration, options, chosen, within)
+    print(json.dumps(_as_json(plan), indent=1) if args.json else "\n\n".join(_as_text(plan)))
+
+
+def _question(args: argparse.Namespace) -> Question:
+    acceptance = args.acceptance_length or ACCEPTANCE_LENGTHS[args.drafts]
+    return Question(
+        checkpoints=[read_checkpoint(name, with_vision=not args.language_model_only) for name in args.models],
+        load=Load(args.input_tokens, args.output_tokens, args.concurrency, args.cache_hit_rate, acceptance),
+        chips=args.chips,
+        dollars_per_chip_hour=args.price,
+        first_token_seconds=args.first_token_seconds,
+        tokens_per_second_per_user=args.tokens_per_second_per_user,
+        precisions=list(dict.fromkeys(args.precision)),
+        kv_cache_dtypes=list(PAGE_DTYPES if "all" in args.kv_cache_dtype else dict.fromkeys(args.kv_cache_dtype)),
+        drafts=args.drafts,
+        memory_share=args.gpu_memory_utilization,
+    )
+
+
+def _as_text(plan: Plan) -> Iterator[str]:
+    question, load, chosen = plan.question, plan.question.load, plan.chosen
+    drafts = f", {question.drafts} drafts giving {load.acceptance_length:g} tokens a step" if question.drafts else ""
+    models = " and ".join(f"{one.name} ({one.weights})" for one in question.checkpoints)
+    yield _fill(
+        f"{models} on {plan.chips} Ironwood chip(s) at "
+        f"${question.dollars_per_chip_hour:.2f} a chip-hour: concurrency {load.concurrency:,}, with "
+        f"{load.input_tokens:,} tokens in and {load.output_tokens:,} out, {load.cache_hit_rate:.0%} cached{drafts}."
+    )
+    budget = question.memory_share * TPU7X.hbm_bytes / GIB
+    yield f"Memory of one device, in GiB of the {budget:.1f} that it may use\n{_memory_table(plan)}"
+    yield (
+        "PROJECTIONS, not measurements. Each runs from the peer's published efficiency to the hardware's bound.\n"
+        + _speed_table(plan)
+    )
+    yield "\n".join(_fill(f"- {note}", indent="  ") for note in _notes(plan))
+    names = ", ".join(f"{heading} {name}" for heading, name in _names(chosen.setup, question).items())
+    advice = f"Recommended: {names}. It is {ADVICE[chosen.projection.goals(question)]}."
+    if (most := plan.within_goals) is not None:
+        reach = f"with up to {most:,} requests at once" if most else "at no concurrency"
+        advice += f" At the slow end it meets the goals {reach}"
+        seats = -(-most // chosen.setup.layout.ranks)
+        advice += f", given --max-num-seqs {seats}." if seats > chosen.seats else "."
+    if (waiting := load.concurrency - chosen.projection.running) > 0:
+        advice += f" {waiting:,} of the requests wait for a seat; more --chips would hold more."
+    yield _fill(advice)
+    yield chosen.setup.command(chosen.seats, chosen.memory)
+
+
+def _memory_table(plan: Plan) -> str:
+    def row(option: Option | Misfit) -> dict[str, str]:
+        memory = option.memory
+        parts = {
+            "weights": memory.weight_bytes,
+            "programs": memory.reserve_bytes,
+            "seats": memory.seat_bytes,
+            "states": memory.slots * memory.slot_bytes,
+            "page pool": memory.pages * memory.page_bytes,
+        }
+        most = f"{option.most_requests:,}" if isinstance(option, Option) else "does not fit"
+        sizes = {name: f"{size / GIB:.1f}" for name, size in parts.items()}
+        return _names(option.setup, plan.question) | sizes | {"most requests": most}
+
+    return _table(plan, list(map(row, plan.options)))
+
+
+def _speed_table(plan: Plan) -> str:
+    def span(ends: Range) -> str:
+        return " - ".join(figure(float(f"{end:.3g}")) for end in (ends.slow, ends.bound))
+
+    def row(option: Option) -> dict[str, str]:
+        projection = option.projection
+        cells = {
+            "running": f"{projection.running:,}",
+            "decode is\nbound by": projection.decode_bound_by,
+            "prefill is\nbound by": projection.prefill_bound_by,
+            "tokens/s per\nchip, in + out": span(projection.tokens_per_second_per_chip),
+            "tokens/s\nper user": span(projection.tokens_per_second_per_user),
+            "first\ntoken, s": span(projection.first_token_seconds),
+            "$ per million\nin + out": span(projection.dollars_per_million_tokens),
+        }
+        goals = {} if plan.within_goals is None else {"goals": projection.goals(plan.question)}
+        return _names(option.setup, plan.question) | cells | goals
+
+    return _table(plan, [row(option) for option in plan.options if isinstance(option, Option)])
+
+
+def _table(plan: Plan, rows: Sequence[dict[str, str]]) -> str:
+    names = _names(plan.chosen.setup, plan.question)
+    sides = ["left" if heading in names else "right" for heading in rows[0]]
+    return tabulate(rows, "keys", disable_numparse=True, colalign=sides)
+
+
+def _names(setup: Setup, question: Question) -> dict[str, str]:
+    """By heading. What all options have in common is left out."""
+    return {
+        **({"checkpoint": Path(setup.checkpoint.name).name} if len(question.checkpoints) > 1 else {}),
+        **({"precision": setup.precision} if question.precisions != ["fast"] else {}),
+        "pages": "bf16" if setup.kv_cache_dtype == "auto" else setup.kv_cache_dtype,
+        "layout": str(setup.layout),
+    }
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    calibration, load, chosen = plan.calibration, plan.question.load, plan.chosen.setup
+    efficiency, held_out = calibration.efficiency, len(calibration.held_out)
+    missed = " and ".join("{2} requests of {0:,} + {1:,}".format(*point) for point in calibration.missed_leads)
+    yield (
+        f"The slow end takes {efficiency.hbm:.0%} of HBM's peak and {efficiency.matrix_and_links:.0%} of the matrix "
+        f"units' and links', fitted to vllm-torchtpu's {len(calibration.comparisons) - held_out} published runs under "
+        f"{FITTED_LAYOUT}. On its other {held_out} the throughput is off by {calibration.mean_error:.0%} on average "
+        f"and {calibration.worst_error:+.0%} at worst. It {'finds' if calibration.finds_flip else 'misses'} the flip "
+        f"from TP 8 to DP 8{f', but has the wrong one ahead at {missed}' if missed else ''}. This plugin has not been "
+        "timed on a TPU, and may fall below the range."
+    )
+    levels, longest = [point.concurrency for point in PEER], max(sum(point[:2]) for point in PEER)
+    differences = {
+        "model": not calibration.covers(chosen.checkpoint.model),
+        "number of chips": plan.chips != CHIPS,
+        "concurrency": not min(levels) <= load.concurrency <= max(levels),
+        "length": load.tokens > longest,
+        "use of the cache": load.cache_hit_rate > 0,
+        "use of drafts": chosen.drafts > 0,
+    }
+    if beyond := [name for name, differs in differences.items() if differs]:
+        yield f"The published runs differ from this load in {', '.join(beyond)}, so the error may well be larger."
+    yield "The first token is that of a request that finds its rank free, after any wait for a seat. Bursts add to it."
+    if load.cache_hit_rate and plan.chosen.projection.running < load.concurrency:
+        yield "The pages hold only the running requests. The others need --kv-offloading-size for this hit rate."
+    if chosen.kv_cache_dtype in CODECS:
+        yield "TurboQuant pages can cost recall. Compare quality with `ironwood pilot` before relying on them."
+    if chosen.layout.devices > HOST_DEVICES:
+        yield "On each other host, run the command with its own --node-rank, and --headless."
+
+
+def _as_json(plan: Plan) -> dict[str, Any]:
+    def described(option: Option | Misfit) -> dict[str, Any]:
+        setup = option.setup
+        facts = {
+            "model": setup.checkpoint.name,
+            "layout": {"data_parallel_size": setup.layout.ranks, "tensor_parallel_size": setup.layout.tp},
+            "weights": setup.checkpoint.weights,
+            "precision": setup.precision,
+            "kv_cache_dtype": setup.kv_cache_dtype,
+            "fits": isinstance(option, Option),
+            "memory": asdict(option.memory),
+        }
+        if isinstance(option, Misfit):
+            return facts
+        return facts | {
+            "most_requests": option.most_requests,
+            "projection": asdict(option.projection) | {"goals": option.projection.goals(plan.question)},
+            "command": setup.command(option.seats, option.memory),
+        }
+
+    calibration, question = plan.calibration, vars(plan.question) | {"load": asdict(plan.question.load)}
+    return {
+        "format_version": FORMAT_VERSION,
+        "question": question | {"checkpoints": [one.name for one in plan.question.checkpoints], "chips": plan.chips},
+        "options": list(map(described, plan.options)),
+        "calibration": {
+            "efficiency": asdict(calibration.efficiency),
+            "mean_error": calibration.mean_error,
+            "worst_error": calibration.worst_error,
+            "finds_flip": calibration.finds_flip,
+            "points": [
+                one.point._asdict()
+                | {"layout": str(one.layout), "fitted": one.layout == FITTED_LAYOUT, "published": one.published}
+                | {"projected": one.projected, "bound": one.bound}
+                for one in calibration.comparisons
+            ],
+        },
+        "notes": list(_notes(plan)),
+        "recommended": described(plan.chosen) | {"concurrency_within_goals": plan.within_goals},
+    }
+
+
+def _fill(text: str, *, indent: str = "") -> str:
+    return textwrap.fill(text, WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)

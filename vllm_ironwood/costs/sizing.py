@@ -1,0 +1,57 @@
+"""The sizes that a server picks where its flags leave them open. `ironwood plan` comes here too, so the two agree."""
+
+from dataclasses import dataclass
+
+from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_memory, slots_with_caching
+from vllm_ironwood.specs.deployment import Deployment
+
+DEFAULT_TOKENS = 1024  # in a step, for each device of a rank
+TPU_PICTURE_TOKENS = 16384  # the 16.7 megapixels that the published preprocessor allows
+CPU_POOL_TOKENS = {"reference": 32768, "interpret": 4096}  # per rank; the interpreter copies a pool to use it
+
+
+@dataclass(frozen=True)
+class PoolFlags:
+    longest: int  # the tokens of a request that must fit
+    memory_share: float
+    caches_prefixes: bool = True
+    slots: int | None = None  # per rank, without the null slot
+    pages: int | None = None
+
+
+def step_tokens(*, devices: int, seats: int) -> int:
+    """For a rank of `devices`."""
+    return max(DEFAULT_TOKENS * devices, seats)
+
+
+def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True) -> MemoryPlan:
+    """Raise ValueError, with the arithmetic, if the deployment does not fit."""
+    page_tokens, budget_bytes = deployment.paged.page_tokens, deployment.chip.hbm_bytes
+    usable_bytes = int(budget_bytes * flags.memory_share)
+    if flags.slots and flags.slots <= deployment.seats:
+        raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.seats}.')
+    slots = 1 + (flags.slots or deployment.seats)
+    if flags.caches_prefixes and not flags.slots:
+        slots = slots_with_caching(deployment, budget_bytes=usable_bytes if on_tpu else None)
+    if flags.pages is not None:
+        pages = flags.pages
+    elif on_tpu:
+        budget_bytes = usable_bytes
+        pages = pages_that_fit(deployment, budget_bytes=budget_bytes, slots=slots)
+    else:
+        pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // page_tokens
+
+    needed = 1 + -(-flags.longest // page_tokens)
+    plan = plan_memory(deployment, pages=max(pages, needed), slots=slots)
+    if on_tpu and plan.total_bytes > budget_bytes:
+        raise ValueError(
+            f"The deployment does not fit. Each device needs {plan}, and may use {gib(budget_bytes)} of its "
+            f"{gib(deployment.chip.hbm_bytes)}. Lower --max-num-seqs or --max-model-len, pass --kv-cache-dtype fp8, "
+            "raise --gpu-memory-utilization, or use more devices or a smaller checkpoint."
+        )
+    if pages < needed:
+        raise ValueError(
+            f"A request of {flags.longest:,} tokens needs a pool of {needed:,} pages, and a rank has {pages:,}. "
+            f"Lower --max-model-len, or pass --num-gpu-blocks-override {needed}."
+        )
+    return plan

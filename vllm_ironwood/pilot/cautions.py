@@ -1,0 +1,80 @@
+"""Finds what makes a comparison less fair, or less sure, than it looks."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from pathlib import PurePosixPath
+
+from vllm_ironwood.pilot.client import REDACTED
+from vllm_ironwood.pilot.levels import Level
+from vllm_ironwood.pilot.settings import Fixed, Pilot
+from vllm_ironwood.pilot.store import Run
+
+Runs = Mapping[tuple[str, int | None], Run]  # by endpoint and level
+
+TOLERANCE = 0.1  # between two counts of tokens
+FEWEST_FOR_TAILS = 100
+LONGEST_SPAN = timedelta(days=1)
+
+
+def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level]) -> list[str]:
+    found = [*_unlike_endpoints(pilot, runs), *_unlike_lengths(pilot, levels), *_doubtful_runs(runs)]
+    if few := sorted({level.concurrency for level in levels if level.requests < FEWEST_FOR_TAILS}):
+        found.append(
+            f"Fewer than {FEWEST_FOR_TAILS} requests ran at concurrency {', '.join(map(str, few))}, "
+            "so the tails there rest on one or two."
+        )
+    times = [datetime.fromisoformat(run.finished) for run in runs.values()]
+    if max(times) - min(times) > LONGEST_SPAN:
+        found.append(f"The runs date from {min(times):%F} to {max(times):%F}; the servers may have changed between.")
+    return list(dict.fromkeys(found))
+
+
+def _unlike_endpoints(pilot: Pilot, runs: Runs) -> Iterator[str]:
+    endpoints = {endpoint.name: endpoint for endpoint in pilot.endpoints}
+    # Hosts keep one checkpoint in different folders.
+    loaded = {(name, PurePosixPath(run.checkpoint).name) for (name, _), run in runs.items() if run.checkpoint}
+    facts = {
+        "model": [(name, endpoint.model) for name, endpoint in endpoints.items()],
+        "the checkpoint that they loaded": sorted(loaded),
+        "precision": [(name, endpoint.precision) for name, endpoint in endpoints.items()],
+        "extra_body": [(name, str(dict(sorted(endpoint.extra_body.items())))) for name, endpoint in endpoints.items()],
+    }
+    for subject, values in facts.items():
+        if len({value.casefold() for _, value in values}) > 1:
+            listed = "; ".join(f"{name} has {value}" for name, value in values)
+            yield f"The endpoints differ in {subject}, so this compares more than hardware: {listed}."
+
+
+def _unlike_lengths(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
+    baseline = {level.concurrency: level for level in levels if level.endpoint == pilot.baseline.name}
+    for level in levels:
+        base, name = baseline[level.concurrency], level.endpoint
+        if _apart(level.mean_input_tokens, base.mean_input_tokens):
+            yield f"{name} counts over {TOLERANCE:.0%} more or fewer tokens than the baseline in the same prompts."
+        if _apart(level.mean_output_tokens, base.mean_output_tokens):
+            yield f"{name}'s answers are over {TOLERANCE:.0%} longer or shorter than the baseline's."
+        if isinstance(pilot.workload, Fixed) and _apart(level.mean_input_tokens, asked := pilot.workload.input_tokens):
+            yield f"{name} counts over {TOLERANCE:.0%} more or fewer input tokens than the workload's {asked:,}."
+
+
+def _doubtful_runs(runs: Runs) -> Iterator[str]:
+    for (name, level), run in runs.items():
+        if errors := Counter(outcome.error for outcome in run.outcomes if outcome.error):
+            what = f"requests at concurrency {level}" if level else "questions"
+            ((commonest, _),) = errors.most_common(1)
+            yield f"{name} failed {errors.total()} of {len(run.outcomes)} {what}, most often with: {commonest}"
+        if level and not run.summary["p50_tpot_ms"] and run.summary["total_output_tokens"] > run.summary["completed"]:
+            yield f"{name} sends each answer in one piece, so its speed is judged by the whole time; let it stream."
+        if any(REDACTED in (outcome.answer or "") for outcome in run.outcomes):
+            yield f"{name}'s API key occurs in its answers, and was removed before they were marked; use a longer key."
+        if run.short_answers:
+            yield f"{name} ended answers before their fixed length, so it did less work; it may not honour ignore_eos."
+        if level and run.cache_queried_tokens is None:
+            yield f"{name}'s cache counters could not be read, so its hit rate is unknown; give its metrics_url."
+        elif level and run.cache_queried_tokens and _apart(run.cache_queried_tokens, run.summary["total_input_tokens"]):
+            yield f"{name}'s cache counters do not match the tokens sent: it has other traffic, or other replicas."
+
+
+def _apart(value: float, reference: float) -> bool:
+    return abs(value - reference) > TOLERANCE * reference

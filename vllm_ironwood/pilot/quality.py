@@ -1,0 +1,65 @@
+"""Marks an endpoint's answers, against the expected ones and against the baseline's."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_ironwood.pilot.prompts import Request
+from vllm_ironwood.pilot.store import Outcome, Run
+
+# Or a digit. Thai, Chinese and Japanese put no space between words, so theirs do not count.
+LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str  # the last message
+    expected: str | None
+    text: str
+    error: str | None
+    right: bool | None
+    same_as_baseline: bool
+
+
+@dataclass(frozen=True)
+class Marks:
+    endpoint: str
+    accuracy: float | None  # over the questions that expect something, and that the baseline answered
+    agreement: float
+    errors: int
+    answers: list[Answer]
+
+
+def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run) -> Marks:
+    answers = [
+        Answer(
+            prompt=str(question.messages[-1].get("content")),
+            expected=question.expected,
+            text=_final(own),
+            error=own.error,
+            right=_contains(_final(own), question.expected) if question.expected and not other.error else None,
+            same_as_baseline=bool(_final(own)) and _final(own).split() == _final(other).split(),
+        )
+        for question, own, other in zip(questions, run.outcomes, baseline.outcomes, strict=True)
+    ]
+    marked = [answer.right for answer in answers if answer.right is not None]
+    return Marks(
+        endpoint,
+        accuracy=sum(marked) / len(marked) if marked else None,
+        agreement=sum(answer.same_as_baseline for answer in answers) / len(answers),
+        errors=sum(bool(answer.error) for answer in answers),
+        answers=answers,
+    )
+
+
+def _final(outcome: Outcome) -> str:
+    """A server with no reasoning parser leaves the model's thinking in front of its answer."""
+    return "" if outcome.error else (outcome.answer or "").rpartition("</think>")[2].strip()
+
+
+def _contains(answer: str, expected: str) -> bool:
+    """As whole words and whole numbers: 4 is not in 42, 4.5 or -4."""
+    before = rf"(?<!{LETTER})" if re.match(LETTER, expected) else ""
+    before += r"(?<!\d[.,])(?<!(?<!\d)[-\u2212])" if expected[0].isdigit() else ""
+    after = rf"(?!{LETTER}|[.,]\d)" if re.match(LETTER, expected[-1]) else ""
+    return bool(re.search(before + re.escape(expected) + after, answer, re.IGNORECASE))

@@ -1,0 +1,69 @@
+"""Writes a comparison as a page, as JSON and as spreadsheets."""
+
+import base64
+import csv
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from vllm_ironwood.figures import figure, percent
+from vllm_ironwood.pilot.comparison import Comparison
+from vllm_ironwood.pilot.plots import cost_plot, latency_plot
+from vllm_ironwood.pilot.settings import PRICES
+
+REPORT_VERSION = 1
+PAGE, JSON, LEVELS, ANSWERS = REPORTS = ("report.html", "report.json", "levels.csv", "answers.csv")
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_reports(comparison: Comparison, folder: Path) -> None:
+    (folder / PAGE).write_text(as_page(comparison), encoding="utf-8", errors="replace")
+    (folder / JSON).write_text(as_json(comparison), encoding="utf-8")
+    _write_csv(folder / LEVELS, [dict(_columns(asdict(level))) for level in comparison.levels])
+    answers = [{"endpoint": marks.endpoint} | asdict(one) for marks in comparison.quality for one in marks.answers]
+    _write_csv(folder / ANSWERS, answers)
+
+
+def as_json(comparison: Comparison) -> str:
+    pilot = comparison.pilot.model_dump(exclude={"endpoints": {"__all__": {"api_key_env"}}})
+    report: dict[str, Any] = {"format_version": REPORT_VERSION} | asdict(comparison) | {"pilot": pilot}
+    for marks in report["quality"]:
+        del marks["answers"]
+    return json.dumps(report, indent=1)
+
+
+def as_page(comparison: Comparison) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("vllm_ironwood.pilot", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.filters.update(figure=figure, percent=percent)
+    plots = {"cost": cost_plot(comparison), "latency": latency_plot(comparison)}
+    images = {
+        name: f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}" for name, svg in plots.items()
+    }
+    return pages.get_template("report.html.jinja").render(**vars(comparison), prices=PRICES, images=images)
+
+
+def _columns(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _columns(value, f"{prefix}{key}_")
+        else:
+            yield prefix + key, value
+
+
+def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Excel reads UTF-8 only after a byte order mark."""
+    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(rows[0])
+        writer.writerows(map(_as_text, row.values()) for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run such a cell as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell

@@ -1,0 +1,36 @@
+"""Picks the option to recommend, going by the slow end of each range."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vllm_ironwood.costs.layout import CLEAR_LEAD, usual_or_clear_leader
+from vllm_ironwood.costs.service import Pace
+from vllm_ironwood.planning.options import Option, Question, at_concurrency, project
+
+
+def recommend(options: Sequence[Option], question: Question) -> Option:
+    """The cheapest that meets the goals, or else the nearest to them. Fewer ranks or bits need a clear lead."""
+    goals = [option.projection.goals(question) for option in options]
+    if "met" in goals:
+        met = [option for option, goal in zip(options, goals, strict=True) if goal == "met"]
+        unqueued = [option for option in met if option.projection.running == question.load.concurrency]
+        scores = {option: option.projection.tokens_per_second_per_chip.slow for option in unqueued or met}
+    else:
+        near = [option for option, goal in zip(options, goals, strict=True) if goal == "possible"] or options
+        scores = {option: 1 / option.projection.shortfall(question, "slow") for option in near}
+    best = max(scores.values())
+    close = [option for option, score in scores.items() if CLEAR_LEAD * score > best]
+    plainest = close[0].setup
+    alike = (option for option in close if replace(option.setup, layout=plainest.layout) == plainest)
+    return usual_or_clear_leader({option: scores[option] for option in alike})
+
+
+def concurrency_within_goals(option: Option, question: Question, slow: Pace) -> int:
+    """The most requests at which it meets the goals even at the slow end, with as many seats as they need."""
+
+    def misses(concurrency: int) -> bool:
+        seats = -(-concurrency // option.setup.layout.ranks)
+        return project(option.setup, at_concurrency(question, concurrency), slow, seats=seats).goals(question) != "met"
+
+    return bisect.bisect_left(range(1, option.most_requests + 1), True, key=misses)

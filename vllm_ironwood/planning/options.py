@@ -1,0 +1,167 @@
+"""Every layout and precision for a load: what fits, and the range of its projected speed and cost."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vllm_ironwood.costs.memory import MemoryPlan, gib
+from vllm_ironwood.costs.service import Load, Pace, Service, overlapped
+from vllm_ironwood.planning.checkpoint import Checkpoint
+from vllm_ironwood.planning.setup import HOST_DEVICES, Setup
+from vllm_ironwood.specs.chip import TPU7X
+from vllm_ironwood.specs.deployment import Precision
+from vllm_ironwood.specs.layout import layouts_for
+
+SLICE_CHIPS = (4, 8, 16, 32, 64)  # whole hosts
+UNQUANTISED: Sequence[Precision] = ("fast",)  # the precisions are the same for such a checkpoint
+
+
+@dataclass(frozen=True)
+class Question:
+    """Checkpoints, precisions and page formats are each in the order of preference."""
+
+    checkpoints: Sequence[Checkpoint]
+    load: Load
+    chips: int | None  # None for the fewest hosts that hold a request
+    dollars_per_chip_hour: float
+    first_token_seconds: float | None  # a goal, as is the next
+    tokens_per_second_per_user: float | None
+    precisions: Sequence[Precision]
+    kv_cache_dtypes: Sequence[str]
+    drafts: int
+    memory_share: float
+
+    def __post_init__(self) -> None:
+        for checkpoint in self.checkpoints:
+            if self.load.tokens > (most := checkpoint.model.max_positions):
+                raise ValueError(f"{checkpoint.name} has {most:,} positions; lower --input-tokens or --output-tokens.")
+            if self.drafts and checkpoint.draft_layers != 1:
+                raise ValueError(f"{checkpoint.name} has no draft head of one layer; remove --drafts.")
+        if not 1 <= (length := self.load.acceptance_length) <= 1 + self.drafts:
+            raise ValueError(
+                f"--drafts {self.drafts} cannot give an --acceptance-length of {length:g}; use 1 to {1 + self.drafts}."
+            )
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are projections."""
+
+    slow: float  # at the efficiency that the peer reached
+    bound: float  # at the hardware's peak rates, with all kinds of work overlapping
+
+
+@dataclass(frozen=True)
+class Projection:
+    running: int
+    decode_bound_by: str
+    prefill_bound_by: str
+    tokens_per_second_per_chip: Range  # input and output together, as in the first of the costs
+    tokens_per_second_per_user: Range
+    first_token_seconds: Range
+    dollars_per_million_tokens: Range
+    dollars_per_million_output_tokens: Range
+
+    def shortfall(self, question: Question, end: Literal["slow", "bound"]) -> float:
+        """Above 1, the factor by which the worse goal is missed."""
+        speed = (question.tokens_per_second_per_user or 0) / getattr(self.tokens_per_second_per_user, end)
+        return max(speed, getattr(self.first_token_seconds, end) / (question.first_token_seconds or float("inf")))
+
+    def goals(self, question: Question) -> Literal["met", "possible", "missed"]:
+        """Met at both ends of the range, only towards the bound, or at neither."""
+        if self.shortfall(question, "slow") <= 1:
+            return "met"
+        return "possible" if self.shortfall(question, "bound") <= 1 else "missed"
+
+
+@dataclass(frozen=True)
+class Option:
+    setup: Setup
+    most_requests: int
+    seats: int  # of a rank, for this load
+    memory: MemoryPlan
+    projection: Projection
+
+
+@dataclass(frozen=True)
+class Misfit:
+    setup: Setup
+    memory: MemoryPlan  # what one request would need
+
+
+def list_options(question: Question, slow: Pace) -> list[Option | Misfit]:
+    """Raise ValueError if none fits."""
+    for chips in [question.chips] if question.chips else SLICE_CHIPS:
+        options = [_option(setup, question, slow) for setup in _setups(question, chips)]
+        misfits = [option for option in options if isinstance(option, Misfit)]
+        if len(misfits) < len(options):
+            return options
+    if not misfits:
+        raise ValueError(f"No layout splits the model over {chips} chips; give another --chips.")
+    least = min(misfits, key=lambda misfit: misfit.memory.total_bytes)
+    raise ValueError(
+        f"Nothing fits on {chips} chip(s). For one request under {least.setup.layout}, each device needs "
+        f"{least.memory}, and may use {gib(question.memory_share * TPU7X.hbm_bytes)}. "
+        "Raise --chips or --gpu-memory-utilization, or use a smaller checkpoint."
+    )
+
+
+def project(setup: Setup, question: Question, slow: Pace, *, seats: int) -> Projection:
+    load, chips = question.load, setup.layout.devices / TPU7X.devices_per_chip
+    service = Service.of(setup.deployment(seats), load, running=min(load.concurrency, seats * setup.layout.ranks))
+
+    def ends(figure: Callable[[Pace], float]) -> Range:
+        return Range(figure(slow), figure(overlapped))
+
+    def dollars(pace: Pace) -> float:
+        return 1e6 * chips * question.dollars_per_chip_hour / 3600 / service.tokens_per_second(pace)
+
+    return Projection(
+        running=service.running,
+        decode_bound_by=service.decode.bound_by,
+        prefill_bound_by=service.prefill.bound_by,
+        tokens_per_second_per_chip=ends(lambda pace: service.tokens_per_second(pace) / chips),
+        tokens_per_second_per_user=ends(service.tokens_per_second_per_user),
+        first_token_seconds=ends(service.first_token_seconds),
+        dollars_per_million_tokens=ends(dollars),
+        dollars_per_million_output_tokens=ends(lambda pace: dollars(pace) * load.tokens / load.output_tokens),
+    )
+
+
+def at_concurrency(question: Question, concurrency: int) -> Question:
+    return replace(question, load=replace(question.load, concurrency=concurrency))
+
+
+def _setups(question: Question, chips: int) -> list[Setup]:
+    """A rank that spans hosts is left out: its collectives' delays would count most, and they are not modelled."""
+    return [
+        Setup(
+            checkpoint,
+            layout,
+            pages,
+            precision,
+            question.drafts,
+            question.memory_share,
+            question.load.cache_hit_rate > 0,
+        )
+        for checkpoint in question.checkpoints
+        for precision, pages, layout in itertools.product(
+            question.precisions if checkpoint.model.quantization.method else UNQUANTISED,
+            question.kv_cache_dtypes,
+            layouts_for(checkpoint.model, chips * TPU7X.devices_per_chip),
+        )
+        if layout.tp <= HOST_DEVICES
+    ]
+
+
+def _option(setup: Setup, question: Question, slow: Pace) -> Option | Misfit:
+    load, ranks = question.load, setup.layout.ranks
+    try:
+        setup.memory(1, tokens=load.tokens)
+    except ValueError:
+        return Misfit(setup, setup.least_memory(tokens=load.tokens))
+    most = setup.most_seats(tokens=load.tokens)
+    seats = min(most, -(-load.concurrency // ranks))
+    memory = setup.memory(seats, tokens=load.tokens)
+    return Option(setup, most * ranks, seats, memory, project(setup, question, slow, seats=seats))

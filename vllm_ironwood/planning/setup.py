@@ -1,0 +1,103 @@
+"""One way to serve a checkpoint: what the server would make of it, and the command that asks for it."""
+
+import bisect
+import json
+import shlex
+from dataclasses import dataclass
+
+from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, slots_with_caching
+from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
+from vllm_ironwood.planning.checkpoint import Checkpoint
+from vllm_ironwood.specs.chip import TPU7X
+from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.deployment import Deployment, Precision
+from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.paged_layout import PagedLayout
+from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
+from vllm_ironwood.specs.shares import share_of
+
+DTYPE = "bfloat16"
+PAGE_DTYPES = {"auto": DTYPE, "fp8": "float8_e4m3fn"} | {name: name for name in CODECS}  # by --kv-cache-dtype
+DEFAULT_MEMORY_SHARE = 0.92  # vLLM's
+HOST_DEVICES = 8
+SLOTS_PER_CONVERSATION = 3  # the running request's own state, and two that are cached
+MOST_SEATS = 4096  # of a rank
+
+
+@dataclass(frozen=True)
+class Setup:
+    checkpoint: Checkpoint
+    layout: Layout
+    kv_cache_dtype: str
+    precision: Precision = "fast"
+    drafts: int = 0
+    memory_share: float = DEFAULT_MEMORY_SHARE
+    keeps_conversations: bool = False  # whether every seat's conversation is to stay in the prefix cache
+
+    def deployment(self, seats: int) -> Deployment:
+        model = self.checkpoint.model
+        share = share_of(model, self.layout)
+        return Deployment(
+            model=model,
+            chip=TPU7X,
+            layout=self.layout,
+            seats=seats,
+            max_tokens=step_tokens(devices=self.layout.tp, seats=seats),
+            dtype=DTYPE,
+            precision=self.precision,
+            kernels="pallas",
+            paged=PagedLayout.of(share, dtype=PAGE_DTYPES[self.kv_cache_dtype], with_draft=bool(self.drafts)),
+            recurrent=RecurrentLayout.of(share, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
+            drafts=self.drafts,
+            picture_tokens=TPU_PICTURE_TOKENS if model.vision else 0,
+        )
+
+    def memory(self, seats: int, *, tokens: int) -> MemoryPlan:
+        """Raise ValueError if not even one request of `tokens` fits beside the seats."""
+        flags = PoolFlags(longest=tokens, memory_share=self.memory_share, slots=self._slots(seats))
+        return plan_pools(self.deployment(seats), flags)
+
+    def least_memory(self, *, tokens: int) -> MemoryPlan:
+        """For one request, whether or not it fits."""
+        deployment = self.deployment(1)
+        pages = 1 + -(-tokens // deployment.paged.page_tokens)
+        return plan_memory(deployment, pages=pages, slots=slots_with_caching(deployment, budget_bytes=None))
+
+    def most_seats(self, *, tokens: int, limit: int = MOST_SEATS) -> int:
+        """Each seat takes memory from the pages. This is the most that a rank can fill with requests of `tokens`."""
+
+        def too_many(seats: int) -> bool:
+            deployment = self.deployment(seats)
+            try:
+                held = requests_that_fit(deployment, self.memory(seats, tokens=tokens), tokens=tokens)
+            except ValueError:
+                return True
+            return held < deployment.all_seats or seats * deployment.decode_tokens > deployment.max_tokens
+
+        return bisect.bisect_left(range(1, limit), True, key=too_many) if too_many(limit) else limit
+
+    def command(self, seats: int, memory: MemoryPlan) -> str:
+        """For the first host. Flags that would only repeat a default are left out."""
+        model, hosts = self.checkpoint.model, self.layout.devices // HOST_DEVICES
+        pool_tokens = (memory.pages - 1) * self.deployment(seats).paged.page_tokens
+        own = {"precision": self.precision != "fast" and self.precision, "state_slots": self._slots(seats)}
+        own = {key: value for key, value in own.items() if value}
+        flags = {
+            "--data-parallel-size": self.layout.ranks,
+            "--tensor-parallel-size": self.layout.tp,
+            "--max-num-seqs": seats,
+            "--max-model-len": pool_tokens < model.max_positions and pool_tokens,
+            "--dtype": self.checkpoint.dtype != DTYPE and DTYPE,
+            "--kv-cache-dtype": self.kv_cache_dtype != "auto" and self.kv_cache_dtype,
+            "--gpu-memory-utilization": self.memory_share != DEFAULT_MEMORY_SHARE and self.memory_share,
+            "--speculative-config": self.drafts
+            and json.dumps({"method": "mtp", "num_speculative_tokens": self.drafts}),
+            "--additional-config": own and json.dumps(own),
+        }
+        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        words += ["--language-model-only"] * (not model.vision)
+        words += ["--nnodes", str(hosts), "--master-addr", "FIRST_HOST", "--node-rank", "0"] * (hosts > 1)
+        return f"VLLM_PLUGINS=ironwood vllm serve {shlex.join([self.checkpoint.name, *words])}"
+
+    def _slots(self, seats: int) -> int | None:
+        return SLOTS_PER_CONVERSATION * seats if self.keeps_conversations else None

@@ -1,0 +1,98 @@
+"""`--kv-offloading-size` and `--kv-transfer-config`. One connector serves both."""
+
+import ipaddress
+import math
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_ironwood.specs.chip import GIB
+
+CONNECTOR = "IronwoodConnector"
+EXAMPLE = f"""--kv-transfer-config '{{"kv_connector": "{CONNECTOR}", "kv_role": "kv_both"}}'"""
+EXTRA_KEYS = ("host", "lease_seconds", "timeout_seconds")
+OWN_KEY = "_settings"  # in the connector's extra config, once the flags are merged
+MOST_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class ConnectorSettings:
+    offload_bytes: int = 0
+    sends: bool = False
+    receives: bool = False
+    recomputes: bool = False  # a prompt that did not arrive; otherwise its request fails
+    host: str = "127.0.0.1"  # every listener binds to it, and other servers are told to use it
+    port: int = 0  # of the side channel
+    lease_seconds: float = 30
+    timeout_seconds: float = 60
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> "ConnectorSettings":
+        transfer = config.kv_transfer_config
+        return cls(**transfer.kv_connector_extra_config[OWN_KEY]) if transfer else cls()
+
+
+def register_connector() -> None:
+    with suppress(ValueError):  # it is there from an earlier call
+        KVConnectorFactory.register_connector(CONNECTOR, "vllm_ironwood.plugin.connector.connector", CONNECTOR)
+
+
+def choose_connector(args: EngineArgs) -> None:
+    """vLLM would answer `--kv-offloading-size` with its own connector, in place of any other."""
+    given, size = args.kv_transfer_config, args.kv_offloading_size
+    if (given is None and size is None) or (given and OWN_KEY in given.kv_connector_extra_config):
+        return
+    if args.nnodes > 1:
+        flag = "--kv-transfer-config" if given else "--kv-offloading-size"
+        raise ValueError(f"Caches move only on a server of one host; remove {flag} or --nnodes.")
+    if given and not (args.enable_prefix_caching or args.mm_processor_cache_gb or args.language_model_only):
+        raise ValueError(
+            "With both caches off vLLM numbers pictures instead of hashing them, so two servers could confuse them; "
+            "remove --mm-processor-cache-gb 0 or --no-enable-prefix-caching."
+        )
+    settings = _for_transfers(given) if given else ConnectorSettings()
+    if size is not None:
+        if not 1 <= size * GIB < math.inf:
+            raise ValueError(f"--kv-offloading-size cannot be {size}; give the GiB of host memory to use.")
+        if not args.enable_prefix_caching:
+            raise ValueError("Only cached prefixes are offloaded; remove --no-enable-prefix-caching.")
+        settings = replace(settings, offload_bytes=int(size * GIB))
+    merged = given or KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
+    args.kv_transfer_config = replace(merged, kv_connector_extra_config={OWN_KEY: asdict(settings)})
+    args.kv_offloading_size = None
+
+
+def _for_transfers(given: KVTransferConfig) -> ConnectorSettings:
+    if given.kv_connector != CONNECTOR:
+        raise ValueError(f"vllm-ironwood cannot use the connector {given.kv_connector}; pass {EXAMPLE}.")
+    defaults, extra = KVTransferConfig(), given.kv_connector_extra_config
+    for name in ("kv_buffer_device", "kv_connector_module_path", "enable_permute_local_kv"):
+        if getattr(given, name) != getattr(defaults, name):
+            raise ValueError(f"Remove {name!r} from --kv-transfer-config: {CONNECTOR} has no use for it.")
+    if not 0 < given.kv_port < 2**16:
+        raise ValueError(f'"kv_port" cannot be {given.kv_port}; use 1 to 65535.')
+    for key, value in extra.items():
+        _check_extra(key, value)
+    return ConnectorSettings(
+        sends=given.is_kv_producer,
+        receives=given.is_kv_consumer,
+        recomputes=given.kv_load_failure_policy == "recompute",
+        port=given.kv_port,
+        **extra,
+    )
+
+
+def _check_extra(key: str, value: Any) -> None:
+    if key not in EXTRA_KEYS:
+        raise ValueError(f"Unknown key {key!r} in kv_connector_extra_config; the keys are {', '.join(EXTRA_KEYS)}.")
+    if key == "host":
+        with suppress(ValueError):
+            if isinstance(value, str) and not ipaddress.ip_address(value).is_unspecified:
+                return
+        raise ValueError(f'"host" cannot be {value!r}; give the one IP address at which other servers reach this one.')
+    if type(value) not in (int, float) or not 0 < value <= MOST_SECONDS:
+        raise ValueError(f'"{key}" cannot be {value!r}; give a number above 0, and at most {MOST_SECONDS}.')

@@ -1,0 +1,1 @@
+"""`--kv-events-config`: tells a router which prefixes this server can resume from."""

@@ -1,0 +1,1 @@
+"""Copies pages and recurrent states between the devices and host memory, while steps go on."""

@@ -1,0 +1,67 @@
+"""The formats in which checkpoints store a matrix, and the arrays in which the devices hold each."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from vllm_ironwood.specs.arrays import ITEM_BYTES, ArraySpec
+
+SCALE_BLOCK = 128  # the side of the square of FP8 weights that share a scale
+VALUES_PER_WORD = 8  # of 4 bits
+STEPS_PER_WORD = 4
+
+
+class Format(StrEnum):
+    PLAIN = "unquantised"
+    FP8_BLOCKS = "block-scaled FP8"
+    FP8_TENSOR = "per-tensor FP8"
+    NVFP4 = "NVFP4"  # E2M1, with an E4M3 scale for each 16 inputs and a float32 one for the tensor
+    MXFP4 = "MXFP4"  # E2M1, with a power of two for each 32 inputs
+
+    @property
+    def is_fp8(self) -> bool:
+        return self in (Format.FP8_BLOCKS, Format.FP8_TENSOR)
+
+    @property
+    def group(self) -> int:
+        """The inputs that share a scale in a 4-bit format, and 0 in any other."""
+        return {Format.NVFP4: 16, Format.MXFP4: 32}.get(self, 0)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the devices hold a matrix. `kernels/matrix.py` and `kernels/fp4.py` say what the arrays mean."""
+
+    format: Format
+    dtype: str  # of unquantised weights
+    takes_fp8: bool = False  # whether the activations that it multiplies are rounded to FP8
+
+    @property
+    def weight_bytes(self) -> float:
+        """Of one weight, without the scales that cover whole blocks or columns."""
+        if self.format.group:
+            return 1 / 2 + 1 / self.format.group
+        return 1 if self.format.is_fp8 else ITEM_BYTES[self.dtype]
+
+    def __str__(self) -> str:
+        if self.format.is_fp8:
+            return "FP8 by column" if self.takes_fp8 else "FP8 in blocks"
+        return f"{self.format}{' in steps' * self.takes_fp8}" if self.format.group else f"{self.dtype} weights"
+
+    def arrays(self, inputs: int, outputs: int) -> dict[str, ArraySpec]:
+        columns = ArraySpec((1, outputs), "float32")
+        if self.format is Format.PLAIN:
+            return {"values": ArraySpec((inputs, outputs), self.dtype)}
+        if self.format.is_fp8:
+            blocks = ArraySpec((inputs // SCALE_BLOCK, outputs // SCALE_BLOCK), "float32")
+            values = ArraySpec((inputs, outputs), "float8_e4m3fn")
+            return {"values": values, "scales": columns if self.takes_fp8 else blocks}
+        words, groups = ArraySpec((inputs // VALUES_PER_WORD, outputs), "uint32"), inputs // self.format.group
+        if self.takes_fp8:
+            steps = ArraySpec((groups // STEPS_PER_WORD, outputs), "uint32")
+            return {"values": words, "scales": columns, "groups": steps}
+        if self.format is Format.MXFP4:
+            return {"values": words, "groups": ArraySpec((groups, outputs), "float8_e8m0fnu")}
+        return {"values": words, "scales": columns, "groups": ArraySpec((groups, outputs), "float8_e4m3fn")}
+
+    def size_bytes(self, inputs: int, outputs: int) -> int:
+        return sum(array.nbytes for array in self.arrays(inputs, outputs).values())
