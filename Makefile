@@ -1,13 +1,14 @@
-# Every target does its own set-up, into .venv.
+# Every target does its own set-up, into .venv. Only test-compiler and bench install libtpu.
 BIN := .venv/bin
 READY := .venv/ready
 INSTALL := build/uv/bin/uv pip install --python $(BIN)/python --compile-bytecode -c constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 export TPU_SKIP_MDS_QUERY := 1
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: setup demo test test-all lint bench
+.PHONY: setup demo test test-all test-compiler lint bench
 
 setup: $(READY)
 
@@ -15,10 +16,13 @@ demo: $(READY)
 	$(BIN)/ironwood demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not thorough'
+	$(PYTEST) -m 'not thorough'
 
 test-all: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST)
+
+test-compiler: .venv/compiler-ready
+	$(PYTEST) -m compiler
 
 bench: .venv/bench-ready
 	$(BIN)/python -m benchmarks.kernels
@@ -32,6 +36,10 @@ lint: $(READY)
 # Compiling the bytecode now more than halves every start of vLLM.
 $(READY): pyproject.toml constraints.txt | build/uv/bin/uv
 	build/uv/bin/uv venv --allow-existing .venv
+	$(INSTALL) -e '.[dev]'
+	touch $@
+
+.venv/compiler-ready: $(READY)
 	$(INSTALL) -e '.[tpu,dev]'
 	touch $@
 

@@ -33,7 +33,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from benchmarks.flagship import serve_flagship
 from vllm_ironwood.costs.memory import slots_with_caching
-from vllm_ironwood.parallel.topology import described_devices
 from vllm_ironwood.plugin.backends import layer_configs
 from vllm_ironwood.plugin.deployment import deploy
 from vllm_ironwood.plugin.pools import STATES, TwoPools
@@ -43,6 +42,7 @@ from vllm_ironwood.runner.packing import pack
 from vllm_ironwood.runner.plan import NOT_SAMPLED
 from vllm_ironwood.runner.requests import RequestTable
 from vllm_ironwood.runner.results import PendingResult
+from vllm_ironwood.specs.slice import describe_slice
 
 RANKS = 8
 REQUEST_COUNTS = (512, 1280, 5120)
@@ -82,7 +82,7 @@ def build(scheduler: type, config: VllmConfig, cache: KVCacheConfig) -> Any:
 def configure(seats: int, *, pages: int, tokens: int, flags: str = "") -> tuple[VllmConfig, Any, KVCacheConfig]:
     limits = f"-dp {RANKS} --max-num-seqs {seats} --max-num-batched-tokens {tokens}"
     config = serve_flagship(shlex.split(f"{limits} --max-model-len {MAX_MODEL_LEN} {flags}"))
-    deployment, _ = deploy(config, described_devices("tpu7x:2x2x1"))
+    deployment, _ = deploy(config, describe_slice())
     caching = config.cache_config.enable_prefix_caching
     slots = slots_with_caching(deployment, budget_bytes=None) if caching else seats + 1
     groups = TwoPools().get_kv_cache_groups(config, layer_configs(deployment, slots=slots))

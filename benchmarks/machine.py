@@ -13,7 +13,7 @@ from jax._src import hardware_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.parallel.topology import described_devices
+from vllm_ironwood.parallel.topology import compile_only_devices
 
 
 def has_ironwood() -> bool:
@@ -40,7 +40,7 @@ def prepare_compiler() -> Path:
 @functools.cache
 def ironwood_mesh(devices: int) -> Mesh:
     prepare_compiler()
-    host = jax.local_devices() if has_ironwood() else described_devices("tpu7x:2x2x1")
+    host = jax.local_devices() if has_ironwood() else compile_only_devices("tpu7x:2x2x1")
     return make_mesh(host, dp=devices, tp=1)
 
 

@@ -2,6 +2,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,12 +24,28 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # torch's threads spin while they wait, which starves the simulated devices
 )
 
+NO_COMPILER = "libtpu, the TPU compiler, is not installed"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share an engine or a compiled program go to one worker."""
+    without_compiler = pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)
     for item in items:
+        if item.get_closest_marker("compiler"):
+            item.add_marker(without_compiler)
+        # Tests that share an engine or a compiled program go to one worker.
         item.add_marker(pytest.mark.xdist_group("engine" if item.path.parent.name == "engine" else item.path.stem))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """A green run must not pass for one that went through the compiler, so this comes last."""
+    yield
+    if count := sum(NO_COMPILER in str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())):
+        terminalreporter.write_line(
+            f"Skipped {count} of the tests because {NO_COMPILER}. `make test-compiler` installs it and runs them.",
+            yellow=True,
+        )
 
 
 @pytest.fixture(scope="session")

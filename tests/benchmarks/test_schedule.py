@@ -13,6 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from benchmarks.schedule import Case, compile_schedule, describe, measure
 
+pytestmark = pytest.mark.compiler
+
 SIDE = 512
 REPEATS = 40
 

@@ -123,6 +123,7 @@ def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path):
     assert layer_bytes / 10 < peak_bytes < layer_bytes
 
 
+@pytest.mark.compiler
 def test_a_layer_of_experts_is_placed_on_a_tpu_with_no_copy_of_the_stack_and_no_collective(tmp_path):
     deployment, mesh = deployment_of(tmp_path, flagship_config(), devices=ironwood_devices())
     stack = QwenWeights.abstract(deployment, mesh).feed_forward.experts.gate

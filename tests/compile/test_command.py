@@ -19,6 +19,7 @@ def _keep_the_environment():
         yield
 
 
+@pytest.mark.compiler
 def test_json_alone_is_on_standard_output_and_lists_every_program(tmp_path):
     folder = config_folder(tmp_path, small_config() | DENSE)
     flags = ["-dp", "2", "--max-num-seqs", "2", "--max-num-batched-tokens", "16", "--json"]
@@ -32,6 +33,7 @@ def test_json_alone_is_on_standard_output_and_lists_every_program(tmp_path):
     assert report["requests_that_fit"] == 4
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -43,3 +45,9 @@ def test_json_alone_is_on_standard_output_and_lists_every_program(tmp_path):
 def test_a_deployment_that_cannot_work_exits_with_one_line(tmp_path, capsys, flags, message):
     assert main(["compile", config_folder(tmp_path, flagship_config(fp8=False)), *flags]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_without_libtpu_the_command_names_the_extra(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    assert main(["compile", config_folder(tmp_path, flagship_config())]) == 1
+    assert "needs libtpu; install this package with its [tpu] extra" in capsys.readouterr().err.splitlines()[-1]

@@ -25,6 +25,8 @@ from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.runner.report import check_room
 from vllm_ironwood.specs.chip import TPU7X
 
+pytestmark = pytest.mark.compiler
+
 PAGES, SLOTS = 1 + 64 * 36, 97  # on each rank, 64 requests of 9,216 tokens and the default slots
 XLA_NAMES = {"float32": "f32", "bfloat16": "bf16", "float8_e4m3fn": "f8e4m3fn", "int32": "s32"}
 MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional")

@@ -4,8 +4,8 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.flagship import serve_flagship
-from tests.kernels.instruments import ironwood_devices
 from vllm_ironwood.plugin.deployment import deploy, size_pools
+from vllm_ironwood.specs.slice import describe_slice
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +29,7 @@ def serve(parse_serve):
         assert args.model_tag == "Qwen/Qwen3.5-397B-A17B-FP8", "the plan is made from that model's config"
         assert args.reasoning_parser in ReasoningParserManager.list_registered()
         config = serve_flagship(flags)
-        deployment, _ = deploy(config, ironwood_devices())
+        deployment, _ = deploy(config, describe_slice())
         return args, config, deployment, size_pools(config, deployment, on_tpu=True)
 
     return serve

@@ -11,8 +11,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from benchmarks.flagship import flagship_config
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deployments import config_folder
-from vllm_ironwood.parallel.topology import described_devices
 from vllm_ironwood.plugin.deployment import deploy, size_pools
+from vllm_ironwood.specs.slice import describe_slice
 
 FOLDER = Path(__file__).parents[2] / "deploy/gke-slice"
 FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
@@ -32,7 +32,7 @@ def test_both_hosts_plan_the_same_bf16_397b_for_the_whole_slice(parse_serve, tmp
     plans = []
     for host, pod in enumerate(PODS):
         (server,), topology = pod["containers"], pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"]
-        devices = described_devices(f"tpu7x:{topology}")
+        devices = describe_slice(f"tpu7x:{topology}")
         assert 2 * server["resources"]["limits"]["google.com/tpu"] * GROUP["size"] == len(devices)
         known = {"LWS_GROUP_SIZE": GROUP["size"], "LWS_WORKER_INDEX": host, "LWS_LEADER_ADDRESS": "127.0.0.1"}
         args = parse_serve(*(re.sub(r"\$\((\w+)\)", r"{\1}", text).format(**known) for text in server["args"]))

@@ -8,7 +8,6 @@ import pytest
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import replace_kernels
 from tests.engines import Engine
-from tests.kernels.instruments import ironwood_devices
 from tests.small import small_config
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.demo import MODEL_FOLDER
@@ -18,6 +17,7 @@ from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.kernels.reduce_scatter import pallas
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.runner.program_cache import ProgramCache
+from vllm_ironwood.specs.slice import describe_slice
 
 WAY_ON = '{"kernels": "reference"} to --additional-config'
 
@@ -76,8 +76,8 @@ def test_a_kernel_that_raises_is_named_with_the_way_on(small, monkeypatch):
 @pytest.mark.parametrize(("precision", "buckets"), [("fast", [64, 256, 1024]), ("checkpoint", [64, 256, 1024])])
 def test_each_form_of_the_397bs_expert_kernel_is_checked(precision, buckets):
     """With bfloat16 activations, the largest bucket is summed on the SparseCores."""
-    deployment = replace(flagship_deployment(ironwood_devices()), precision=precision)
-    names = check_programs(deployment, make_mesh(ironwood_devices(), dp=8, tp=1))
+    deployment = replace(flagship_deployment(describe_slice()), precision=precision)
+    names = check_programs(deployment, make_mesh(describe_slice(), dp=8, tp=1))
     assert [name for name in names if "experts" in name and "pallas" in name] == [
         f"check_routed_experts_{bucket}_pallas" for bucket in buckets
     ]

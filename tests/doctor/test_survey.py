@@ -11,7 +11,6 @@ from jax.profiler import ProfileData
 from benchmarks.flagship import flagship_config
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import replace_kernels
-from tests.kernels.instruments import ironwood_devices
 from vllm_ironwood.doctor import timing
 from vllm_ironwood.doctor.case import Case
 from vllm_ironwood.doctor.report import as_markdown, describe_host, make_report
@@ -21,6 +20,7 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.slice import describe_slice
 
 
 def host(kind="TPU7x", *, chips=4):
@@ -37,15 +37,15 @@ def profile(*planes):
 
 
 def test_its_deployment_is_the_one_that_vllm_serve_makes_of_the_397b(tmp_path):
-    served, _ = deployment_of(tmp_path, flagship_config(), devices=ironwood_devices())
-    assert flagship_deployment(ironwood_devices()) == served
+    served, _ = deployment_of(tmp_path, flagship_config(), devices=describe_slice())
+    assert flagship_deployment(describe_slice()) == served
 
 
 def test_every_operation_with_a_pallas_form_is_checked_on_every_kind_of_step():
     kernels = select_kernels("pallas", chip=TPU7X)
     pallas = [name for name, function in vars(kernels).items() if "target" in getattr(function, "keywords", ())]
     pallas.remove("append_pages")  # the first of the two calls that paged_attention makes
-    planned = {(case.kernel, case.workload.name) for case in plan_survey(ironwood_devices())}
+    planned = {(case.kernel, case.workload.name) for case in plan_survey(describe_slice())}
     assert planned == {(kernel, step) for kernel in pallas for step in ("decode", "prefill", "mixed")}
 
 

@@ -6,7 +6,7 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.parallel.topology import described_devices
+from vllm_ironwood.parallel.topology import compile_only_devices
 
 # Raises on a race or a read out of bounds, and fills memory that was never written with NaN.
 INTERPRETER = Target(interpret=pltpu.InterpretParams(detect_races=True))
@@ -15,7 +15,7 @@ INTERPRETER = Target(interpret=pltpu.InterpretParams(detect_races=True))
 @functools.cache
 def ironwood_devices():
     """The eight devices of one host. They compile, and cannot run."""
-    return described_devices("tpu7x:2x2x1")
+    return compile_only_devices("tpu7x:2x2x1")
 
 
 def compile_for_ironwood(function, *shapes, donate_argnums=()):

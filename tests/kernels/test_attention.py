@@ -236,6 +236,7 @@ def compile_397b(attention, *, dtype, page_dtype, tokens):
     return compiled.memory_analysis(), pages * layout.page_bytes
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("module", "dtype", "page_dtype", "tokens"),
     [

@@ -17,8 +17,8 @@ from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.reduce_scatter import pallas, reference
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
-from vllm_ironwood.parallel.topology import described_devices
 from vllm_ironwood.specs.chip import TPU7X
+from vllm_ironwood.specs.slice import describe_slice
 
 SPLIT = PartitionSpec(ALL_AXES)
 # Runs each DMA as soon as it starts, where the default runs it as late as it can.
@@ -121,7 +121,7 @@ def test_every_real_link_carries_the_least_possible_and_nothing_else_leaves_a_ch
     for source, destination in sends:
         if source // 2 != destination // 2:
             carried[source // 2, destination // 2] += shard_bytes
-    chips = [device.coords for device in make_mesh(ironwood_devices(), dp=devices, tp=1).devices.flat[::2]]
+    chips = [device.coords for device in make_mesh(describe_slice(), dp=devices, tp=1).devices.flat[::2]]
     links = [(a, b) for a in range(len(chips)) for b in range(len(chips)) if math.dist(chips[a], chips[b]) == 1]
     assert carried == dict.fromkeys(links, {4: 2, 8: 3}[devices] * shard_bytes)
     assert carried == link_bytes(Tree(devices), shard_bytes)
@@ -144,7 +144,7 @@ def test_on_a_larger_slice_each_devices_rows_are_added_once_into_each_sum(device
 
 
 def test_on_two_hosts_only_real_links_are_used_and_the_busiest_is_near_the_least():
-    chips = [device.coords for device in make_mesh(described_devices("tpu7x:2x2x2"), dp=16, tp=1).devices.flat[::2]]
+    chips = [device.coords for device in make_mesh(describe_slice("tpu7x:2x2x2"), dp=16, tp=1).devices.flat[::2]]
     carried = link_bytes(Tree(16), 3)
     assert {math.dist(chips[a], chips[b]) for a, b in carried} == {1}
     assert (max(carried.values()), least_link_bytes(16, 3)) == (15, 14)
@@ -163,6 +163,7 @@ def test_the_397b_moves_in_two_to_four_micro_batches_where_tiles_and_vmem_allow(
     assert micro_batch_rows(Tree(8), (rows, 4096), 2, TPU7X) * batches == rows
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("devices", "shard", "dtype"),
     [
@@ -179,6 +180,7 @@ def test_the_kernel_compiles_for_ironwood_with_no_other_collective(devices, shar
     assert "replica_groups" not in hlo
 
 
+@pytest.mark.compiler
 def test_xlas_all_gather_runs_beside_the_tensor_core_on_both_links():
     """The reasons why there is no Pallas all-gather."""
     gather = functools.partial(all_gather, axes=ALL_AXES)
@@ -199,5 +201,6 @@ def test_xlas_all_gather_runs_beside_the_tensor_core_on_both_links():
     ],
 )
 def test_what_the_kernel_cannot_do_is_refused_with_the_remedy(devices, shape, remedy):
+    x = jax.ShapeDtypeStruct((devices * shape[0], *shape[1:]), jnp.float32)
     with pytest.raises(ValueError, match=remedy):
-        compile_on_host(kernel(Target()), devices, shape, jnp.float32)
+        on_mesh(kernel(Target()), make_mesh(describe_slice(), dp=devices, tp=1)).trace(x)

@@ -246,6 +246,7 @@ def temporary_bytes(function, weights, tokens):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("form", "dtype", "tokens"),
     [
@@ -261,6 +262,7 @@ def test_the_kernel_compiles_for_the_397b_and_copies_no_weights(form, dtype, tok
     assert temporary_bytes(kernel, *large_shapes(form, dtype, tokens=tokens)) < 150e6
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("format", "takes_fp8"), [(Format.NVFP4, True), pytest.param(Format.MXFP4, False, marks=pytest.mark.thorough)]
 )
@@ -275,11 +277,13 @@ def test_the_kernel_compiles_for_the_397b_in_4_bits_and_widens_nothing_in_hbm(fo
     assert temporary_bytes(functools.partial(pallas.routed_experts, target=Target()), weights, tokens) < 16e6
 
 
+@pytest.mark.compiler
 def test_the_sparse_cores_form_compiles_for_the_397b_with_room_for_any_routing():
     kernel = functools.partial(pallas.routed_experts, target=Target())
     assert 8192 * 10 * 8192 < temporary_bytes(kernel, *large_shapes("plain", jnp.bfloat16, tokens=8192)) < 850e6
 
 
+@pytest.mark.compiler
 def test_the_reference_compiles_for_the_397b_with_small_temporaries():
     assert temporary_bytes(reference.routed_experts, *large_shapes("columns", jnp.bfloat16, tokens=8192)) < 300e6
 

@@ -82,6 +82,7 @@ def test_the_projection_matches_its_reference_and_the_librarys_numbers(format, i
         np.testing.assert_allclose(jax.jit(project)(stack, x, layer=1), x.astype(float) @ numbers, atol=1e-5)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("format", "inputs", "outputs"), [(Format.NVFP4, 4096, 12288), (Format.MXFP4, 128, 4096)])
 def test_the_projection_compiles_for_the_397b_and_copies_no_weights(format, inputs, outputs):
     arrays = Form(format, "bfloat16").arrays(inputs, outputs).items()

@@ -290,8 +290,8 @@ def test_bfloat16_states_work_with_the_smallest_bucket_and_buffer(form):
     engine.step([Turn(b, 1, write_at=10), Turn(a, 1, write_at=18)])
 
 
-def compile_step(layout, *, tokens=1024):
-    """Compile a loop over the layers, as the model has."""
+def step_and_shapes(layout, *, tokens=1024):
+    """A loop over the layers, as the model has, and then its arguments."""
     function = functools.partial(pallas.gated_delta, target=Target())
 
     def step(cache, qkv, weight, gates, batch, slots):
@@ -304,7 +304,7 @@ def compile_step(layout, *, tokens=1024):
         return jax.lax.fori_loop(0, layout.layers, run_layer, (out, cache))
 
     rows, count = ArraySpec((64,), "int32"), ArraySpec((), "int32")
-    return compile_for_ironwood(
+    return (
         step,
         RecurrentCache(**layout.slot_arrays(65), **layout.seat_arrays(64)),
         ArraySpec((tokens, layout.conv_channels), layout.conv_dtype),
@@ -312,18 +312,19 @@ def compile_step(layout, *, tokens=1024):
         ArraySpec((tokens, layout.value_heads), "float32"),
         RaggedBatch(ArraySpec((65,), "int32"), rows, rows, count, count),
         StateSlots(rows, rows, rows, rows),
-        donate_argnums=0,
     )
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("conv_dtype", "state_dtype"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dtype):
     layout = dataclasses.replace(LARGEST, conv_dtype=conv_dtype, state_dtype=state_dtype)
-    memory = compile_step(layout).memory_analysis()
+    memory = compile_for_ironwood(*step_and_shapes(layout), donate_argnums=0).memory_analysis()
     assert memory.alias_size_in_bytes == 65 * layout.slot_bytes + 64 * layout.seat_bytes
     assert memory.temp_size_in_bytes < 2**26
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("key_heads", "value_heads", "replay_tokens"), [(2, 2, 1), (2, 8, 5), (4, 12, 32)])
 def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_tokens):
     layout = dataclasses.replace(LARGEST, key_heads=key_heads, value_heads=value_heads, replay_tokens=replay_tokens)
@@ -341,8 +342,9 @@ def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_toke
     ],
 )
 def test_shapes_that_the_kernel_cannot_take_are_refused_with_a_remedy(change, tokens, message):
+    step, *specs = step_and_shapes(dataclasses.replace(LARGEST, **change), tokens=tokens)
     with pytest.raises(ValueError, match=message):
-        compile_step(dataclasses.replace(LARGEST, **change), tokens=tokens)
+        jax.eval_shape(step, *jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), specs))
 
 
 def test_the_reference_takes_other_head_sizes_and_tap_counts():

@@ -44,6 +44,7 @@ def test_column_scales_and_fp8_activations_cost_a_few_percent():
     assert 0.01 < np.linalg.norm(error) / np.linalg.norm(exact) < 0.05
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("tokens", "dtype"), [(1024, jnp.bfloat16), (16, jnp.float32)])
 def test_it_compiles_for_ironwood_at_397b_shapes_without_decoding_a_copy(tokens, dtype):
     shape = jax.ShapeDtypeStruct

@@ -36,6 +36,7 @@ def test_the_kernel_matches_the_reference_with_two_tiles_on_each_of_two_subcores
     np.testing.assert_array_equal(actual, reference.row_sum(words, places=places))
 
 
+@pytest.mark.compiler
 def test_the_kernel_compiles_for_the_sparse_cores_at_the_397b_shapes():
     shapes = jax.ShapeDtypeStruct((94208, 2048), jnp.uint32), jax.ShapeDtypeStruct((10, 8192), jnp.int32)
     with jax.sharding.use_abstract_mesh(jax.sharding.Mesh(ironwood_devices()[:1], "device").abstract_mesh):

@@ -19,7 +19,7 @@ from vllm_ironwood.kernels.all_to_all import pallas as exchange_pallas
 from vllm_ironwood.kernels.all_to_all import reference as exchange_reference
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
-from vllm_ironwood.parallel.topology import described_devices
+from vllm_ironwood.parallel.topology import compile_only_devices
 
 TIMINGS = pytest.mark.parametrize("target", [INTERPRETER, EAGER], ids=["late", "eager"])
 
@@ -29,7 +29,7 @@ def all_reduce(target, axes=ALL_AXES):
 
 
 def compile_on(topology, function, shape, dtype):
-    devices = described_devices(topology)
+    devices = compile_only_devices(topology)
     mesh = make_mesh(devices, dp=len(devices), tp=1)
     x = jax.ShapeDtypeStruct((len(devices) * shape[0], *shape[1:]), dtype, sharding=NamedSharding(mesh, SPLIT))
     return on_mesh(function, mesh).lower(x).compile().as_text()
@@ -67,6 +67,7 @@ def test_each_link_carries_what_the_arithmetic_says_and_both_are_busy_at_each_st
     assert [{butterfly.bit(step, part) for part in (0, 1)} for step in (1, 2)] == [{2, 4}] * 2
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("rows", "dtype"), [(16, jnp.bfloat16), (112, jnp.float32)])
 def test_the_all_reduce_compiles_for_ironwood_with_no_other_collective(rows, dtype):
     hlo = compile_on("tpu7x:2x2x1", all_reduce(Target()), (rows, 4096), dtype)
@@ -92,6 +93,7 @@ def test_each_device_gets_its_runs_in_order_and_can_send_them_back(target):
             np.testing.assert_array_equal(back[:sent], x[device, :sent])
 
 
+@pytest.mark.compiler
 def test_the_all_to_all_compiles_for_64_devices_at_the_397bs_shapes():
     def exchange(x):
         counts = jnp.full((64, 64), 160)

@@ -113,6 +113,7 @@ def test_a_vector_of_zeros_comes_back_as_zeros(name):
     assert not jnp.any(REFERENCE(cache, q, k, v, *rest)[0][:2])
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("module", "name", "dtype", "tokens"),
     [

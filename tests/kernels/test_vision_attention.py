@@ -50,6 +50,7 @@ def test_the_kernel_matches_the_reference(frames, keys, queries, changes):
     np.testing.assert_allclose(np.asarray(actual, np.float32), expected, atol=limit, equal_nan=False)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("keys", "dtype"), [(65536, jnp.bfloat16), (1024, jnp.float32)])
 def test_the_kernel_compiles_for_ironwood_in_memory_that_is_linear_in_the_patches(keys, dtype):
     def attend(q, k, v, starts, ends):

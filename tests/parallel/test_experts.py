@@ -92,6 +92,7 @@ def test_any_size_of_step_takes_the_fewest_micro_batches(tokens, parts):
     assert (-(-tokens // size), size % 16, size <= 1024) == (parts, 0, True)
 
 
+@pytest.mark.compiler
 def test_the_second_micro_batch_travels_while_the_experts_work_on_the_first():
     def array(*shape, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(shape, dtype)

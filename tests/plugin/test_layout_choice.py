@@ -9,10 +9,10 @@ from tests.deployments import config_folder
 from tests.oracle import DENSE
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import requests_that_fit
-from vllm_ironwood.parallel.topology import described_devices
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.slice import describe_slice
 
 DENSE_27B = flagship_config(fp8=False) | DENSE | {"hidden_size": 5120, "intermediate_size": 17408}
 DENSE_27B |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
@@ -25,7 +25,7 @@ RANKS_OF = (
 def plan(tmp_path):
     def plan(flags="", *, config=None, topology="tpu7x:2x2x1"):
         served = serve_config(config_folder(tmp_path, config or flagship_config()), shlex.split(flags))
-        deployment, reason = choose_deployment(served, described_devices(topology))
+        deployment, reason = choose_deployment(served, describe_slice(topology))
         return deployment, size_pools(served, deployment, on_tpu=True), reason
 
     return plan
@@ -70,7 +70,7 @@ def test_repeated_kv_heads_leave_room_for_fewer_requests(plan):
 
 @pytest.mark.parametrize(("topology", "buckets"), [("2x2x1", []), ("2x2x2", []), ("2x4x4", [256, 1024])])
 def test_only_the_larger_steps_of_a_large_slice_go_by_all_to_all(plan, topology, buckets):
-    devices = len(described_devices(f"tpu7x:{topology}"))
+    devices = len(describe_slice(f"tpu7x:{topology}"))
     assert all_to_all_buckets(plan(f"-dp {devices}", topology=f"tpu7x:{topology}")[0]) == buckets
     reference, _, _ = plan(f"-dp {devices} --additional-config.kernels reference", topology=f"tpu7x:{topology}")
     assert all_to_all_buckets(reference) == []

@@ -12,7 +12,6 @@ from vllm import EngineArgs
 
 from benchmarks.flagship import FP8_CONFIG, flagship_config
 from tests.deployments import config_folder
-from tests.kernels.instruments import ironwood_devices
 from tests.oracle import conditional_generation
 from tests.small import small_config
 from vllm_ironwood import plugin
@@ -22,6 +21,7 @@ from vllm_ironwood.plugin.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.plugin.summary import summarise
 from vllm_ironwood.specs.flagship import VISION_CONFIG
+from vllm_ironwood.specs.slice import describe_slice
 
 DP_ATTENTION = """--additional-config '{"sharding": {"sharding_strategy": {"enable_dp_attention": true%s}}}'"""
 
@@ -33,7 +33,7 @@ WITH_TOWER |= {"quantization_config": FP8_CONFIG, "vision_config": VISION_CONFIG
 def start(tmp_path):
     def start(flags="", *, config=None, on_tpu=True):
         served = serve_config(config_folder(tmp_path, config or flagship_config()), shlex.split(flags))
-        deployment, _ = deploy(served, ironwood_devices() if on_tpu else jax.devices())
+        deployment, _ = deploy(served, describe_slice() if on_tpu else jax.devices())
         return deployment, size_pools(served, deployment, on_tpu=on_tpu)
 
     return start

@@ -18,7 +18,7 @@ from tests.kernels.instruments import ironwood_devices
 from tests.small import small_config
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.parallel.topology import described_devices
+from vllm_ironwood.parallel.topology import compile_only_devices
 from vllm_ironwood.runner import cache_key, program_cache
 from vllm_ironwood.runner.program_cache import ProgramCache
 
@@ -95,6 +95,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(start, tmp_path, w
     assert "a folder that can be written" in warnings[-1]
 
 
+@pytest.mark.compiler
 def test_a_described_topology_has_the_key_of_the_host_that_it_describes(served):
     described = make_mesh(ironwood_devices(), dp=8, tp=1)
     host = [
@@ -107,6 +108,7 @@ def test_a_described_topology_has_the_key_of_the_host_that_it_describes(served):
     assert cache_key.subject(**served | {"mesh": real}) == cache_key.subject(**served | {"mesh": described})
 
 
+@pytest.mark.compiler
 def test_a_cpu_machine_has_the_toolchain_that_jax_sets_up_on_a_tpu_host(monkeypatch):
     def toolchain_after(set_up):
         with mock.patch.dict(os.environ, JAX_FORCE_TPU_INIT="1"):
@@ -118,4 +120,4 @@ def test_a_cpu_machine_has_the_toolchain_that_jax_sets_up_on_a_tpu_host(monkeypa
     monkeypatch.setattr(cloud_tpu_init, "config", mock.MagicMock())
     monkeypatch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False)
     on_the_host = toolchain_after(cloud_tpu_init.cloud_tpu_init)
-    assert toolchain_after(lambda: described_devices("tpu7x:2x2x1")) == on_the_host != toolchain_after(lambda: None)
+    assert toolchain_after(lambda: compile_only_devices("tpu7x:2x2x1")) == on_the_host != toolchain_after(lambda: None)

@@ -20,7 +20,7 @@ from vllm_ironwood.costs.memory import MemoryPlan, gib, requests_that_fit
 from vllm_ironwood.doctor.start_up import check_programs
 from vllm_ironwood.parallel.compiling import Lower
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.parallel.topology import described_devices
+from vllm_ironwood.parallel.topology import compile_only_devices
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.settings import cache_folder
@@ -34,7 +34,7 @@ from vllm_ironwood.specs.deployment import Deployment
 def compile_deployment(
     model: str, serve_flags: Sequence[str], *, topology: str, only: str | None, out: Path | None, as_json: bool
 ) -> None:
-    devices = described_devices(topology)
+    devices = compile_only_devices(topology)
     config = serve_config(model, serve_flags)
     deployment, reason = choose_deployment(config, devices)
     mesh = mesh_for(deployment, devices)

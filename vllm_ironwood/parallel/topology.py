@@ -9,7 +9,7 @@ from jax.experimental import topologies
 LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
-def described_devices(topology: str) -> list[jax.Device]:
+def compile_only_devices(topology: str) -> list[jax.Device]:
     """`topology` is a chip and a grid of them, such as tpu7x:2x2x1."""
     if find_spec("libtpu") is None:
         raise ValueError("Compiling for a TPU needs libtpu; install this package with its [tpu] extra.")

@@ -26,7 +26,7 @@ MOST_LOGPROBS = 128
 
 
 def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, Mesh]:
-    """`devices` may be real, simulated on the CPU, or those of a topology that only compiles."""
+    """`devices` may be real, simulated on the CPU, compile-only, or only described (`specs/slice.py`)."""
     deployment, _ = choose_deployment(config, devices)
     return deployment, mesh_for(deployment, devices)
 
