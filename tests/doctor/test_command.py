@@ -5,6 +5,7 @@ import io
 import json
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -104,7 +105,9 @@ def test_without_a_tpu_the_report_says_so_and_gives_no_times(run):
 
 def test_the_report_names_the_versions_and_no_folder(run):
     assert run.report["versions"]["jax"] == jax.__version__
-    assert all(version in run.markdown for version in run.report["versions"].values())
+    assert (run.report["versions"]["libtpu"] is None) == (find_spec("libtpu") is None)
+    for name, version in run.report["versions"].items():
+        assert f"| {name} | {version or '-'} |" in " ".join(run.markdown.split())
     assert "ada" not in run.markdown + json.dumps(run.report)
     assert "\n    # not a heading" in run.markdown
 
