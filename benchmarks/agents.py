@@ -81,6 +81,16 @@ def possible_hits(exchanges: list[Exchange]) -> int:
     return hits
 
 
+def prompt_tokens(exchanges: list[Exchange]) -> int:
+    return sum(len(exchange.prompt) for exchange in exchanges)
+
+
+def hit_rates(exchanges: list[Exchange]) -> tuple[float, float]:
+    """The fraction of prompt tokens that were cached, and the most that could have been."""
+    sent = prompt_tokens(exchanges)
+    return sum(exchange.cached for exchange in exchanges) / sent, possible_hits(exchanges) / sent
+
+
 def converse_with_server(own_flags: list[str], conversations: int) -> list[Exchange]:
     flags = [*FLAGS, *own_flags]
     with tempfile.TemporaryDirectory() as folder, local_server(MODEL_FOLDER, flags, log=Path(folder, "log")) as url:
@@ -92,8 +102,7 @@ def converse_with_server(own_flags: list[str], conversations: int) -> list[Excha
 
 def replay(placement: str, conversations: int) -> tuple[str, int, int, float, float]:
     exchanges = converse_with_server(["--additional-config", json.dumps({"placement": placement})], conversations)
-    sent, cached = sum(len(exchange.prompt) for exchange in exchanges), sum(exchange.cached for exchange in exchanges)
-    return placement, len(exchanges), sent, cached / sent, possible_hits(exchanges) / sent
+    return placement, len(exchanges), prompt_tokens(exchanges), *hit_rates(exchanges)
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.parallel.topology import compile_only_devices
+from vllm_ironwood.specs.slice import ONE_HOST
 
 
 def has_ironwood() -> bool:
@@ -40,7 +41,7 @@ def prepare_compiler() -> Path:
 @functools.cache
 def ironwood_mesh(devices: int) -> Mesh:
     prepare_compiler()
-    host = jax.local_devices() if has_ironwood() else compile_only_devices("tpu7x:2x2x1")
+    host = jax.local_devices() if has_ironwood() else compile_only_devices(ONE_HOST)
     return make_mesh(host, dp=devices, tp=1)
 
 

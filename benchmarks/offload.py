@@ -8,7 +8,7 @@ import shlex
 
 from tabulate import tabulate
 
-from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, Exchange, converse_with_server, possible_hits
+from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, Exchange, converse_with_server, hit_rates
 
 RANKS, PAGES = 4, 15  # a rank's pages just hold the longest request
 SMALL = shlex.split(f"--data-parallel-size {RANKS} --max-num-seqs 4 --num-gpu-blocks-override {PAGES + 1}")
@@ -22,8 +22,7 @@ def working_set(exchanges: list[Exchange]) -> int:
 
 def replay(offload: str) -> tuple[str, int, int, float, float]:
     exchanges = converse_with_server([*SMALL, *shlex.split(offload)], CONVERSATIONS)
-    sent, cached = sum(len(exchange.prompt) for exchange in exchanges), sum(exchange.cached for exchange in exchanges)
-    return offload or "none", RANKS * PAGES, working_set(exchanges), cached / sent, possible_hits(exchanges) / sent
+    return offload or "none", RANKS * PAGES, working_set(exchanges), *hit_rates(exchanges)
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from typing import Any
 import zmq
 from tabulate import tabulate
 
-from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, FLAGS, Agents, possible_hits
+from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, FLAGS, Agents, hit_rates
 from benchmarks.indexer import Indexer
 from vllm_ironwood.cli.server import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER
@@ -110,9 +110,8 @@ def replay(servers: list[Server], pick: Pick, conversations: int) -> tuple[int, 
     with router(pick) as url, ThreadPoolExecutor(conversations) as threads:
         list(threads.map((agents := Agents(url)).converse, range(conversations)))
     exchanges = agents.exchanges
-    sent, cached = sum(len(exchange.prompt) for exchange in exchanges), sum(exchange.cached for exchange in exchanges)
     shares = ", ".join(str(server.count(ANSWERED) - earlier) for server, earlier in zip(servers, before, strict=True))
-    return len(exchanges), cached / sent, possible_hits(exchanges) / sent, shares
+    return len(exchanges), *hit_rates(exchanges), shares
 
 
 def main() -> None:

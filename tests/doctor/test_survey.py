@@ -1,7 +1,6 @@
 """What the full form does on a TPU, as far as that can be seen without one."""
 
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -23,9 +22,9 @@ from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.slice import describe_slice
 
 
-def host(kind="TPU7x", *, chips=4):
-    device = partial(SimpleNamespace, platform="tpu", device_kind=kind, memory_stats=lambda: {"bytes_limit": 2**36})
-    return [device(id=n, coords=(n // 2 % 2, n // 4, 0), core_on_chip=n % 2) for n in range(2 * chips)]
+def host(kind="TPU7x"):
+    own = {"device_kind": kind, "memory_stats": lambda: {"bytes_limit": 2**36}}
+    return [SimpleNamespace(**vars(device) | own) for device in describe_slice()]
 
 
 def profile(*planes):
@@ -49,7 +48,7 @@ def test_every_operation_with_a_pallas_form_is_checked_on_every_kind_of_step():
     assert planned == {(kernel, step) for kernel in pallas for step in ("decode", "prefill", "mixed")}
 
 
-@pytest.mark.parametrize("devices", [host("TPU v5"), host(chips=8)])
+@pytest.mark.parametrize("devices", [host("TPU v5"), describe_slice("tpu7x:2x4x1")])
 def test_another_tpu_or_a_larger_slice_is_refused(devices):
     with pytest.raises(ValueError, match="use one host of tpu7x"):
         flagship_deployment(devices)

@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -25,6 +24,7 @@ from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.slice import describe_slice
 
 FP8, NVFP4, MXFP4 = (FLAGSHIP_CONFIG | {"quantization_config": one} for one in (FP8_CONFIG, NVFP4_CONFIG, MXFP4_CONFIG))
 SEEING = {
@@ -61,7 +61,7 @@ def layout_of(option):
 def as_served(command):
     _, _, _, model, *flags = shlex.split(command)
     config = serve_config(model, flags)
-    deployment, _ = choose_deployment(config, [SimpleNamespace(platform="tpu", device_kind="TPU7x")] * 8)
+    deployment, _ = choose_deployment(config, describe_slice())
     return deployment, size_pools(config, deployment, on_tpu=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_ironwood.cli.plan_flags import add_plan_flags
+from vllm_ironwood.specs.slice import ONE_HOST
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     compiler.add_argument("model", metavar="MODEL", help="a folder or a hub name; only its config.json is read")
-    compiler.add_argument("--topology", default="tpu7x:2x2x1", help="default: %(default)s, which is one host")
+    compiler.add_argument("--topology", default=ONE_HOST, help="default: %(default)s, which is one host")
     compiler.add_argument("--only", metavar="PROGRAM", help="compile just this program, such as forward_1024")
     compiler.add_argument(
         "--out", metavar="DIR", type=Path, help='store the programs there, for {"compile_cache": DIR}'

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import jax
 from jax.experimental import topologies
 
+from vllm_ironwood.specs.slice import ONE_HOST
+
 LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
@@ -23,4 +25,4 @@ def compile_only_devices(topology: str) -> list[jax.Device]:
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices)
     except jax.errors.JaxRuntimeError as error:
-        raise ValueError(f"libtpu knows no topology {topology!r}; one Ironwood host is tpu7x:2x2x1.") from error
+        raise ValueError(f"libtpu knows no topology {topology!r}; one Ironwood host is {ONE_HOST}.") from error
