@@ -1,9 +1,9 @@
-"""The demo model's accuracy, logprob drift and acceptance length under each numerical option, through the engine.
+"""The demo model's accuracy and acceptance length under each numerical option, through the engine.
 
     VLLM_PLUGINS=ironwood python -m benchmarks.quality
 
-Drift is the mean distance from float32's logprobs, over the tokens of the first few prompts. The acceptance length is
-the mean number of tokens that a step with three drafts gives.
+It covers what `benchmarks.pretrained` cannot: the gated delta layers and the draft head. The acceptance length is the
+mean number of tokens that a step with three drafts gives.
 """
 
 import os
@@ -16,7 +16,7 @@ from vllm import LLM, SamplingParams
 
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
-RECALLS, COPIES, SCORED, DRAFTS = 100, 12, 6, 3
+RECALLS, COPIES, DRAFTS = 100, 12, 3
 EXACT = {"additional_config": {"precision": "checkpoint"}}
 OPTIONS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
@@ -36,13 +36,6 @@ def accuracy(llm: LLM, questions: list[chats.Chat]) -> float:
     )
 
 
-def prompt_logprobs(llm: LLM, questions: list[chats.Chat]) -> np.ndarray:
-    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    outputs = llm.chat([question.messages for question in questions], params, use_tqdm=False)
-    scored = (pair for out in outputs for pair in zip(out.prompt_token_ids, out.prompt_logprobs, strict=True))
-    return np.array([row[token].logprob for token, row in scored if row])
-
-
 def acceptance_length(llm: LLM) -> float:
     counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return 1 + counts["vllm:spec_decode_num_accepted_tokens"] / counts["vllm:spec_decode_num_drafts"]
@@ -54,15 +47,12 @@ def main() -> None:
     recalls = [chats.recall(rng, depth_tokens=rng.randint(1, 2000)) for _ in range(RECALLS)]
     copies = [chats.copying(rng, tokens=rng.randint(10, 200)) for _ in range(COPIES)]
     sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 256, "disable_log_stats": False}
-    rows, exact = [], None
+    rows = []
     for name, option in OPTIONS.items():
         llm = LLM(str(MODEL_FOLDER), spec_method="mtp", spec_tokens=DRAFTS, **sizes, **option)
-        scores = accuracy(llm, recalls), accuracy(llm, copies), acceptance_length(llm)
-        logprobs = prompt_logprobs(llm, recalls[:SCORED])
-        exact = logprobs if exact is None else exact
-        rows.append((name, *scores, np.abs(logprobs - exact).mean()))
-    headers = ("option", f"recall, of {RECALLS}", f"exact copies, of {COPIES}", "acceptance length", "logprob drift")
-    print(tabulate(rows, headers, floatfmt=("", ".0%", ".0%", ".2f", ".4f")))
+        rows.append((name, accuracy(llm, recalls), accuracy(llm, copies), acceptance_length(llm)))
+    headers = ("option", f"recall, of {RECALLS}", f"exact copies, of {COPIES}", "acceptance length")
+    print(tabulate(rows, headers, floatfmt=("", ".0%", ".0%", ".2f")))
 
 
 if __name__ == "__main__":
