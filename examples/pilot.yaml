@@ -10,6 +10,7 @@ workload:
   output_tokens: 24
   sub_agents: 4
 concurrency: [1, 4, 8]
+repeats: 4  # of each level; the default of 6 gives narrower intervals
 
 goals:
   first_token_seconds: 2

@@ -19,11 +19,24 @@ def recall(body):
     return re.search(rf"{asked[1]} {asked[2]}s \w+\.", text)[0] if asked else "Noted."
 
 
+def of_two_engines(name, count, labels=""):
+    """As under data parallelism."""
+    return [f'vllm:{name}_total{{engine="{n}"{labels}}} {count * share}' for n, share in enumerate((0.25, 0.75))]
+
+
+def older_vllm_counters(queried, hit):
+    """Every token that was not a hit began a KV transfer, which failed."""
+    yield from of_two_engines("prefix_cache_queries", queried)
+    yield from of_two_engines("prefix_cache_hits", hit)
+    yield from of_two_engines("external_prefix_cache_hits", queried - hit)
+
+
 def vllm_counters(queried, hit):
-    """Of two engines, as under data parallelism."""
-    counts = {"prefix_cache_queries": queried, "prefix_cache_hits": hit / 2, "external_prefix_cache_hits": hit / 2}
-    for name, count in counts.items():
-        yield from (f'vllm:{name}_total{{engine="{n}"}} {count * share}' for n, share in enumerate((0.25, 0.75)))
+    """Half of the hits came by transfers. The other transfers failed, so their prompts were looked up twice."""
+    yield from older_vllm_counters(2 * queried - hit, hit / 2)
+    sources = {"local_compute": queried - hit, "local_cache_hit": hit / 2, "external_kv_transfer": hit / 2}
+    for source, count in sources.items():
+        yield from of_two_engines("prompt_tokens_by_source", count, f',source="{source}"')
 
 
 def sglang_counters(queried, hit):
@@ -109,12 +122,13 @@ def pilot_settings(*endpoints, **settings):
 
 
 def write_pilot(folder, *endpoints, **settings):
-    """With two questions. JSON is YAML too."""
+    """With two questions and, since the load tool is slow, one repeat. JSON is YAML too."""
     questions = [
         {"prompt": "Ben drinks tea. What does Ben drink?", "expected": "tea"},
         {"prompt": "Zoe keeps goats. What does Zoe keep?", "expected": "goats"},
     ]
     (folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
     path = folder / "pilot.yaml"
-    path.write_text(json.dumps(pilot_settings(*endpoints, **{"quality": {"path": "questions.jsonl"}} | settings)))
+    usual = {"quality": {"path": "questions.jsonl"}, "repeats": 1}
+    path.write_text(json.dumps(pilot_settings(*endpoints, **usual | settings)))
     return path

@@ -1,5 +1,6 @@
 """`ironwood pilot` with the real load tool, against stand-in servers."""
 
+import contextlib
 import csv
 import json
 import os
@@ -12,12 +13,22 @@ from unittest import mock
 
 import pytest
 
-from tests.pilot.endpoints import endpoint, recall, serving, sglang_counters, write_pilot
+from tests.pilot.endpoints import (
+    endpoint,
+    older_vllm_counters,
+    recall,
+    serving,
+    sglang_counters,
+    vllm_counters,
+    write_pilot,
+)
 from vllm_ironwood.cli.main import main
+from vllm_ironwood.pilot.client import Client
+from vllm_ironwood.pilot.settings import Endpoint
 from vllm_ironwood.plugin import load_tool
 
 STORED = Path(__file__).parent / "stored_v1"
-ALMOST_FREE = {"conservative": 1e-9, "optimistic": 1e-9}  # so that no verdict here hangs on a timing
+ALMOST_FREE = {"conservative": 1e-30, "optimistic": 1e-30}  # so that no verdict here hangs on a timing
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +49,11 @@ def new():
         yield served
 
 
-def pilot(path):
-    return main(["pilot", str(path), "--out", str(path.parent / "out")])
+def pilot(path, *flags, plots=False):
+    """Drawing takes most of a small pilot's time."""
+    blank = mock.patch.multiple("vllm_ironwood.pilot.report", cost_plot=lambda _: "", latency_plot=lambda _: "")
+    with contextlib.nullcontext() if plots else blank:
+        return main(["pilot", str(path), "--out", str(path.parent / "out"), *flags])
 
 
 def both(folder, old, new, **settings):
@@ -56,7 +70,7 @@ def rows(path):
 
 def test_the_figures_are_those_that_the_load_tool_prints_and_the_server_counts(tmp_path, old, new):
     agents = {"kind": "agents", "shared_tokens": 80, "turns": 3, "turn_tokens": 16, "output_tokens": 8, "sub_agents": 2}
-    assert pilot(both(tmp_path, old, new, workload=agents, concurrency=[2])) == 0
+    assert pilot(both(tmp_path, old, new, workload=agents, concurrency=[2])) == 5
     level = report(tmp_path)["levels"][-1]
     table = (tmp_path / "out/load-tool.log").read_text().partition("# new: 2 at once")[2]
     printed = {name: float(value) for name, value in re.findall(r"^(.+): +([\d.]+) *$", table, re.MULTILINE)}
@@ -80,10 +94,10 @@ def test_the_figures_are_those_that_the_load_tool_prints_and_the_server_counts(t
 
 
 def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, capsys):
-    path, real = both(tmp_path, old, new), load_tool.bench_serve
+    path, real = both(tmp_path, old, new, concurrency=[2], repeats=2), load_tool.bench_serve
 
     def interrupted(client, requests, **settings):
-        if client.endpoint.name == "new" and len(requests) == 6:
+        if len(list((tmp_path / "out/runs").iterdir())) == 5 and len(requests) == 6:
             raise KeyboardInterrupt
         return real(client, requests, **settings)
 
@@ -93,8 +107,15 @@ def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, cap
     saved = {file: file.read_bytes() for file in (tmp_path / "out/runs").iterdir()}
     old.bodies.clear(), new.bodies.clear()
     assert pilot(path) == 0
-    assert (len(old.bodies), len(new.bodies)) == (0, 2 + 2 + 6)  # checks, warm-up, level
+    assert (len(old.bodies), len(new.bodies)) == (2 + 2 + 6, 0)  # checks, warm-up, level; it goes last in repeat 2
     assert len(saved) == 5 and all(file.read_bytes() == content for file, content in saved.items())
+
+
+def test_a_repeat_sends_the_same_prompts_and_finds_none_of_them_in_the_cache(tmp_path, old, new):
+    assert pilot(both(tmp_path, old, new, concurrency=[1], repeats=2)) == 0
+    first, second = slice(-7, -4), slice(-3, None)  # with a warm-up between
+    assert [words[1:] for words in new.prompts[first]] == [words[1:] for words in new.prompts[second]]
+    assert new.hits[first] == new.hits[second] and new.hits[second][0] == 0
 
 
 def test_failures_count_against_the_budget_and_a_trace_arrives_as_written(tmp_path, old, new):
@@ -102,9 +123,10 @@ def test_failures_count_against_the_budget_and_a_trace_arrives_as_written(tmp_pa
     lines = [{"prompt": "Hello", "tools": tools, "temperature": 0.5}, {"prompt": "Hi", "output_tokens": 3}]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, [*lines, {"prompt": "Bad", "max_tokens": 7}])))
     new.answer = lambda body: None if body["max_completion_tokens"] == 7 else recall(body)
-    assert pilot(both(tmp_path, old, new, workload={"kind": "trace", "path": "trace.jsonl"}, concurrency=[1])) == 4
+    assert pilot(both(tmp_path, old, new, workload={"kind": "trace", "path": "trace.jsonl"}, concurrency=[1])) == 5
     found = report(tmp_path)
     assert [(one["errors"], one["share_within_goals"]) for one in found["levels"]] == [(0, 1), (1, 2 / 3)]
+    assert [one["acceptable"] for one in found["levels"]] == [True, False]
     assert any("new failed 1 of 3 requests at concurrency 1" in warning for warning in found["warnings"])
     first, second, _ = new.bodies[-3:]
     assert (first["tools"], first["temperature"], first.get("ignore_eos")) == (tools, 0.5, None)
@@ -117,7 +139,7 @@ def test_a_key_goes_only_to_its_endpoint_and_into_no_file(tmp_path, old, capsys)
         endpoints = endpoint("old", old.url), endpoint("new", new.url, api_key_env="NEW_KEY")
         path = write_pilot(tmp_path, *endpoints, concurrency=[1])
         (tmp_path / "questions.jsonl").write_text('{"prompt": "Ben"}\n{"prompt": "A longer one", "expected": "noted"}')
-        assert pilot(path) == 4
+        assert pilot(path) == 5
     assert (old.keys_seen, new.keys_seen) == ({None}, {"Bearer sesame"})
     written = "".join(file.read_text() for file in (tmp_path / "out").rglob("*.*")) + "".join(capsys.readouterr())
     assert "Broken for Bearer [API key]" in written and "sesame" not in written
@@ -128,7 +150,7 @@ def test_names_and_prompts_stay_text(tmp_path, old, new):
     new.answer = lambda _: "-1 <b>bold</b>"
     path = write_pilot(tmp_path, endpoint("../old", old.url), endpoint(name, new.url), name=name, concurrency=[1])
     (tmp_path / "questions.jsonl").write_text(json.dumps({"prompt": prompt, "expected": "noted"}))
-    assert pilot(path) == 4
+    assert pilot(path, plots=True) == 5
     page, texts, tags = HTMLParser(), [], []
     page.handle_data, page.handle_starttag = texts.append, lambda tag, attributes: tags.append((tag, dict(attributes)))
     page.feed((tmp_path / "out/report.html").read_text())
@@ -192,17 +214,15 @@ def test_a_stream_that_closes_early_is_one_error(tmp_path, old, new):
 def test_a_stream_that_falls_silent_is_one_error_once_no_goal_can_be_met(tmp_path, old, new, chunks, goals, seconds):
     new.stalled = {6: chunks}
     with mock.patch.object(load_tool, "PREFILL_SECONDS", 2):
-        assert pilot(both(tmp_path, old, new, concurrency=[1], goals=goals)) == 4
+        assert pilot(both(tmp_path, old, new, concurrency=[1], goals=goals)) == 5
     expected = f"new failed 1 of 3 requests at concurrency 1, most often with: The server sent nothing for {seconds} s"
     assert expected in report(tmp_path)["warnings"]
 
 
-def test_the_hit_rate_is_read_from_sglangs_counters_too(tmp_path, old, new):
-    new.counters = sglang_counters
-    agents = {"kind": "agents", "shared_tokens": 80, "turns": 2, "turn_tokens": 16, "output_tokens": 8}
-    assert pilot(both(tmp_path, old, new, workload=agents, concurrency=[1])) == 0
-    rate = sum(new.hits[-4:]) / sum(map(len, new.prompts[-4:]))
-    assert report(tmp_path)["levels"][-1]["cache_hit_rate"] == pytest.approx(rate) and rate > 0
+@pytest.mark.parametrize("counters", [vllm_counters, older_vllm_counters, sglang_counters])
+def test_only_tokens_that_came_from_a_cache_count_as_hits(counters):
+    with serving(counters=counters, prompts=[["word"] * 100], hits=[40]) as served:
+        assert Client.of(Endpoint.model_validate(endpoint("new", served.url))).cache_counts() == (100, 40)
 
 
 def test_a_server_that_counts_no_tokens_is_refused(tmp_path, old, new, capsys):
@@ -225,18 +245,77 @@ def edit(path, before, after):
 
 
 def test_runs_of_version_1_still_open(stored, capsys):
-    assert main(["pilot", str(stored), "--out", str(stored.parent / "out"), "--json"]) == 4
+    assert pilot(stored, "--json") == 5
     found = json.loads(capsys.readouterr().out)
     assert found == report(stored.parent)
     assert [(level["endpoint"], level["requests"]) for level in found["levels"]] == [("Today", 4), ("Candidate", 4)]
     assert [level["requests_per_second"] for level in found["levels"]] == pytest.approx([10.64, 9.98], abs=0.005)
     assert [marks["accuracy"] for marks in found["quality"]] == [1, 1]
+    assert [verdict["saving"] for verdict in found["verdicts"]] == pytest.approx([-0.599, -0.279], abs=0.0005)
 
 
-@pytest.mark.parametrize(("prices", "code"), [("0.1, optimistic = 0.1", 0), ("99, optimistic = 0.1", 3)])
-def test_new_prices_judge_the_stored_runs_again(stored, prices, code):
-    edit(stored, "12.00, optimistic = 5.40", prices)
-    assert pilot(stored) == code
+def test_a_single_run_has_no_interval_and_is_not_a_go_at_any_price(stored, capsys):
+    edit(stored, "12.00, optimistic = 5.40", "0.1, optimistic = 0.1")
+    assert pilot(stored) == 5
+    found = report(stored.parent)
+    assert {interval for level in found["levels"] for interval in level["intervals"].values()} == {None}
+    assert [verdict["saving_interval"] for verdict in found["verdicts"]] == [None, None]
+    assert rows(stored.parent / "out/levels.csv")[0]["requests_per_second_low"] == ""
+    assert "set repeats to 6" in capsys.readouterr().out
+
+
+def test_runs_of_version_1_are_the_first_of_more_repeats(stored):
+    edit(stored, "concurrency = [2]", "concurrency = [2]\nrepeats = 3")
+    with mock.patch("vllm_ironwood.cli.pilot._measure", side_effect=KeyboardInterrupt) as measure:
+        assert pilot(stored) == 130
+    asked = [(turn.endpoint.name, turn.repeat) for turn in measure.call_args.args[0]]
+    assert asked == [("Candidate", 2), ("Today", 2), ("Today", 3), ("Candidate", 3)]
+
+
+def test_a_pilot_that_was_interrupted_after_one_repeat_is_not_taken_for_finished(stored):
+    for file in stored.parent.glob("out/runs/*"):
+        edit(file, '"finished"', '"repeat": 1, "finished"')
+    with pytest.raises(LookupError, match="measuring"):
+        pilot(stored)
+
+
+@pytest.fixture
+def repeated(stored):
+    """The stored runs, with five more repeats of each that are up to 4% faster or slower."""
+    for file in list(stored.parent.glob("out/runs/*-2-*")):
+        for repeat, factor in enumerate([0.96, 0.98, 1, 1 / 0.98, 1 / 0.96], 2):
+            run = json.loads(file.read_text()) | {"repeat": repeat}
+            run["summary"] |= {name: factor * value for name, value in run["summary"].items() if "throughput" in name}
+            file.with_stem(f"{file.stem}-repeat-{repeat}").write_text(json.dumps(run))
+    return stored
+
+
+@pytest.mark.parametrize(
+    ("prices", "code"),
+    [("0.1, optimistic = 0.1", 0), ("99, optimistic = 0.1", 3), ("99, optimistic = 9", 4), ("7.4, optimistic = 1", 5)],
+)
+def test_new_prices_judge_the_stored_runs_again(repeated, prices, code):
+    edit(repeated, "12.00, optimistic = 5.40", prices)
+    assert pilot(repeated) == code
+
+
+def test_every_report_gives_the_same_interval(repeated, capsys):
+    assert pilot(repeated) == 4
+    # The logarithms have a standard deviation of 0.02882, and 2.571 x that / sqrt(6) is 0.03025.
+    ends = {"low": 385.549 / 1.03071, "high": 385.549 * 1.03071}
+    name = "total_tokens_per_second_per_chip"
+    assert report(repeated.parent)["levels"][0]["intervals"][name] == pytest.approx(ends, rel=1e-4)
+    row = rows(repeated.parent / "out/levels.csv")[0]
+    assert {end: float(row[f"{name}_{end}"]) for end in ends} == pytest.approx(ends, rel=1e-4)
+    assert "386 (374 to 397)" in capsys.readouterr().out
+    assert "386 <small>(374 to 397)</small>" in (repeated.parent / "out/report.html").read_text()
+
+
+def test_stored_repeats_that_are_left_out_are_mentioned(repeated, capsys):
+    edit(repeated, "concurrency = [2]", "concurrency = [2]\nrepeats = 3")
+    pilot(repeated)
+    assert "after the first 3 are left out" in capsys.readouterr().err
+    assert [level["requests"] for level in report(repeated.parent)["levels"]] == [12, 12]
 
 
 @pytest.mark.parametrize(

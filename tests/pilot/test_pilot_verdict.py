@@ -2,44 +2,8 @@
 
 import pytest
 
-from tests.pilot.endpoints import endpoint, pilot_settings
-from vllm_ironwood.pilot.comparison import compare
-from vllm_ironwood.pilot.prompts import Request
-from vllm_ironwood.pilot.settings import Pilot
-from vllm_ironwood.pilot.store import Outcome, Run
-
-GOALS = {"first_token_seconds": 1, "tokens_per_second_per_user": 4, "end_to_end_seconds": 1.75}
-QUESTIONS = [Request([{"role": "user", "content": "?"}], 9, expected="4")] * 50
-
-
-def outcome(first=0.5, last=1.5, error=None, answer=None):
-    """By default exactly as fast as the goal for decoding."""
-    times = {"first_token_seconds": first, "end_to_end_seconds": last}
-    return Outcome(error=error, input_tokens=40, output_tokens=5, answer=answer, **times)
-
-
-def run(concurrency, rate=1, odd=(), summary=None, **fields):
-    """100 requests."""
-    tails = {f"p{rank}_{name}_ms": 250 for rank in (50, 90, 99) for name in ("ttft", "tpot", "itl", "e2el")}
-    totals = {"completed": 100, "total_input_tokens": 4000, "total_output_tokens": 500}
-    rates = {"request_throughput": rate, "output_throughput": 5 * rate, "total_token_throughput": 45 * rate}
-    usual = {"finished": "2026-01-01T00:00:00+00:00", "tool": "", "checkpoint": "/a/model", "short_answers": 0}
-    usual |= {"cache_queried_tokens": 4000, "cache_hit_tokens": 0, "outcomes": [*odd, *[outcome()] * (100 - len(odd))]}
-    return Run(
-        conditions={"concurrency": concurrency}, summary=tails | totals | rates | (summary or {}), **usual | fields
-    )
-
-
-def answers(*odd):
-    return run(None, outcomes=[outcome(answer=text) for text in [*odd, *["4"] * (50 - len(odd))]])
-
-
-def compared(runs=None, new=None, **settings):
-    """Unless told otherwise, the candidate is twice as fast at the same price."""
-    endpoints = endpoint("old"), endpoint("new", **new or {})
-    pilot = Pilot.model_validate(pilot_settings(*endpoints, **{"goals": GOALS} | settings))
-    usual = {("old", 1): run(1, 1), ("old", 2): run(2, 2), ("new", 1): run(1, 1), ("new", 2): run(2, 4)}
-    return compare(pilot, QUESTIONS, {("old", None): answers(), ("new", None): answers()} | usual | (runs or {}))
+from tests.pilot.endpoints import endpoint
+from tests.pilot.made_up_runs import GOALS, answers, compared, outcome, run
 
 
 def failed(comparison):
@@ -60,18 +24,20 @@ def test_each_goal_and_a_failure_count_against_a_request(late):
 
 
 @pytest.mark.parametrize(
-    ("odd", "saving"),
+    ("odd", "saving", "decision"),
     [
-        ([outcome(5, 6)] * 10, 0.5),
-        ([outcome(5, 6)] * 11, -1),
-        ([outcome(error="x")], 0.5),
-        ([outcome(error="x")] * 2, -1),
+        ([outcome(5, 6)] * 7, 0.5, "go"),
+        ([outcome(5, 6)] * 10, 0.5, "too close to call"),
+        ([outcome(5, 6)] * 11, -1, "too close to call"),
+        ([outcome(5, 6)] * 13, -1, "no go"),
+        ([outcome(error="x")], 0.5, "too close to call"),
+        ([outcome(error="x")] * 2, -1, "no go"),
     ],
 )
-def test_only_levels_within_the_goals_and_the_budget_set_the_cost(odd, saving):
+def test_only_levels_within_the_goals_and_the_budget_set_the_cost(odd, saving, decision):
     comparison = compared({("new", 2): run(2, 4, odd)})
     assert [verdict.saving for verdict in comparison.verdicts] == pytest.approx([saving] * 2)
-    assert comparison.decision == ("go" if saving > 0 else "no go")
+    assert comparison.decision == decision
 
 
 def test_each_price_gets_its_own_verdict():
@@ -93,22 +59,21 @@ def every_level(name, odd):
 @pytest.mark.parametrize(
     ("changes", "subjects"),
     [
-        ({"goals": GOALS | {"saving": 0.5}}, set()),
+        ({"goals": GOALS | {"saving": 0.49}}, set()),
         ({"goals": GOALS | {"saving": 0.51}}, {"Cost"}),
         ({"runs": every_level("new", outcome(5, 6))}, {"Latency and errors"}),
         ({"runs": every_level("old", outcome(5, 6))}, set()),
         ({"runs": every_level("old", outcome(error="x"))}, {"Cost"}),
-        ({"runs": {("new", None): answers("42", "It is 4.")}}, set()),
+        ({"runs": {("new", None): answers("It is 4.")}}, set()),
         ({"runs": {("new", None): answers("答案是4。", "答案是4", "2-4")}}, set()),
-        ({"runs": {("new", None): answers("-4", "It is -4")}}, {"Accuracy"}),
+        ({"runs": {("new", None): answers(*["-4", "It is -4", "42", "14"] * 2)}}, {"Accuracy"}),
         ({"runs": {("old", None): run(None, outcomes=[outcome(answer="4"), outcome(error="x")] * 25)}}, {"Accuracy"}),
         (
             {"runs": every_level("new", outcome(1, 1)), "goals": {"tokens_per_second_per_user": 5}},
             {"Latency and errors"},
         ),
-        ({"runs": {("new", None): answers("4.5", "4?</think>5")}}, {"Accuracy"}),
         ({"runs": {(name, None): answers(*[""] * 50) for name in ("old", "new")}}, {"Accuracy"}),
-        ({"runs": {("new", None): answers("So 4", "So 4")}, "quality": {"min_agreement": 0.97}}, {"Agreement"}),
+        ({"runs": {("new", None): answers(*["So 4"] * 6)}, "quality": {"min_agreement": 0.97}}, {"Agreement"}),
         (
             {
                 "goals": GOALS | {"recovery_minutes": 20},
@@ -121,6 +86,11 @@ def every_level(name, odd):
 def test_each_check_can_stop_a_move(changes, subjects):
     comparison = compared(**changes)
     assert (failed(comparison), comparison.decision) == (subjects, "no go" if subjects else "go")
+
+
+@pytest.mark.parametrize("text", ["42", "-4", "It is -4", "4.5", "4?</think>5"])
+def test_an_answer_that_only_resembles_the_expected_one_is_wrong(text):
+    assert compared({("new", None): answers(text)}).quality[1].accuracy == 0.98
 
 
 @pytest.mark.parametrize(
@@ -136,6 +106,7 @@ def test_each_check_can_stop_a_move(changes, subjects):
         ({}, {"short_answers": 1}, "ignore_eos"),
         ({}, {"summary": {"total_output_tokens": 400}}, "longer or shorter"),
         ({}, {"cache_queried_tokens": None}, "hit rate is unknown"),
+        ({}, {"repeat": None, "cache_hit_tokens": 1}, "KV transfers that failed"),
         ({}, {"cache_queried_tokens": 9000}, "other traffic"),
         ({}, {"outcomes": [outcome()]}, "Fewer than 100 requests ran at concurrency 2"),
         ({}, {"finished": "2026-02-01T00:00:00+00:00"}, "from 2026-01-01 to 2026-02-01"),

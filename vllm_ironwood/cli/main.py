@@ -93,7 +93,8 @@ def _parser() -> argparse.ArgumentParser:
         "pilot",
         help="compare running endpoints under one workload, and give a verdict",
         description="Load each endpoint in FILE, and compare latency, quality and cost. Run it again to resume.",
-        epilog="Exit codes: 0 go under both prices, 3 under only one, 4 under neither; 1 an error, 130 interrupted.",
+        epilog="Exit codes: 0 go under both prices, 3 under only one, 4 under neither, 5 too close to call; "
+        "1 an error, 130 interrupted.",
     )
     pilot.add_argument("file", metavar="FILE", type=Path, help="YAML or TOML; examples/pilot.yaml shows one")
     pilot.add_argument("--out", metavar="DIR", type=Path, help="for runs and reports; default: FILE's stem + -results")

@@ -2,50 +2,51 @@
 
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 from tabulate import tabulate
 from tqdm import tqdm
 
-from vllm_ironwood.figures import figure, percent
+from vllm_ironwood.figures import percent
 from vllm_ironwood.pilot.client import Client
-from vllm_ironwood.pilot.comparison import Comparison, Decision, compare
+from vllm_ironwood.pilot.comparison import Comparison, compare
+from vllm_ironwood.pilot.intervals import Result
+from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.measure import Bench, check_endpoint
-from vllm_ironwood.pilot.report import PAGE, REPORTS, as_json, write_reports
-from vllm_ironwood.pilot.settings import PRICES, Endpoint, Pilot, read_pilot
-from vllm_ironwood.pilot.store import Run, Store
+from vllm_ironwood.pilot.report import PAGE, REPORTS, as_json, estimate, write_reports
+from vllm_ironwood.pilot.schedule import schedule, stored_runs, with_stored_repeats
+from vllm_ironwood.pilot.settings import PRICES, Pilot, read_pilot
+from vllm_ironwood.pilot.store import Store, Turn
+from vllm_ironwood.pilot.verdict import Decision
 from vllm_ironwood.pilot.workload import Workload
 
-EXIT_CODES = {Decision.GO: 0, Decision.DEPENDS: 3, Decision.NO_GO: 4}  # 1 is an error, and 2 a wrong command line
+# 1 is an error, and 2 a wrong command line.
+EXIT_CODES = {Decision.GO: 0, Decision.DEPENDS: 3, Decision.NO_GO: 4, Decision.TOO_CLOSE: 5}
+LABELS = {Result.PASS: "pass", Result.TOO_CLOSE: "CLOSE", Result.FAIL: "FAIL"}
+WIDTH = 120
 
 
 def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
     pilot, out = read_pilot(path), out or Path(f"{path.stem}-results")
     workload = Workload.of(pilot, folder=path.parent)
-    store, runs, missing = Store.of(out / "runs", workload), {}, []
-    # The endpoints take turns, so that a change in the network or the hour meets them alike.
-    for level in (None, *pilot.concurrency):
-        for endpoint in pilot.endpoints:
-            if run := store.load(endpoint, level):
-                runs[endpoint.name, level] = run
-            else:
-                missing.append((endpoint, level))
-    if runs:
-        oldest = min(run.finished for run in runs.values())
-        _say(f"Using {len(runs)} runs in {store.folder}, from {oldest} on. To measure afresh, give another --out.")
-    if missing:
-        runs |= _measure(missing, pilot, workload, store, out=out)
-    comparison = compare(pilot, workload.questions, runs)
+    store = Store.of(out / "runs", workload)
+    pilot = with_stored_repeats(pilot, store)
+    if times := [run.finished for repeats in stored_runs(pilot, store).values() for run in repeats]:
+        _say(f"Using {len(times)} runs in {store.folder}, from {min(times)} on. To measure afresh, give another --out.")
+    if store.path(Turn(pilot.baseline, pilot.concurrency[0], pilot.repeats + 1)).exists():
+        _say(f"Stored repeats after the first {pilot.repeats} are left out; raise repeats to use them.")
+    if missing := [turn for turn in schedule(pilot) if not store.path(turn).exists()]:
+        _measure(missing, pilot, workload, store, out=out)
+    comparison = compare(pilot, workload.questions, stored_runs(pilot, store))
     write_reports(comparison, out)
     print(as_json(comparison) if print_json else _summary(comparison))
     _say(f"The report is in {out / PAGE}.")
     return EXIT_CODES[comparison.decision]
 
 
-def _measure(
-    missing: list[tuple[Endpoint, int | None]], pilot: Pilot, workload: Workload, store: Store, *, out: Path
-) -> dict[tuple[str, int | None], Run]:
-    clients = {endpoint.name: Client.of(endpoint) for endpoint, _ in missing}
+def _measure(missing: list[Turn], pilot: Pilot, workload: Workload, store: Store, *, out: Path) -> None:
+    clients = {turn.endpoint.name: Client.of(turn.endpoint) for turn in missing}
     checkpoints = {name: check_endpoint(client, workload) for name, client in clients.items()}
     log = out / "load-tool.log"
     try:
@@ -56,44 +57,63 @@ def _measure(
     for name in REPORTS:  # an earlier verdict must not pass for this pilot's
         (out / name).unlink(missing_ok=True)
 
-    runs, total = {}, len(pilot.endpoints) * (1 + len(pilot.concurrency))
+    total = len(schedule(pilot))
     with tqdm(desc="Starting the load tool", total=total, initial=total - len(missing), unit="run") as progress:
         try:
             from vllm_ironwood.plugin.load_tool import bench_serve  # takes seconds, so it comes after every check
 
             bench = Bench(bench_serve, workload, pilot.goals, pilot.concurrency[0], store, log)
-            for endpoint, level in missing:
-                name = endpoint.name
-                progress.set_description(f"{name}, {f'{level} at once' if level else 'questions'}")
-                runs[name, level] = bench.measure(clients[name], level, checkpoint=checkpoints[name])
+            for turn in missing:
+                name = turn.endpoint.name
+                progress.set_description(f"{name}, {turn.title}")
+                bench.measure(clients[name], turn, checkpoint=checkpoints[name])
                 progress.update()
         except KeyboardInterrupt:
             _say(f"\nInterrupted with {progress.n} of {total} runs saved. The same command goes on from there.")
             raise
-    return runs
 
 
 def _summary(comparison: Comparison) -> str:
-    headers = ["endpoint", "at\nonce", "failed", "within\ngoals", "cache\nhits", "tokens/s\nper chip"]
-    headers += ["first\ntoken, s", "end to\nend, s", "tokens/s\nper user", *(f"$ per 1,000\n{one}" for one in PRICES)]
-    rows = [
-        [
-            level.endpoint,
-            level.concurrency,
-            level.errors,
-            *map(percent, (level.share_within_goals, level.cache_hit_rate)),
-            *map(figure, (level.total_tokens_per_second_per_chip, level.first_token_seconds.p50)),
-            *map(figure, (level.end_to_end_seconds.p50, level.tokens_per_second_per_user)),
-            *(figure(1e3 * level.cost[price].dollars_per_request) for price in PRICES),
-        ]
-        for level in comparison.levels
-    ]
-    lines = [tabulate(rows, headers, disable_numparse=True, colalign=["left"] + ["right"] * (len(headers) - 1)), ""]
-    lines += [textwrap.fill(f"Warning: {warning}", 120, subsequent_indent="  ") for warning in comparison.warnings]
+    repeats = comparison.pilot.repeats
+    lines = [f"{_table(comparison, cells)}\n" for cells in (_latency_cells, _goal_cells, _cost_cells)]
+    if repeats > 1:
+        lines.append(f"Each level ran {repeats} times. In brackets: {comparison.confidence:.0%} confidence intervals.")
+    lines += [textwrap.fill(f"Warning: {warning}", WIDTH, subsequent_indent="  ") for warning in comparison.warnings]
     for verdict in comparison.verdicts:
-        lines.append(f"\n{verdict.endpoint}, at {verdict.price} prices: {'go' if verdict.go else 'no go'}")
-        lines += [f"  {'pass' if one.passed else 'FAIL'}  {one.subject}: {one.finding}" for one in verdict.checks]
+        lines.append(f"\n{verdict.endpoint}, at {verdict.price} prices: {verdict.decision}")
+        for check in verdict.checks:
+            line = f"  {LABELS[check.result]:5}  {check.subject}: {check.finding}"
+            lines.append(textwrap.fill(line, WIDTH, subsequent_indent=" " * 9))
+    if comparison.advice:
+        lines.append(f"\n{comparison.advice}")
     return "\n".join([*lines, f"\nVerdict: {comparison.decision}"])
+
+
+def _latency_cells(level: Level) -> dict[str, str]:
+    return {
+        "first token,\nmedian s": estimate(level, "first_token_seconds_p50"),
+        "end to end,\nmedian s": estimate(level, "end_to_end_seconds_p50"),
+        "tokens/s\nper user": estimate(level, "tokens_per_second_per_user"),
+    }
+
+
+def _goal_cells(level: Level) -> dict[str, str]:
+    return {
+        "within\ngoals": estimate(level, "share_within_goals"),
+        "failed": estimate(level, "error_share"),
+        "acceptable,\nin repeats": level.standing,
+        "cache\nhits": percent(level.cache_hit_rate),
+    }
+
+
+def _cost_cells(level: Level) -> dict[str, str]:
+    costs = {f"$ per 1,000\n{price}": estimate(level, f"cost_{price}_dollars_per_request", 1e3) for price in PRICES}
+    return {"tokens/s\nper chip": estimate(level, "total_tokens_per_second_per_chip")} | costs
+
+
+def _table(comparison: Comparison, cells: Callable[[Level], dict[str, str]]) -> str:
+    rows = [{"endpoint": level.endpoint, "at\nonce": level.concurrency} | cells(level) for level in comparison.levels]
+    return tabulate(rows, "keys", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))
 
 
 def _say(message: str) -> None:

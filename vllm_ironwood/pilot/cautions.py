@@ -6,11 +6,12 @@ from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 
 from vllm_ironwood.pilot.client import REDACTED
+from vllm_ironwood.pilot.intervals import Result
 from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.settings import Fixed, Pilot
 from vllm_ironwood.pilot.store import Run
 
-Runs = Mapping[tuple[str, int | None], Run]  # by endpoint and level
+Runs = Mapping[tuple[str, int | None], Sequence[Run]]  # the repeats, by endpoint and level
 
 TOLERANCE = 0.1  # between two counts of tokens
 FEWEST_FOR_TAILS = 100
@@ -18,13 +19,16 @@ LONGEST_SPAN = timedelta(days=1)
 
 
 def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level]) -> list[str]:
-    found = [*_unlike_endpoints(pilot, runs), *_unlike_lengths(pilot, levels), *_doubtful_runs(runs)]
-    if few := sorted({level.concurrency for level in levels if level.requests < FEWEST_FOR_TAILS}):
+    found = [*_unlike_endpoints(pilot, runs), *_unlike_lengths(pilot, levels), *_unsteady_levels(pilot, levels)]
+    for (name, level), repeats in runs.items():
+        found += _failures(name, level, repeats)
+        found += [doubt for run in repeats for doubt in _doubts(name, level, run)]
+    if few := sorted({one.concurrency for one in levels if one.requests < FEWEST_FOR_TAILS * one.repeats}):
         found.append(
-            f"Fewer than {FEWEST_FOR_TAILS} requests ran at concurrency {', '.join(map(str, few))}, "
+            f"Fewer than {FEWEST_FOR_TAILS} requests ran at concurrency {', '.join(map(str, few))} in a repeat, "
             "so the tails there rest on one or two."
         )
-    times = [datetime.fromisoformat(run.finished) for run in runs.values()]
+    times = [datetime.fromisoformat(run.finished) for repeats in runs.values() for run in repeats]
     if max(times) - min(times) > LONGEST_SPAN:
         found.append(f"The runs date from {min(times):%F} to {max(times):%F}; the servers may have changed between.")
     return list(dict.fromkeys(found))
@@ -33,7 +37,12 @@ def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level]) -> list[str
 def _unlike_endpoints(pilot: Pilot, runs: Runs) -> Iterator[str]:
     endpoints = {endpoint.name: endpoint for endpoint in pilot.endpoints}
     # Hosts keep one checkpoint in different folders.
-    loaded = {(name, PurePosixPath(run.checkpoint).name) for (name, _), run in runs.items() if run.checkpoint}
+    loaded = {
+        (name, PurePosixPath(run.checkpoint).name)
+        for (name, _), repeats in runs.items()
+        for run in repeats
+        if run.checkpoint
+    }
     facts = {
         "model": [(name, endpoint.model) for name, endpoint in endpoints.items()],
         "the checkpoint that they loaded": sorted(loaded),
@@ -58,22 +67,40 @@ def _unlike_lengths(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
             yield f"{name} counts over {TOLERANCE:.0%} more or fewer input tokens than the workload's {asked:,}."
 
 
-def _doubtful_runs(runs: Runs) -> Iterator[str]:
-    for (name, level), run in runs.items():
-        if errors := Counter(outcome.error for outcome in run.outcomes if outcome.error):
-            what = f"requests at concurrency {level}" if level else "questions"
-            ((commonest, _),) = errors.most_common(1)
-            yield f"{name} failed {errors.total()} of {len(run.outcomes)} {what}, most often with: {commonest}"
-        if level and not run.summary["p50_tpot_ms"] and run.summary["total_output_tokens"] > run.summary["completed"]:
-            yield f"{name} sends each answer in one piece, so its speed is judged by the whole time; let it stream."
-        if any(REDACTED in (outcome.answer or "") for outcome in run.outcomes):
-            yield f"{name}'s API key occurs in its answers, and was removed before they were marked; use a longer key."
-        if run.short_answers:
-            yield f"{name} ended answers before their fixed length, so it did less work; it may not honour ignore_eos."
-        if level and run.cache_queried_tokens is None:
-            yield f"{name}'s cache counters could not be read, so its hit rate is unknown; give its metrics_url."
-        elif level and run.cache_queried_tokens and _apart(run.cache_queried_tokens, run.summary["total_input_tokens"]):
-            yield f"{name}'s cache counters do not match the tokens sent: it has other traffic, or other replicas."
+def _unsteady_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
+    if pilot.repeats == 1:
+        yield "Each level was measured once, so its noise is unknown, and it has no intervals."
+        return
+    for level in levels:
+        if level.result == Result.TOO_CLOSE or 0 < level.acceptable_repeats < level.repeats:
+            edge = ", and is on the edge of the goals or the error budget" if level.result == Result.TOO_CLOSE else ""
+            yield (
+                f"{level.endpoint} at concurrency {level.concurrency} was acceptable in {level.acceptable_repeats} of "
+                f"{level.repeats} repeats{edge}."
+            )
+
+
+def _failures(name: str, level: int | None, repeats: Sequence[Run]) -> Iterator[str]:
+    outcomes = [outcome for run in repeats for outcome in run.outcomes]
+    if errors := Counter(outcome.error for outcome in outcomes if outcome.error):
+        what = f"requests at concurrency {level}" if level else "questions"
+        ((commonest, _),) = errors.most_common(1)
+        yield f"{name} failed {errors.total()} of {len(outcomes)} {what}, most often with: {commonest}"
+
+
+def _doubts(name: str, level: int | None, run: Run) -> Iterator[str]:
+    if level and not run.summary["p50_tpot_ms"] and run.summary["total_output_tokens"] > run.summary["completed"]:
+        yield f"{name} sends each answer in one piece, so its speed is judged by the whole time; let it stream."
+    if any(REDACTED in (outcome.answer or "") for outcome in run.outcomes):
+        yield f"{name}'s API key occurs in its answers, and was removed before they were marked; use a longer key."
+    if run.short_answers:
+        yield f"{name} ended answers before their fixed length, so it did less work; it may not honour ignore_eos."
+    if level and run.repeat is None and run.cache_hit_tokens:
+        yield f"{name} has runs of an earlier release, whose hit rate includes any KV transfers that failed."
+    if level and run.cache_queried_tokens is None:
+        yield f"{name}'s cache counters could not be read, so its hit rate is unknown; give its metrics_url."
+    elif level and run.cache_queried_tokens and _apart(run.cache_queried_tokens, run.summary["total_input_tokens"]):
+        yield f"{name}'s cache counters do not match the tokens sent: it has other traffic, or other replicas."
 
 
 def _apart(value: float, reference: float) -> bool:

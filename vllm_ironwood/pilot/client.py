@@ -11,10 +11,15 @@ from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.settings import Endpoint
 
 CONNECT_SECONDS, REPLY_SECONDS, PREFILL_SECONDS = 5, 15, 600
-CACHE_COUNTERS = {  # of prompt tokens: all, and those that were cached
-    "vllm:prefix_cache_queries_total": ("vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"),
-    "sglang:prompt_tokens_total": ("sglang:cached_tokens_total",),
+BY_SOURCE = "vllm:prompt_tokens_by_source_total"
+# Of prompt tokens: all, and those that were cached. The first that a server publishes is used. vLLM's
+# external_prefix_cache_hits_total is not here, because it counts a KV transfer at its start, even one that then fails.
+CACHE_COUNTERS = {
+    BY_SOURCE: BY_SOURCE,
+    "vllm:prefix_cache_queries_total": "vllm:prefix_cache_hits_total",
+    "sglang:prompt_tokens_total": "sglang:cached_tokens_total",
 }
+CACHED_SOURCES = ("local_cache_hit", "external_kv_transfer")
 REDACTED = "[API key]"
 
 
@@ -75,10 +80,11 @@ class Client:
         except (OSError, ValueError):
             return None
         for queried, hit in CACHE_COUNTERS.items():
-            if any(sample.name == queried for sample in samples):
-                return CacheCounts(
-                    *(sum(one.value for one in samples if one.name in names) for names in ([queried], hit))
-                )
+            if totals := [one.value for one in samples if one.name == queried]:
+                hits = [one for one in samples if one.name == hit]
+                if hit == BY_SOURCE:
+                    hits = [one for one in hits if one.labels.get("source") in CACHED_SOURCES]
+                return CacheCounts(sum(totals), sum(one.value for one in hits))
         return None
 
     def _send(self, method: str, url: str, *, seconds: float = REPLY_SECONDS, **options: Any) -> requests.Response:

@@ -2,20 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 
 from vllm_ironwood.pilot.cautions import Runs, find_cautions
+from vllm_ironwood.pilot.intervals import CONFIDENCE, Result
 from vllm_ironwood.pilot.levels import Level, level_of
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.quality import Marks, mark
-from vllm_ironwood.pilot.settings import PRICES, Pilot
-from vllm_ironwood.pilot.verdict import Verdict, judge
-
-
-class Decision(StrEnum):
-    GO = "go"
-    DEPENDS = "depends on the price"
-    NO_GO = "no go"
+from vllm_ironwood.pilot.settings import DEFAULT_REPEATS, MOST_REPEATS, PRICES, Pilot
+from vllm_ironwood.pilot.verdict import COST, LATENCY, Decision, Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -27,20 +21,40 @@ class Comparison:
     warnings: list[str]
     levels: list[Level]
     quality: list[Marks]
+    confidence: float = CONFIDENCE
+
+    @property
+    def advice(self) -> str | None:
+        """What to do about a level or a cost that is too close to call. Other checks name their own remedy."""
+        checks = [check for one in self.verdicts if one.decision == Decision.TOO_CLOSE for check in one.checks]
+        if not any(check.result == Result.TOO_CLOSE and check.subject in (LATENCY, COST) for check in checks):
+            return None
+        if (repeats := self.pilot.repeats) == MOST_REPEATS:
+            return "To narrow the intervals, send more requests at each level. The endpoints may simply be alike."
+        more = min(max(2 * repeats, DEFAULT_REPEATS), MOST_REPEATS)
+        return f"To know more, set repeats to {more} in the pilot file and run it again. The stored runs are kept."
 
 
 def compare(pilot: Pilot, questions: Sequence[Request], runs: Runs) -> Comparison:
-    endpoints, candidates, baseline = pilot.endpoints, pilot.endpoints[1:], runs[pilot.baseline.name, None]
+    endpoints, candidates = pilot.endpoints, pilot.endpoints[1:]
+    (baseline,) = runs[pilot.baseline.name, None]
     levels = [level_of(runs[one.name, level], pilot, one) for level in pilot.concurrency for one in endpoints]
-    marks = {one.name: mark(one.name, questions, runs[one.name, None], baseline=baseline) for one in endpoints}
+    marks = {one.name: mark(one.name, questions, runs[one.name, None][0], baseline=baseline) for one in endpoints}
     verdicts = [judge(pilot, candidate, price, levels, marks) for candidate in candidates for price in PRICES]
-    fewest = min(sum(verdict.go for verdict in verdicts if verdict.endpoint == one.name) for one in candidates)
+    decisions = [_under_both_prices([one for one in verdicts if one.endpoint == own.name]) for own in candidates]
     return Comparison(
         pilot,
-        tools=sorted({run.tool for run in runs.values()}),
-        decision=Decision.GO if fewest == len(PRICES) else Decision.DEPENDS if fewest else Decision.NO_GO,
+        tools=sorted({run.tool for repeats in runs.values() for run in repeats}),
+        decision=max(decisions, key=list(Decision).index),
         verdicts=verdicts,
         warnings=find_cautions(pilot, runs, levels),
         levels=levels,
         quality=list(marks.values()),
     )
+
+
+def _under_both_prices(verdicts: Sequence[Verdict]) -> Decision:
+    decisions = {verdict.decision for verdict in verdicts}
+    if Decision.TOO_CLOSE in decisions:
+        return Decision.TOO_CLOSE
+    return decisions.pop() if len(decisions) == 1 else Decision.DEPENDS

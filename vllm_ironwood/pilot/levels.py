@@ -1,9 +1,25 @@
-"""One endpoint's figures at one concurrency. Rates and percentiles are the load tool's; goals and costs are added."""
+"""One endpoint's figures at one concurrency, over its repeats.
 
-from dataclasses import dataclass
+Each repeat's rates and percentiles are the load tool's; goals, costs and intervals are added.
+"""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from vllm_ironwood.pilot.intervals import (
+    Interval,
+    Result,
+    at_least,
+    at_most,
+    geometric_mean,
+    geometric_mean_interval,
+    repeated_share_interval,
+    worst,
+)
 from vllm_ironwood.pilot.settings import PRICES, Endpoint, Goals, Pilot
 from vllm_ironwood.pilot.store import Outcome, Run
+
+LATENCIES = {"inter_token_seconds": "itl", "first_token_seconds": "ttft", "end_to_end_seconds": "e2el"}
 
 
 @dataclass(frozen=True)
@@ -26,11 +42,11 @@ class Level:
     endpoint: str
     concurrency: int
     finished: str
-    requests: int
+    requests: int  # in all repeats, as are the errors, the shares and the hit rate
     errors: int
     error_share: float
     share_within_goals: float
-    acceptable: bool  # within both the goals and the error budget
+    acceptable: bool  # within both the goals and the error budget, as measured
     mean_input_tokens: float
     mean_output_tokens: float
     cache_hit_rate: float | None
@@ -43,38 +59,63 @@ class Level:
     first_token_seconds: Tail
     end_to_end_seconds: Tail
     cost: dict[str, Cost]  # by price
+    repeats: int
+    acceptable_repeats: int
+    result: Result  # whether it is acceptable, allowing for noise
+    error_result: Result  # the same for the error budget alone
+    intervals: dict[str, Interval | None]  # by the figure's column in levels.csv
+
+    @property
+    def standing(self) -> str:
+        """Whether it is acceptable, for a table."""
+        word = {Result.PASS: "yes", Result.TOO_CLOSE: "edge", Result.FAIL: "no"}[self.result]
+        return f"{word if self.repeats > 1 else 'unsure'}, {self.acceptable_repeats} of {self.repeats}"
 
 
-def level_of(run: Run, pilot: Pilot, endpoint: Endpoint) -> Level:
-    summary, count, queried = run.summary, len(run.outcomes), run.cache_queried_tokens
-    errors = sum(bool(outcome.error) for outcome in run.outcomes)
-    within = sum(meets(outcome, pilot.goals) for outcome in run.outcomes) / count
+def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
+    counts = [len(run.outcomes) for run in runs]
+    errors = [sum(bool(outcome.error) for outcome in run.outcomes) for run in runs]
+    within = [sum(meets(outcome, pilot.goals) for outcome in run.outcomes) for run in runs]
+    means, intervals = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
+    within_interval = repeated_share_interval(within, counts)
+    error_interval = repeated_share_interval(errors, counts)
+    # No interval can prove a share of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
+    repeated = len(runs) > 1
+    goal_result = Result.PASS if repeated and within == counts else at_least(within_interval, pilot.goals.share)
+    error_result = Result.PASS if repeated and not any(errors) else at_most(error_interval, pilot.error_budget)
 
-    def tail(name: str) -> Tail:
-        return Tail(*(summary[f"p{percentile}_{name}_ms"] / 1e3 for percentile in (50, 90, 99)))
+    def acceptable(count: int, within_goals: int, failed: int) -> bool:
+        return within_goals / count >= pilot.goals.share and failed / count <= pilot.error_budget
+
+    def total(name: str) -> float:
+        return sum(run.summary[name] for run in runs)
 
     return Level(
         endpoint=endpoint.name,
-        concurrency=run.conditions["concurrency"],
-        finished=run.finished,
-        requests=count,
-        errors=errors,
-        error_share=errors / count,
-        share_within_goals=within,
-        acceptable=within >= pilot.goals.share and errors / count <= pilot.error_budget,
-        mean_input_tokens=summary["total_input_tokens"] / summary["completed"],
-        mean_output_tokens=summary["total_output_tokens"] / summary["completed"],
-        # A server with its cache off has the counters, and they stay at 0.
-        cache_hit_rate=None if queried is None else (run.cache_hit_tokens or 0) / max(queried, 1),
-        requests_per_second=summary["request_throughput"],
-        output_tokens_per_second=summary["output_throughput"],
-        total_tokens_per_second=summary["total_token_throughput"],
-        total_tokens_per_second_per_chip=summary["total_token_throughput"] / endpoint.chips,
-        tokens_per_second_per_user=1e3 / summary["p50_tpot_ms"] if summary["p50_tpot_ms"] else None,
-        inter_token_seconds=tail("itl"),
-        first_token_seconds=tail("ttft"),
-        end_to_end_seconds=tail("e2el"),
-        cost={price: _cost(summary, pilot.dollars_per_busy_hour(endpoint, price) / 3600) for price in PRICES},
+        concurrency=runs[0].conditions["concurrency"],
+        finished=max(run.finished for run in runs),
+        requests=sum(counts),
+        errors=sum(errors),
+        error_share=sum(errors) / sum(counts),
+        share_within_goals=sum(within) / sum(counts),
+        acceptable=acceptable(sum(counts), sum(within), sum(errors)),
+        mean_input_tokens=total("total_input_tokens") / total("completed"),
+        mean_output_tokens=total("total_output_tokens") / total("completed"),
+        cache_hit_rate=_hit_rate(runs),
+        requests_per_second=means["requests_per_second"],
+        output_tokens_per_second=means["output_tokens_per_second"],
+        total_tokens_per_second=means["total_tokens_per_second"],
+        total_tokens_per_second_per_chip=means["total_tokens_per_second_per_chip"],
+        tokens_per_second_per_user=means.get("tokens_per_second_per_user"),
+        inter_token_seconds=_gathered(Tail, means, "inter_token_seconds"),
+        first_token_seconds=_gathered(Tail, means, "first_token_seconds"),
+        end_to_end_seconds=_gathered(Tail, means, "end_to_end_seconds"),
+        cost={price: _gathered(Cost, means, f"cost_{price}") for price in PRICES},
+        repeats=len(runs),
+        acceptable_repeats=sum(map(acceptable, counts, within, errors)),
+        result=worst([goal_result, error_result]),
+        error_result=error_result,
+        intervals={"error_share": error_interval, "share_within_goals": within_interval} | intervals,
     )
 
 
@@ -88,6 +129,40 @@ def meets(outcome: Outcome, goals: Goals) -> bool:
         (outcome.end_to_end_seconds, goals.end_to_end_seconds),
     )
     return not outcome.error and all(seconds <= limit for seconds, limit in limits if limit)
+
+
+def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dict[str, float | None]:
+    """One repeat's rates, latencies and costs, by their columns in levels.csv."""
+    figures = {
+        "requests_per_second": summary["request_throughput"],
+        "output_tokens_per_second": summary["output_throughput"],
+        "total_tokens_per_second": summary["total_token_throughput"],
+        "total_tokens_per_second_per_chip": summary["total_token_throughput"] / endpoint.chips,
+        "tokens_per_second_per_user": 1e3 / summary["p50_tpot_ms"] if summary["p50_tpot_ms"] else None,
+    }
+    for name, theirs in LATENCIES.items():
+        figures |= {f"{name}_{rank.name}": summary[f"{rank.name}_{theirs}_ms"] / 1e3 for rank in fields(Tail)}
+    for price in PRICES:
+        cost = _cost(summary, pilot.dollars_per_busy_hour(endpoint, price) / 3600)
+        figures |= {f"cost_{price}_{name}": value for name, value in vars(cost).items()}
+    return figures
+
+
+def _over_repeats(repeats: Sequence[Mapping[str, float | None]]) -> tuple[dict[str, float], dict[str, Interval | None]]:
+    """Each figure's mean, if any repeat has the figure, and its interval."""
+    known = {name: [value for one in repeats if (value := one[name]) is not None] for name in repeats[0]}
+    means = {name: geometric_mean(values) for name, values in known.items() if values}
+    return means, {name: geometric_mean_interval(values) for name, values in known.items()}
+
+
+def _gathered[R: (Tail, Cost)](record: type[R], means: Mapping[str, float], prefix: str) -> R:
+    return record(*(means[f"{prefix}_{field.name}"] for field in fields(record)))
+
+
+def _hit_rate(runs: Sequence[Run]) -> float | None:
+    queried = [run.cache_queried_tokens for run in runs if run.cache_queried_tokens is not None]
+    # A server with its cache off has the counters, and they may stay at 0.
+    return sum(run.cache_hit_tokens or 0 for run in runs) / max(sum(queried), 1) if queried else None
 
 
 def _cost(summary: dict[str, float], dollars_per_second: float) -> Cost:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from vllm_ironwood.pilot.client import Client
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.settings import Goals
-from vllm_ironwood.pilot.store import Outcome, Run, Store
+from vllm_ironwood.pilot.store import Outcome, Run, Store, Turn
 from vllm_ironwood.pilot.workload import Workload
 
 WARM_UP_OUTPUT_TOKENS = 32
@@ -51,7 +51,8 @@ class Bench:
     store: Store
     log: Path  # gets all that the tool prints
 
-    def measure(self, client: Client, level: int | None, *, checkpoint: str | None) -> Run:
+    def measure(self, client: Client, turn: Turn, *, checkpoint: str | None) -> None:
+        level = turn.level
         requests, concurrency = self.workload.questions, level or self.question_concurrency
         if level:
             requests = self.workload.requests(level)
@@ -59,12 +60,13 @@ class Bench:
             self._send(client, _afresh(warm_up), concurrency, title=f"warm-up for {level}")
             requests = _afresh(requests)
         before = client.cache_counts()
-        load = self._send(client, requests, concurrency, title=f"{level} at once" if level else "questions")
+        load = self._send(client, requests, concurrency, title=turn.title)
         after = client.cache_counts()
         # A restart sets the counters back.
         cache = (after.queried - before.queried, after.hit - before.hit) if before and after and after >= before else ()
         run = Run(
             conditions=self.store.conditions(client.endpoint, level),
+            repeat=turn.repeat,
             finished=datetime.now(UTC).isoformat(timespec="seconds"),
             tool=load.tool,
             checkpoint=checkpoint,
@@ -77,8 +79,7 @@ class Bench:
             cache_queried_tokens=cache[0] if cache else None,
             cache_hit_tokens=cache[1] if cache else None,
         )
-        self.store.save(client.endpoint, level, run)
-        return run
+        self.store.save(turn, run)
 
     def _send(self, client: Client, requests: Sequence[Request], concurrency: int, *, title: str) -> Load:
         load = self.tool(client, requests, concurrency=concurrency, goals=self.goals)

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from vllm_ironwood.pilot.comparison import Comparison
+from vllm_ironwood.pilot.intervals import Result
 from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.settings import PRICES
 
@@ -24,7 +26,9 @@ STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
 }
+FILLS = {Result.PASS: "full", Result.TOO_CLOSE: "left", Result.FAIL: "none"}
 FARTHEST_GOAL = 3  # times the highest point; a line beyond that would flatten the plot
+HEADROOM = 1.25  # for the intervals
 GOAL_LINE: dict[str, Any] = {"color": "#555555", "linestyle": ":"}
 
 
@@ -41,15 +45,19 @@ def cost_plot(comparison: Comparison) -> str:
             ]
             axes.plot([x for x, _, _ in points], [y for _, y, _ in points], color=look["color"])
             for x, y, level in points:
-                axes.plot(x, y, markerfacecolor=look["color"] if level.acceptable else "white", markersize=8, **look)
+                axes.plot(x, y, fillstyle=FILLS[level.result], markersize=8, **look)
+                if speeds := level.intervals["tokens_per_second_per_user"]:
+                    _bar(axes, [speeds.low, speeds.high], [y, y], look, cap="|")
+                if costs := level.intervals[f"cost_{price}_dollars_per_million_tokens"]:
+                    _bar(axes, [x, x], [costs.low, costs.high], look, cap="_")
                 axes.annotate(str(level.concurrency), (x, y), (6, 6), textcoords="offset points", color=look["color"])
         if goal := comparison.pilot.goals.tokens_per_second_per_user:
             axes.axvline(goal, **GOAL_LINE)
         axes.set(title=f"{price.capitalize()} prices", xlabel="Tokens/s per user (median, decode only)")
     panels[0].set_ylabel("Dollars per million tokens, in and out")
+    _from_zero(panels[0])
     for axes in panels:
-        _from_zero(axes)
-        axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
+        axes.set_xlim(0, HEADROOM * axes.get_xlim()[1])
     return _svg(figure, comparison)
 
 
@@ -66,6 +74,9 @@ def latency_plot(comparison: Comparison) -> str:
             tails = [getattr(level, field) for level in levels]
             axes.plot(pilot.concurrency, [tail.p50 for tail in tails], **look)
             axes.plot(pilot.concurrency, [tail.p99 for tail in tails], "--", markersize=3, linewidth=1, **look)
+            for level, rank in product(levels, ("p50", "p99")):
+                if seconds := level.intervals[f"{field}_{rank}"]:
+                    _bar(axes, [level.concurrency] * 2, [seconds.low, seconds.high], look, cap="_")
         if goal and goal < FARTHEST_GOAL * axes.get_ylim()[1]:
             axes.axhline(goal, **GOAL_LINE)
         axes.set(title=title, xlabel="Concurrency", ylabel="Seconds", xscale="log")
@@ -81,8 +92,13 @@ def _series(comparison: Comparison) -> Iterator[tuple[list[Level], dict[str, Any
         yield [level for level in comparison.levels if level.endpoint == endpoint.name], look
 
 
+def _bar(axes: Axes, xs: list[float], ys: list[float], look: dict[str, Any], *, cap: str) -> None:
+    """An interval. It does not stretch the axes, because a very wide one would flatten the plot."""
+    axes.add_artist(Line2D(xs, ys, color=look["color"], marker=cap, linewidth=1, alpha=0.6))
+
+
 def _from_zero(axes: Axes) -> None:
-    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    axes.set_ylim(0, HEADROOM * axes.get_ylim()[1])
 
 
 def _svg(figure: Figure, comparison: Comparison) -> str:

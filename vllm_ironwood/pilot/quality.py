@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_ironwood.pilot.intervals import Interval, paired_drop_interval, share_interval
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.store import Outcome, Run
 
@@ -28,6 +29,10 @@ class Marks:
     agreement: float
     errors: int
     answers: list[Answer]
+    lost: int  # questions that only the baseline got right
+    gained: int  # and that only this endpoint did
+    accuracy_drop_interval: Interval | None  # None for the baseline, as is the next
+    agreement_interval: Interval | None
 
 
 def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run) -> Marks:
@@ -42,13 +47,25 @@ def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run
         )
         for question, own, other in zip(questions, run.outcomes, baseline.outcomes, strict=True)
     ]
-    marked = [answer.right for answer in answers if answer.right is not None]
+    marked = [
+        (answer.right, _contains(_final(other), answer.expected))
+        for answer, other in zip(answers, baseline.outcomes, strict=True)
+        if answer.expected and answer.right is not None
+    ]
+    lost = marked.count((False, True))
+    gained = marked.count((True, False))
+    same = sum(answer.same_as_baseline for answer in answers)
+    drop_interval = paired_drop_interval(lost=lost, gained=gained, total=len(marked)) if marked else None
     return Marks(
         endpoint,
-        accuracy=sum(marked) / len(marked) if marked else None,
-        agreement=sum(answer.same_as_baseline for answer in answers) / len(answers),
+        accuracy=sum(right for right, _ in marked) / len(marked) if marked else None,
+        agreement=same / len(answers),
         errors=sum(bool(answer.error) for answer in answers),
         answers=answers,
+        lost=lost,
+        gained=gained,
+        accuracy_drop_interval=None if run is baseline else drop_interval,
+        agreement_interval=None if run is baseline else share_interval(same, len(answers)),
     )
 
 

@@ -12,6 +12,8 @@ import jinja2
 
 from vllm_ironwood.figures import figure, percent
 from vllm_ironwood.pilot.comparison import Comparison
+from vllm_ironwood.pilot.intervals import with_interval
+from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.plots import cost_plot, latency_plot
 from vllm_ironwood.pilot.settings import PRICES
 
@@ -23,7 +25,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 def write_reports(comparison: Comparison, folder: Path) -> None:
     (folder / PAGE).write_text(as_page(comparison), encoding="utf-8", errors="replace")
     (folder / JSON).write_text(as_json(comparison), encoding="utf-8")
-    _write_csv(folder / LEVELS, [dict(_columns(asdict(level))) for level in comparison.levels])
+    _write_csv(folder / LEVELS, [_row(level) for level in comparison.levels])
     answers = [{"endpoint": marks.endpoint} | asdict(one) for marks in comparison.quality for one in marks.answers]
     _write_csv(folder / ANSWERS, answers)
 
@@ -40,12 +42,27 @@ def as_page(comparison: Comparison) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("vllm_ironwood.pilot", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    pages.filters.update(figure=figure, percent=percent)
+    pages.filters.update(figure=figure, percent=percent, estimate=estimate, with_interval=with_interval)
+    pages.globals.update(percent=percent)
     plots = {"cost": cost_plot(comparison), "latency": latency_plot(comparison)}
     images = {
         name: f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}" for name, svg in plots.items()
     }
-    return pages.get_template("report.html.jinja").render(**vars(comparison), prices=PRICES, images=images)
+    page = pages.get_template("report.html.jinja")
+    return page.render(**vars(comparison), advice=comparison.advice, prices=PRICES, images=images)
+
+
+def estimate(level: Level, column: str, scale: float = 1) -> str:
+    """The figure in that column of levels.csv, with its interval."""
+    write = percent if "share" in column else lambda value: figure(scale * value)
+    return with_interval(_row(level)[column], level.intervals[column], write)
+
+
+def _row(level: Level) -> dict[str, Any]:
+    """The columns are the same with or without intervals."""
+    record = asdict(level)
+    ends = {name: one or {"low": None, "high": None} for name, one in record.pop("intervals").items()}
+    return dict(_columns(record)) | dict(_columns(ends))
 
 
 def _columns(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

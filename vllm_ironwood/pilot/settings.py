@@ -24,6 +24,8 @@ from vllm_ironwood.pilot.reading import Record, Share, Text, checked, plain_keys
 
 PRICES = ("conservative", "optimistic")
 HOURS_PER_MONTH = 730
+DEFAULT_REPEATS = 6  # two or three endpoints then go first equally often
+MOST_REPEATS = 50
 
 
 def _web_address(url: str) -> str:
@@ -132,6 +134,7 @@ class Pilot(Record):
     name: Text = "Pilot"
     workload: Annotated[Fixed | Agents | Trace, Field(discriminator="kind")]
     concurrency: list[PositiveInt] = Field(min_length=1)
+    repeats: int = DEFAULT_REPEATS  # of each level
     goals: Goals
     error_budget: Share = 0.01
     quality: Quality = Quality()
@@ -150,6 +153,13 @@ class Pilot(Record):
     @classmethod
     def _order_levels(cls, levels: list[int]) -> list[int]:
         return sorted(set(levels))
+
+    @field_validator("repeats")
+    @classmethod
+    def _check_repeats(cls, repeats: int) -> int:
+        if not 1 <= repeats <= MOST_REPEATS:
+            raise ValueError(f"should be from 1 to {MOST_REPEATS}")
+        return repeats
 
     @model_validator(mode="after")
     def _check_endpoints(self) -> Self:

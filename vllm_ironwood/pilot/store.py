@@ -9,7 +9,7 @@ import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,6 +19,18 @@ from vllm_ironwood.pilot.workload import Workload
 
 FORMAT_VERSION = 1
 DEPLOYMENT_KEYS = {"name", "url", "model", "chips", "accelerator", "region", "precision", "software", "extra_body"}
+
+
+class Turn(NamedTuple):
+    """Names a run."""
+
+    endpoint: Endpoint
+    level: int | None  # a concurrency, or None for the questions
+    repeat: int = 1
+
+    @property
+    def title(self) -> str:
+        return f"{self.level} at once, repeat {self.repeat}" if self.level else "questions"
 
 
 class Outcome(BaseModel):
@@ -35,6 +47,7 @@ class Outcome(BaseModel):
 class Run(BaseModel):
     format_version: int = FORMAT_VERSION
     conditions: dict[str, Any]
+    repeat: int | None = None  # from 1; a run with no number is the first
     finished: str  # ISO 8601
     tool: str
     checkpoint: str | None
@@ -47,8 +60,6 @@ class Run(BaseModel):
 
 @dataclass(frozen=True)
 class Store:
-    """A `level` is a concurrency, or None for the questions."""
-
     folder: Path
     trace_digest: str
     questions_digest: str
@@ -68,12 +79,14 @@ class Store:
             return deployment | {"questions": self.questions_digest}
         return deployment | {"workload": self.workload, "trace": self.trace_digest, "concurrency": level}
 
-    def path(self, endpoint: Endpoint, level: int | None) -> Path:
+    def path(self, turn: Turn) -> Path:
+        endpoint, level, repeat = turn
         name = re.sub(r"[^a-z0-9]+", "-", endpoint.name.lower()).strip("-")[:40] or "endpoint"
-        return self.folder / f"{name}-{level or 'quality'}-{_digest(self.conditions(endpoint, level))}.json"
+        suffix = f"-repeat-{repeat}" if repeat > 1 else ""
+        return self.folder / f"{name}-{level or 'quality'}-{_digest(self.conditions(endpoint, level))}{suffix}.json"
 
-    def load(self, endpoint: Endpoint, level: int | None) -> Run | None:
-        if not (path := self.path(endpoint, level)).exists():
+    def load(self, turn: Turn) -> Run | None:
+        if not (path := self.path(turn)).exists():
             return None
         try:
             stored = json.loads(path.read_bytes())
@@ -86,8 +99,8 @@ class Store:
             "upgrade vllm-ironwood, or give another --out."
         )
 
-    def save(self, endpoint: Endpoint, level: int | None, run: Run) -> None:
-        path = self.path(endpoint, level)
+    def save(self, turn: Turn, run: Run) -> None:
+        path = self.path(turn)
         with (partial := path.with_suffix(".partial")).open("w", encoding="utf-8") as file:
             json.dump(run.model_dump(), file, indent=1)
             file.flush()

@@ -2,13 +2,29 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
-from vllm_ironwood.figures import figure
+from vllm_ironwood.figures import figure, percent
+from vllm_ironwood.pilot.costing import Costing, cheapest, cost_of_baseline, cost_of_candidate, saving_interval
+from vllm_ironwood.pilot.intervals import Interval, Result, at_least, at_most, share_interval, with_interval, worst
 from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.quality import Marks
 from vllm_ironwood.pilot.settings import Endpoint, Pilot
 
-ROUNDING = 1e-9  # 0.98 - 0.96 is above 0.02 in floating point
+LATENCY, COST = "Latency and errors", "Cost"
+MORE_QUESTIONS = " Only more questions, in quality.path, can settle it."
+
+
+class Decision(StrEnum):
+    """From best to worst. One that is too close to call may yet be a no go."""
+
+    GO = "go"
+    DEPENDS = "depends on the price"
+    TOO_CLOSE = "too close to call"
+    NO_GO = "no go"
+
+
+DECISIONS = {Result.PASS: Decision.GO, Result.TOO_CLOSE: Decision.TOO_CLOSE, Result.FAIL: Decision.NO_GO}
 
 
 @dataclass(frozen=True)
@@ -16,6 +32,7 @@ class Check:
     subject: str
     passed: bool
     finding: str
+    result: Result
 
 
 @dataclass(frozen=True)
@@ -25,56 +42,114 @@ class Verdict:
     go: bool
     saving: float | None  # per completed request, with each side at its cheapest acceptable level
     checks: list[Check]
+    decision: Decision
+    saving_interval: Interval | None
 
 
 def judge(
     pilot: Pilot, candidate: Endpoint, price: str, levels: Sequence[Level], marks: Mapping[str, Marks]
 ) -> Verdict:
-    goals, saving = pilot.goals, None
-    own = _cheapest(level for level in levels if level.endpoint == candidate.name and level.acceptable)
-    # A baseline that is too slow at every level still has a cost to beat. One that is failing does not.
-    sound = [one for one in levels if one.endpoint == pilot.baseline.name and one.error_share <= pilot.error_budget]
-    base = _cheapest(level for level in sound if level.acceptable) or _cheapest(sound)
-    wanted = f"at least {goals.share * 100:g}% within the goals and at most {pilot.error_budget * 100:g}% failed"
-    where = f"Concurrency {own.concurrency} is its cheapest level with" if own else "No level has"
-    checks = [Check("Latency and errors", bool(own), f"{where} {wanted}.")]
+    own_levels = [level for level in levels if level.endpoint == candidate.name]
+    base_levels = [level for level in levels if level.endpoint == pilot.baseline.name]
+    own = cost_of_candidate(own_levels, price)
+    base = cost_of_baseline(base_levels, price, error_budget=pilot.error_budget)
+    checks = [_latency_check(pilot, own_levels)]
     if own and base:
-        ours, theirs = (level.cost[price].dollars_per_request for level in (own, base))
-        saving = 1 - ours / theirs
-        finding = (
-            f"${figure(1e3 * ours)} per 1,000 requests, against the baseline's ${figure(1e3 * theirs)} at concurrency "
-            f"{base.concurrency}{'' if base.acceptable else ', where it misses the goals'}: {abs(saving):.1%} "
-            f"{'less' if saving >= 0 else 'more'}. The goal is a saving of at least {goals.saving * 100:g}%."
-        )
-        checks.append(Check("Cost", saving >= goals.saving, finding))
+        checks.append(_cost_check(pilot, own, base, own_levels=own_levels, base_levels=base_levels))
     elif own:
-        checks.append(Check("Cost", False, "The baseline is over the error budget at every level; repair it."))
-    checks += _quality_checks(pilot, marks[candidate.name], marks[pilot.baseline.name])
-    if goals.recovery_minutes and (minutes := candidate.recovery_minutes) is not None:
-        finding = f"{minutes:g} minutes, as the pilot file states; the limit is {goals.recovery_minutes:g}."
-        checks.append(Check("Recovery", minutes <= goals.recovery_minutes, finding))
-    return Verdict(candidate.name, price, all(check.passed for check in checks), saving, checks)
+        checks.append(_check(COST, Result.FAIL, "The baseline is over the error budget at every level; repair it."))
+    checks += _accuracy_checks(pilot, marks[candidate.name], marks[pilot.baseline.name])
+    if pilot.quality.min_agreement:
+        checks.append(_agreement_check(marks[candidate.name], pilot.quality.min_agreement))
+    if (limit := pilot.goals.recovery_minutes) and (minutes := candidate.recovery_minutes) is not None:
+        finding = f"{minutes:g} minutes, as the pilot file states; the limit is {limit:g}."
+        checks.append(_check("Recovery", Result.PASS if minutes <= limit else Result.FAIL, finding))
+
+    decision = DECISIONS[worst(check.result for check in checks)]
+    saving, interval = None, None
+    if own and base and own.level.acceptable and base.level.error_share <= pilot.error_budget:
+        saving = _saving(own, base)
+        interval = saving_interval(own, base)
+    return Verdict(candidate.name, price, decision == Decision.GO, saving, checks, decision, interval)
 
 
-def _cheapest(levels: Iterable[Level]) -> Level | None:
-    """An endpoint's hour costs the same at every level."""
-    return max(levels, key=lambda level: level.requests_per_second, default=None)
+def _check(subject: str, result: Result, finding: str) -> Check:
+    return Check(subject, result == Result.PASS, finding, result)
 
 
-def _quality_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
-    quality = pilot.quality
-    if base.errors > pilot.error_budget * len(base.answers):
+def _latency_check(pilot: Pilot, levels: Sequence[Level]) -> Check:
+    wanted = f"at least {pilot.goals.share * 100:g}% within the goals and at most {pilot.error_budget * 100:g}% failed"
+    if sure := cheapest(level for level in levels if level.result == Result.PASS):
+        return _check(LATENCY, Result.PASS, f"Concurrency {sure.concurrency} is its cheapest level sure of {wanted}.")
+    if pilot.repeats == 1:
+        met = _listed(level for level in levels if level.acceptable)
+        where = f"Concurrency {met}" if met else "No level"
+        return _check(LATENCY, Result.TOO_CLOSE, f"{where} had {wanted}, but one run has no interval.")
+    if edge := _listed(level for level in levels if level.result == Result.TOO_CLOSE):
+        return _check(LATENCY, Result.TOO_CLOSE, f"No level is sure of {wanted}; it is on the edge at {edge}.")
+    return _check(LATENCY, Result.FAIL, f"No level has {wanted}.")
+
+
+def _cost_check(
+    pilot: Pilot, own: Costing, base: Costing, *, own_levels: Sequence[Level], base_levels: Sequence[Level]
+) -> Check:
+    interval = saving_interval(own, base)
+    result = at_least(interval, pilot.goals.saving)
+    remark = "" if base.level.acceptable else ", where it misses the goals"
+    finding = (
+        f"{_dollars(own)} per 1,000 requests at concurrency {own.level.concurrency}, against the baseline's "
+        f"{_dollars(base)} at {base.level.concurrency}{remark}. "
+        f"The saving is {with_interval(_saving(own, base), interval, percent)}, "
+        f"and must be at least {pilot.goals.saving * 100:g}%."
+    )
+    if not interval:
+        return _check(COST, result, f"{finding} One run has no interval.")
+    if result == Result.PASS and not any(level.error_result == Result.PASS for level in base_levels):
+        return _check(COST, Result.TOO_CLOSE, f"{finding} But the baseline may be over the error budget.")
+    if result == Result.TOO_CLOSE and any(level.result == Result.TOO_CLOSE for level in (*own_levels, *base_levels)):
+        finding += " The intervals allow for each level on the edge being acceptable or not."
+    return _check(COST, result, finding)
+
+
+def _accuracy_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
+    failures = share_interval(base.errors, len(base.answers))
+    baseline_result = at_most(failures, pilot.error_budget) if base.errors else Result.PASS
+    if baseline_result != Result.PASS:
         finding = f"The baseline failed {base.errors} of the questions; repair it, and delete its stored run of them."
-        yield Check("Accuracy", False, finding)
-    elif base.accuracy == 0:
+        yield _check("Accuracy", baseline_result, finding)
+    if baseline_result == Result.FAIL:
+        return
+    if base.accuracy == 0:
         finding = "The baseline got no answer right, so this shows nothing; raise quality.max_tokens, or ask others."
-        yield Check("Accuracy", False, finding)
+        yield _check("Accuracy", Result.FAIL, finding)
     elif own.accuracy is not None and base.accuracy is not None:
-        finding = (
-            f"{own.accuracy:.1%} of answers are right, and {base.accuracy:.1%} of the baseline's; "
-            f"it may drop by {quality.max_drop * 100:g} points."
-        )
-        yield Check("Accuracy", base.accuracy - own.accuracy <= quality.max_drop + ROUNDING, finding)
-    if quality.min_agreement:
-        finding = f"{own.agreement:.1%} of answers are the baseline's; {quality.min_agreement * 100:g}% must be."
-        yield Check("Agreement", own.agreement >= quality.min_agreement, finding)
+        limit = pilot.quality.max_drop
+        drop = with_interval(base.accuracy - own.accuracy, own.accuracy_drop_interval, lambda one: f"{100 * one:.1f}")
+        finding = f"{own.accuracy:.1%} of answers are right, and {base.accuracy:.1%} of the baseline's"
+        if own.lost:
+            result = at_most(own.accuracy_drop_interval, limit)
+            finding += f": a drop of {drop} points, where {limit * 100:g} are allowed."
+            yield _check("Accuracy", result, finding + (MORE_QUESTIONS if result == Result.TOO_CLOSE else ""))
+        else:
+            yield _check("Accuracy", Result.PASS, f"{finding}; it has every one right that the baseline has.")
+
+
+def _agreement_check(own: Marks, limit: float) -> Check:
+    result = Result.PASS if own.agreement == 1 else at_least(own.agreement_interval, limit)
+    finding = (
+        f"{with_interval(own.agreement, own.agreement_interval, percent)} of answers are the baseline's; "
+        f"{limit * 100:g}% must be."
+    )
+    return _check("Agreement", result, finding + (MORE_QUESTIONS if result == Result.TOO_CLOSE else ""))
+
+
+def _saving(own: Costing, base: Costing) -> float:
+    return 1 - own.dollars_per_request / base.dollars_per_request
+
+
+def _dollars(costing: Costing) -> str:
+    return with_interval(costing.dollars_per_request, costing.interval, lambda dollars: f"${figure(1e3 * dollars)}")
+
+
+def _listed(levels: Iterable[Level]) -> str:
+    return ", ".join(str(level.concurrency) for level in levels)
