@@ -1,13 +1,18 @@
 """A prompt is read on one rank and answered on the other, by way of the side channel and JAX's transfer server."""
 
 import json
+import math
 import signal
 import socket
 import subprocess
 import sys
+from collections import namedtuple
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from vllm.exceptions import VLLMValidationError
@@ -16,7 +21,20 @@ from vllm.v1.request import Request
 
 from benchmarks.proxy import FOR_PREFILL
 from tests.engines import assert_right, compilations, greedy, tokens
+from vllm_ironwood.plugin.connector import side_channel
 from vllm_ironwood.plugin.placement import place
+
+SOURCE = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1, "remote_request_id": "0" * 32}
+HIT_COUNTERS = {
+    "queries": ("prefix_cache_queries", {}),
+    "local": ("prefix_cache_hits", {}),
+    "external_queries": ("external_prefix_cache_queries", {}),
+    "external": ("external_prefix_cache_hits", {}),
+    "p2p": ("prompt_tokens_cached_by_source", {"source": "p2p"}),
+    "transferred": ("prompt_tokens_by_source", {"source": "external_kv_transfer"}),
+    "cached": ("prompt_tokens_cached", {}),
+}
+Hits = namedtuple("Hits", HIT_COUNTERS, defaults=[0] * len(HIT_COUNTERS))
 
 
 def with_params(params, max_tokens, **changes):
@@ -41,6 +59,10 @@ def losses(engine):
     return np.array([engine.metric("ironwood_cache_losses", cause=cause) for cause in causes])
 
 
+def hits(engine):
+    return np.array([engine.metric(name, **labels) for name, labels in HIT_COUNTERS.values()])
+
+
 @pytest.fixture
 def errors(linked, monkeypatch):
     """The messages that a server would answer with. The offline engine drops them."""
@@ -57,6 +79,13 @@ def record_errors(engine, monkeypatch):
 
 def change_settings(monkeypatch, part, **changes):
     monkeypatch.setattr(part, "_settings", replace(part._settings, **changes))
+
+
+def set_policy(engine, monkeypatch, *, recomputes):
+    scheduler = engine.core.scheduler
+    monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, recomputes=recomputes))
+    for rank in engine.ranks:
+        monkeypatch.setattr(rank, "recompute_kv_load_failures", recomputes)
 
 
 @pytest.mark.parametrize("length", [1, 2, 4, 128, 129, 130, 300, 505])
@@ -164,26 +193,105 @@ def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, mo
     assert (losses(linked) - before).tolist() == [0, 0, 1, 1]
 
 
-@pytest.mark.parametrize(("fate", "recomputes"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
-def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_request(
-    linked, errors, checkpoint, monkeypatch, rng, fate, recomputes
-):
-    scheduler, before = linked.core.scheduler, losses(linked)
-    monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, recomputes=recomputes))
-    for rank in linked.ranks:
-        monkeypatch.setattr(rank, "recompute_kv_load_failures", recomputes)
-    change_settings(monkeypatch, linked.worker.courier.collector, timeout_seconds=60 if recomputes else 1.5)
-    command = [sys.executable, str(Path(__file__).with_name("dying_server.py")), str(fate.value)]
+@pytest.mark.parametrize(
+    ("outcome", "cached_tokens", "counted"),
+    [
+        ("arrives", 256, Hits(queries=300, external_queries=300, external=299, p2p=299, transferred=299, cached=256)),
+        ("fails", 0, Hits()),
+        ("is recomputed", 0, Hits(queries=300, external_queries=300)),
+    ],
+)
+def test_a_prompt_counts_as_a_hit_only_if_it_arrives(linked, monkeypatch, rng, outcome, cached_tokens, counted):
+    prompt = tokens(rng, 300)
+    linked.generate((prompt[:270], greedy(1)), ([0], greedy(1)))  # the second takes the decode rank's turn
+    for rank in linked.ranks:  # two servers do not share host memory
+        monkeypatch.setattr(rank.connector.offload, "look_up", lambda _: (0, 0))
+    first = prefill(linked, prompt)
+    assert first.num_cached_tokens == 256
+    set_policy(linked, monkeypatch, recomputes=outcome == "is recomputed")
+    if outcome != "arrives":
+        monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "another")
+    before = hits(linked)
+    output = decode(linked, prompt, first.kv_transfer_params)
+    assert (output.outputs[0].finish_reason == "error") == (outcome == "fails")
+    assert (output.num_cached_tokens, Hits(*hits(linked) - before)) == (cached_tokens, counted)
+
+
+def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypatch, rng):
+    prompt = tokens(rng, 270)
+    decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
+    params = prefill(linked, prompt).kv_transfer_params
+    monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "another")
+    before = hits(linked)
+    assert decode(linked, prompt, params).outputs[0].finish_reason == "error"
+    assert Hits(*hits(linked) - before) == Hits()
+
+
+@pytest.fixture
+def pulled(linked, monkeypatch):
+    """The parcels that the decode server pulls. JAX fills their arrays as the bytes come in."""
+    transport, parcels = linked.worker.courier.collector._transport, []
+
+    def connect(address, server=transport._server):
+        def pull(*args, **options):
+            parcels.append(connection.pull(*args, **options))
+            return parcels[-1]
+
+        connection = server.connect(address)
+        return SimpleNamespace(pull=pull)
+
+    monkeypatch.setattr(transport, "_connections", {})
+    monkeypatch.setattr(transport, "_server", SimpleNamespace(connect=connect, await_pull=transport._server.await_pull))
+    return parcels
+
+
+@contextmanager
+def dying_server(parcel, folder):
+    """Its process, and the params that lead to it."""
+    arrays = {f"{index}/{name}": array for index, block in enumerate(parcel) for name, array in block.items()}
+    np.savez(folder / "parcel.npz", **arrays)
+    command = [sys.executable, Path(__file__).with_name("dying_server.py"), folder / "parcel.npz"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
-            source = {"remote_host": "127.0.0.1", "remote_port": int(server.stdout.readline())}
-            params = with_params({"do_remote_prefill": True, "remote_request_id": "0" * 32, **source}, 6)
-            lost, other = linked.generate((tokens(rng, 200), params), (tokens(rng, 9), greedy(6)))
+            yield server, SOURCE | {"remote_port": int(server.stdout.readline())}
         finally:
             server.kill()
-    assert_right(checkpoint, [other, lost] if recomputes else [other])
-    assert recomputes or "timed out" in errors[0]
-    assert (losses(linked) - before).tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("fate", "recomputes"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
+def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_request(
+    linked, errors, pulled, checkpoint, monkeypatch, tmp_path, rng, fate, recomputes
+):
+    prompt = tokens(rng, 200)
+    decode(linked, prompt, prefill(linked, prompt).kv_transfer_params, max_tokens=1)
+    real = jax.device_get(pulled.pop())
+    assert linked.llm.reset_prefix_cache(reset_connector=True)
+    linked.fill_caches_with_nan()
+    set_policy(linked, monkeypatch, recomputes=recomputes)
+    losses_before, hits_before = losses(linked), hits(linked)
+    with dying_server(real, tmp_path) as (server, params):
+        name = linked.add(prompt, with_params(params, 6))
+        while not (pulled and all(array.is_ready() for array in jax.tree.leaves(pulled[0][:-1]))):
+            assert name not in linked.finished
+            linked.step()
+        *pages, state = pulled[0]
+        assert len(pages) == 2 and np.nanstd(real[0]["pages"]) > 0
+        np.testing.assert_equal(jax.device_get(pages), real[:-1])
+        assert not any(array.is_ready() for array in state.values())
+        server.send_signal(fate)
+        if fate == signal.SIGSTOP:  # let "timeout_seconds" pass
+            monkeypatch.setattr(side_channel, "time", SimpleNamespace(monotonic=lambda: math.inf))
+        (other,) = linked.generate((tokens(rng, 9), greedy(6)))
+    lost = linked.finished.pop(name)
+    if recomputes:
+        assert_right(checkpoint, [other, lost])
+    else:
+        assert_right(checkpoint, [other])
+        assert (lost.outputs[0].finish_reason, lost.outputs[0].token_ids) == ("error", [])
+        assert "timed out" in errors[0]
+    assert (losses(linked) - losses_before).tolist() == [0, 0, 0, 1]
+    asked = 9 + 200 * recomputes
+    assert Hits(*hits(linked) - hits_before) == Hits(queries=asked, external_queries=asked)
 
 
 @pytest.mark.parametrize(
@@ -203,9 +311,6 @@ def test_the_side_channel_refuses_what_it_does_not_understand(linked, line, refu
         assert refusal in json.loads(connection.makefile().readline())["refusal"]
 
 
-SOURCE = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1, "remote_request_id": "0" * 32}
-
-
 @pytest.mark.parametrize(
     ("params", "message"),
     [
@@ -222,6 +327,22 @@ SOURCE = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 
 def test_bad_params_are_refused_with_the_remedy(linked, params, message):
     with pytest.raises(VLLMValidationError, match=message):
         linked.add([1, 2], greedy(2, extra_args={"kv_transfer_params": params}))
+
+
+@pytest.mark.parametrize(
+    ("peers", "host", "is_refused"),
+    [
+        (["127.0.0.2/32"], "127.0.0.1", True),
+        (["127.0.0.0/8"], "localhost", True),
+        (["127.0.0.0/8"], "127.0.0.1", False),
+    ],
+)
+def test_a_decode_server_collects_only_from_its_peers(linked, errors, monkeypatch, rng, peers, host, is_refused):
+    change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.1 if is_refused else 30)
+    scheduler, prompt = linked.core.scheduler, tokens(rng, 9)
+    monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, peers=peers))
+    decode(linked, prompt, prefill(linked, prompt).kv_transfer_params | {"remote_host": host}, max_tokens=1)
+    assert ['not among the "peers"' in error for error in errors] == [True] * is_refused
 
 
 def test_a_server_without_the_role_refuses_the_request(engine, monkeypatch):

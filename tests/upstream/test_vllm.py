@@ -89,10 +89,10 @@ def test_a_request_has_the_counts_that_we_read_and_advance():
 
 def test_the_scheduler_follows_what_we_set_for_loads():
     schedule = inspect.getsource(Scheduler.schedule)
-    steps = ["_get_local_prefix_cache_hit", "self._spec_decode_step_blocks", "update_state_after_alloc", "hit_sources"]
+    steps = ["_get_local_prefix_cache_hit", "self._spec_decode_step_blocks", "update_state_after_alloc"]
+    steps.append("record_prefix_cache_stats")
     assert sorted(steps, key=schedule.index) == steps
     assert "self.defer_block_free" in inspect.getsource(Scheduler._request_blocks_can_be_freed)
-    assert "self._cache_hit_source" in inspect.getsource(IronwoodConnector.get_external_cache_hit_sources)
     assert {"_holds_kv_blocks", "_unreserve_parked"} <= set(dir(Scheduler))
 
 

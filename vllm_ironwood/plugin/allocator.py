@@ -9,15 +9,17 @@ from typing import Any
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
+from vllm_ironwood.plugin.connector.hits import Hits
 from vllm_ironwood.plugin.pools import PAGES
 from vllm_ironwood.plugin.snapshots import Snapshots
 
 
 class QuickAllocator:
-    def __init__(self, stock: KVCacheManager, snapshots: Snapshots) -> None:
+    def __init__(self, stock: KVCacheManager, snapshots: Snapshots, hits: Hits | None) -> None:
         pages = stock.coordinator.single_type_managers[PAGES]
         self._stock, self._snapshots, self._pages = stock, snapshots, pages
         self._pages_of, self._page_tokens = pages.req_to_blocks, pages.block_size
+        self._count_look_up = hits.count_look_up if hits else stock.record_prefix_cache_stats
         self.empty_kv_cache_blocks = stock.empty_kv_cache_blocks  # used for every token, so spared the look-up below
 
     def __getattr__(self, name: str) -> Any:
@@ -35,6 +37,9 @@ class QuickAllocator:
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         """`Snapshots` does this when a block ends."""
+
+    def record_prefix_cache_stats(self, request: Request, num_hits: int) -> None:
+        self._count_look_up(request, num_hits)
 
     def take_events(self) -> list:
         """`events/publisher.py` takes them from both pools."""

@@ -9,6 +9,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -34,7 +35,8 @@ class RankScheduler(Scheduler):
         self.model_uses_mrope = True  # vLLM then sends the grid even of a picture that a cached prefix covers
         self.branches = Branches(self.kv_cache_manager, self.block_size)
         self._snapshots = Snapshots(self.kv_cache_manager, self.branches, self.deployment)
-        self.kv_cache_manager: Any = QuickAllocator(self.kv_cache_manager, self._snapshots)
+        self._hits = self.connector.hits if self.connector else None
+        self.kv_cache_manager: Any = QuickAllocator(self.kv_cache_manager, self._snapshots, self._hits)
         self.state_listeners = self._snapshots.listeners
         self.need_mamba_block_aligned_split = True  # vLLM then asks for the size of every chunk
         self._caching, self._seconds = self.cache_config.enable_prefix_caching, StepSeconds.of(self.deployment)
@@ -64,6 +66,13 @@ class RankScheduler(Scheduler):
         if self.connector:
             schedule.kv_connector_metadata = self.connector.build_connector_meta(schedule)
         return schedule, snapshots
+
+    def make_stats(self, *args: Any, **options: Any) -> SchedulerStats | None:
+        stats = super().make_stats(*args, **options)
+        if stats and self._hits:
+            was_reset = stats.connector_prefix_cache_stats.reset
+            stats.connector_prefix_cache_stats = self._hits.take_external(was_reset=was_reset)
+        return stats
 
     def _offer_prompts(self, schedule: SchedulerOutput) -> dict[str, Snapshot]:
         """The state before a prompt's last token is to be handed over, so the state after it goes to the null slot."""

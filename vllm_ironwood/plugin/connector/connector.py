@@ -11,6 +11,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from vllm_ironwood.plugin.connector.handover import Receiver, Sender, handed_tokens
+from vllm_ironwood.plugin.connector.hits import Hits
 from vllm_ironwood.plugin.connector.host_index import HostIndex
 from vllm_ironwood.plugin.connector.jobs import Jobs
 from vllm_ironwood.plugin.connector.metrics import Counts, Prometheus
@@ -27,6 +28,7 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
         self._pool, self._block_tokens = kv_cache_manager.block_pool, self._vllm_config.cache_config.block_size
         self._jobs = Jobs(self._vllm_config.parallel_config.data_parallel_index, kv_cache_manager)
         self._counts, settings = Counts(), ConnectorSettings.of(self._vllm_config)
+        self.hits = Hits(kv_cache_manager)
         self.sender = Sender(self._jobs, settings, block_tokens=self._block_tokens)
         self._receiver = Receiver(self._jobs, settings)
         self.use_host_memory(HostIndex(0, page_bytes=0, state_bytes=0))  # nothing is ever found in it
@@ -68,7 +70,7 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
         pages = range(end - math.ceil(num_external_tokens / self._block_tokens), end)
         load = self._receiver.collect if is_remote else self.offload.restore
         load(request, pages, blocks.blocks[STATES][0])
-        self._cache_hit_source = CacheHitSource.P2P if is_remote else CacheHitSource.HOST  # vLLM asks for it next
+        self.hits.start_load(request, num_external_tokens, CacheHitSource.P2P if is_remote else CacheHitSource.HOST)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         self._receiver.renew_leases()
@@ -79,6 +81,8 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for name in connector_output.kv_connector_worker_meta.ended:
             self._jobs.end(name)
+        for request_id in connector_output.finished_recving:
+            self.hits.end_load(request_id, has_arrived=request_id not in connector_output.failed_recving)
 
     def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._receiver.decline(request)

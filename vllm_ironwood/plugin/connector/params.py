@@ -10,8 +10,9 @@ from vllm_ironwood.plugin.connector.settings import EXAMPLE, ConnectorSettings
 
 PASS_ON = "pass on the kv_transfer_params that a vllm-ironwood prefill server returned, unchanged"
 FLAGS = ("do_remote_decode", "do_remote_prefill")
-# vLLM adds the last one, and reports it as the request's cached tokens.
-SOURCE_KEYS = ("remote_host", "remote_port", "remote_request_id", "remote_prefill_cached_tokens")
+PREFILL_HIT = "prefill_cached_tokens"
+SOURCE_KEYS = ("remote_host", "remote_port", "remote_request_id", PREFILL_HIT)
+VLLMS_PREFILL_HIT = "remote_prefill_cached_tokens"
 
 
 class Source(NamedTuple):
@@ -32,6 +33,16 @@ def is_for_remote_decode(request: Request) -> bool:
 def source_of(request: Request) -> Source | None:
     params = request.kv_transfer_params or {}
     return Source(*(params[key] for key in SOURCE_KEYS[:3])) if params.get("do_remote_prefill") else None
+
+
+def rename_prefill_hit(params: dict[str, Any]) -> None:
+    """Under vLLM's name, the decode server would report it as `cached_tokens` even if the prompt never arrived."""
+    if VLLMS_PREFILL_HIT in params:
+        params[PREFILL_HIT] = params.pop(VLLMS_PREFILL_HIT)
+
+
+def prefill_hit_of(request: Request) -> int | None:
+    return request.kv_transfer_params.get(PREFILL_HIT)
 
 
 def check_params(params: Any, *, max_tokens: int | None) -> None:
@@ -72,4 +83,6 @@ def fault_in_params(request: Request, settings: ConnectorSettings) -> RequestErr
         if request.kv_transfer_params.get(flag) and not is_able:
             remedy = f"send it to another, or start this one with {EXAMPLE}"
             return RequestError("validation_error", f"This server lacks the kv_role for {flag}; {remedy}.")
+    if (source := source_of(request)) and not settings.may_collect_from(source.host):
+        return RequestError("validation_error", f'remote_host is not among the "peers" of this server; {PASS_ON}.')
     return None

@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from vllm_ironwood.specs.chip import GIB
 
 CONNECTOR = "IronwoodConnector"
 EXAMPLE = f"""--kv-transfer-config '{{"kv_connector": "{CONNECTOR}", "kv_role": "kv_both"}}'"""
-EXTRA_KEYS = ("host", "lease_seconds", "timeout_seconds")
+EXTRA_KEYS = ("host", "lease_seconds", "timeout_seconds", "peers")
 OWN_KEY = "_settings"  # in the connector's extra config, once the flags are merged
 MOST_SECONDS = 24 * 3600
 
@@ -29,11 +30,19 @@ class ConnectorSettings:
     port: int = 0  # of the side channel
     lease_seconds: float = 30
     timeout_seconds: float = 60
+    peers: Sequence[str] = ()  # the networks that prompts may be collected from; any host if there is none
 
     @classmethod
     def of(cls, config: VllmConfig) -> "ConnectorSettings":
         transfer = config.kv_transfer_config
         return cls(**transfer.kv_connector_extra_config[OWN_KEY]) if transfer else cls()
+
+    def may_collect_from(self, host: str) -> bool:
+        """A name is in no network, since whoever owns it chooses its address."""
+        with suppress(ValueError):
+            if any(ipaddress.ip_address(host) in ipaddress.ip_network(network) for network in self.peers):
+                return True
+        return not self.peers
 
 
 def register_connector() -> None:
@@ -94,5 +103,10 @@ def _check_extra(key: str, value: Any) -> None:
             if isinstance(value, str) and not ipaddress.ip_address(value).is_unspecified:
                 return
         raise ValueError(f'"host" cannot be {value!r}; give the one IP address at which other servers reach this one.')
+    if key == "peers":
+        with suppress(ValueError):
+            if isinstance(value, list) and [ipaddress.ip_network(str(network)) for network in value]:
+                return
+        raise ValueError(f'"peers" cannot be {value!r}; list the prefill servers\' networks, such as ["10.0.0.0/8"].')
     if type(value) not in (int, float) or not 0 < value <= MOST_SECONDS:
         raise ValueError(f'"{key}" cannot be {value!r}; give a number above 0, and at most {MOST_SECONDS}.')
