@@ -12,7 +12,7 @@ build/uv/bin/uv pip install --quiet --only-binary :all: --target build/hadolint 
 
 "$tools/bin/shellcheck" deploy/lint.sh deploy/image/*.sh
 # PodMonitoring and LeaderWorkerSet have no schema here, and get a warning.
-for folder in deploy/gke deploy/gke-slice deploy/llm-d; do
+for folder in deploy/gke deploy/gke-slice deploy/llm-d deploy/llm-d-pd; do
   "$tools/bin/kustomize" build $folder | .venv/bin/kubernetes-validate --strict --kubernetes-version 1.34 -
 done
 build/hadolint/bin/hadolint Dockerfile

@@ -15,8 +15,16 @@ CHANGES, POLICY, VALUES = (
     yaml.safe_load((FOLDER / f"{name}.yaml").read_text()) for name in ("fleet", "network", "router-values")
 )
 ROUTER = VALUES["router"]
-PICKER = yaml.safe_load(ROUTER["epp"]["pluginsCustomConfig"][ROUTER["epp"]["pluginsConfigFile"]])
-PLUGINS = {plugin["type"]: plugin.get("parameters") for plugin in PICKER["plugins"]}
+
+
+def picker_of(values):
+    """The endpoint picker's config, and its plugins' parameters by type."""
+    settings = values["router"]["epp"]
+    picker = yaml.safe_load(settings["pluginsCustomConfig"][settings["pluginsConfigFile"]])
+    return picker, {plugin["type"]: plugin.get("parameters") for plugin in picker["plugins"]}
+
+
+_, PLUGINS = picker_of(VALUES)
 
 
 def changed(ending):
