@@ -17,7 +17,7 @@ from vllm_ironwood.costs.service import UNPACKING, Load, Service, overlapped
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.planning.calibration import FITTED_LAYOUT, calibrate
 from vllm_ironwood.planning.checkpoint import read_checkpoint
-from vllm_ironwood.planning.published import PEER
+from vllm_ironwood.planning.published import PEER, PEER_LAYOUTS
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
@@ -34,6 +34,8 @@ SEEING = {
     "vision_config": VISION_CONFIG,
     "quantization_config": FP8_CONFIG,
 }
+EACH_PUBLISHED_LOAD = pytest.mark.parametrize("point", PEER, ids=lambda point: "{}+{}x{}".format(*point))
+LOAD_FLAGS = "--input-tokens {} --output-tokens {} --concurrency {} "
 
 
 @pytest.fixture
@@ -117,6 +119,58 @@ def test_the_fit_recovers_an_efficiency_that_is_known():
 @pytest.mark.parametrize(("concurrency", "layout"), [(16, Layout(1, 8)), (512, Layout(8))])
 def test_the_recommendation_flips_with_the_load(plan, concurrency, layout):
     assert layout_of(plan(f"--concurrency {concurrency}")["recommended"]) == layout
+
+
+@pytest.mark.parametrize("pages", ["", "--kv-cache-dtype fp8"])
+@EACH_PUBLISHED_LOAD
+def test_the_published_leader_leads_or_ties_and_a_clear_loser_does_not(plan, point, pages):
+    found = plan(LOAD_FLAGS.format(*point) + pages)
+    shown = {Layout(*sizes.values()) for sizes in found["leading_layouts"]}
+    assert shown == {layout_of(option) for option in found["options"] if option["leading"]}
+    (worst, loser), _, (best, leader) = sorted(zip(PEER[point], PEER_LAYOUTS, strict=True))
+    assert leader in shown and found["recommended"]["leading"]
+    assert (loser not in shown) == (best > found["calibration"]["tie_factor"] * worst)
+
+
+@EACH_PUBLISHED_LOAD
+def test_the_layout_picked_from_a_tie_was_published_near_the_leader(plan, point):
+    """The limit is the figure in docs/plan.md."""
+    found = plan(LOAD_FLAGS.format(*point) + "--kv-cache-dtype fp8")
+    assert PEER[point][PEER_LAYOUTS.index(layout_of(found["recommended"]))] > 0.97 * max(PEER[point])
+
+
+def test_the_tie_is_as_wide_as_the_error_between_held_out_layouts():
+    exact = {point: [] for point in PEER}
+    for one in calibrate().comparisons:
+        exact[one.point].append(one.published if one.layout == FITTED_LAYOUT else one.projected)
+
+    def width(dp_8, tp_8):
+        return calibrate(
+            {point: (dp_8 * dp, fitted, tp_8 * tp) for point, (dp, fitted, tp) in exact.items()}
+        ).tie_factor
+
+    assert [width(1, 1), width(2, 2), width(1.5, 1), width(1, 1.5)] == pytest.approx([1, 1, 1.5, 1.5])
+
+
+@EACH_PUBLISHED_LOAD
+def test_a_width_from_the_other_loads_alone_takes_in_a_loads_published_leader(point):
+    width = calibrate({other: rates for other, rates in PEER.items() if other != point}).tie_factor
+    runs = [one for one in calibrate().comparisons if one.point == point]
+    assert width * max(runs, key=lambda one: one.published).projected > max(one.projected for one in runs)
+
+
+def test_the_text_marks_the_tie_and_gives_one_command_with_its_reason(run):
+    _, out, _ = run("--concurrency 512 --kv-cache-dtype fp8")
+    text = " ".join(out.split())
+    assert [line.split()[2] for line in out.splitlines() if line.startswith("fp8") and " = " in line] == ["8", "4"]
+    assert "A tie between DP 8 x TP 1 and DP 4 x TP 2." in text and text.count("vllm serve") == 1
+    assert "Recommended: pages fp8, layout DP 8 x TP 1. Of the tie, it has" in text
+
+
+def test_a_clear_leader_is_shown_without_a_tie(run, plan):
+    flags = "--concurrency 600 --kv-cache-dtype fp8"
+    assert (plan(flags)["tie"], len(plan(flags)["leading_layouts"])) == (None, 1)
+    assert "A tie" not in (out := run(flags)[1]) and " = " not in out
 
 
 def test_the_figures_of_a_row_agree_with_each_other(plan):

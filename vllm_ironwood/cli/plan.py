@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from vllm_ironwood.costs.service import Load
 from vllm_ironwood.figures import figure
-from vllm_ironwood.planning.advice import concurrency_within_goals, recommend
+from vllm_ironwood.planning.advice import concurrency_within_goals, leading
 from vllm_ironwood.planning.calibration import FITTED_LAYOUT, Calibration, calibrate
 from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.planning.options import Misfit, Option, Question, Range, list_options
@@ -20,14 +20,19 @@ from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER
 from vllm_ironwood.planning.setup import HOST_DEVICES, PAGE_DTYPES, Setup
 from vllm_ironwood.specs.chip import GIB, TPU7X
 from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.layout import Layout
 
 FORMAT_VERSION = 1
 WIDTH = 120
-ADVICE = {
-    "met": "the cheapest that meets any goals given, leaving aside small leads by fewer ranks or bits",
-    "possible": "near the best for the goals, which no option meets unless it beats the peer's efficiency",
-    "missed": "near the best for the goals, which every option misses even at the hardware's bound",
+LEADER = {  # by how it stands to the goals
+    "met": "the cheapest option that meets the goals",
+    "possible": "the option nearest to the goals, which none meets unless it beats the peer's efficiency",
+    "missed": "the option nearest to the goals, which all miss even at the hardware's bound",
 }
+TIE_BREAK = (
+    "Of the tie, it has the formats that are listed first, and with those the best projection. Another may well be "
+    "ahead: `ironwood pilot` can measure that."
+)
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,20 @@ class Plan:
     question: Question
     calibration: Calibration
     options: list[Option | Misfit]
-    chosen: Option
+    leaders: list[Option]  # several, if the projections cannot tell them apart
     within_goals: int | None  # the chosen one's highest concurrency, if there are goals
+
+    @property
+    def fitting(self) -> list[Option]:
+        return [option for option in self.options if isinstance(option, Option)]
+
+    @property
+    def chosen(self) -> Option:
+        return self.leaders[0]
+
+    @property
+    def leading_layouts(self) -> list[Layout]:
+        return sorted({option.setup.layout for option in self.leaders}, key=lambda layout: layout.tp)
 
     @property
     def chips(self) -> int:
@@ -46,10 +63,11 @@ class Plan:
 def run_plan(args: argparse.Namespace) -> None:
     question, calibration = _question(args), calibrate()
     options = list_options(question, calibration.efficiency.pace)
-    chosen = recommend([option for option in options if isinstance(option, Option)], question)
+    fitting = [option for option in options if isinstance(option, Option)]
+    leaders = leading(fitting, question, tie_factor=calibration.tie_factor)
     has_goals = question.first_token_seconds or question.tokens_per_second_per_user
-    within = concurrency_within_goals(chosen, question, calibration.efficiency.pace) if has_goals else None
-    plan = Plan(question, calibration, options, chosen, within)
+    within = concurrency_within_goals(leaders[0], question, calibration.efficiency.pace) if has_goals else None
+    plan = Plan(question, calibration, options, leaders, within)
     print(json.dumps(_as_json(plan), indent=1) if args.json else "\n\n".join(_as_text(plan)))
 
 
@@ -86,7 +104,9 @@ def _as_text(plan: Plan) -> Iterator[str]:
     )
     yield "\n".join(_fill(f"- {note}", indent="  ") for note in _notes(plan))
     names = ", ".join(f"{heading} {name}" for heading, name in _names(chosen.setup, question).items())
-    advice = f"Recommended: {names}. It is {ADVICE[chosen.projection.goals(question)]}."
+    if len(plan.leaders) > 1:
+        yield _fill(_tie(plan))
+    advice = f"Recommended: {names}. {_reason(plan)}"
     if (most := plan.within_goals) is not None:
         reach = f"with up to {most:,} requests at once" if most else "at no concurrency"
         advice += f" At the slow end it meets the goals {reach}"
@@ -96,6 +116,27 @@ def _as_text(plan: Plan) -> Iterator[str]:
         advice += f" {waiting:,} of the requests wait for a seat; more --chips would hold more."
     yield _fill(advice)
     yield chosen.setup.command(chosen.seats, chosen.memory)
+
+
+def _tie(plan: Plan) -> str:
+    *others, last = map(str, plan.leading_layouts)
+    rivals = f"{', '.join(others)} and {last}" if others else f"formats under {last}"
+    return (
+        f"A tie between {rivals}. The {len(plan.leaders)} rows marked = are within the projection's error, a factor "
+        f"of {plan.calibration.tie_factor:.2f}, of {_leader(plan)}."
+    )
+
+
+def _reason(plan: Plan) -> str:
+    return TIE_BREAK if len(plan.leaders) > 1 else f"It is {_leader(plan)}."
+
+
+def _leader(plan: Plan) -> str:
+    goals = plan.chosen.projection.goals(plan.question)
+    waits = [one.projection.running < plan.question.load.concurrency for one in (plan.chosen, *plan.fitting)]
+    leaves_out_queues = goals == "met" and not waits[0] and any(waits)
+    leader = "the cheapest option" if plan.within_goals is None else LEADER[goals]
+    return leader + (", leaving aside those in which requests wait for a seat" if leaves_out_queues else "")
 
 
 def _memory_table(plan: Plan) -> str:
@@ -131,9 +172,10 @@ def _speed_table(plan: Plan) -> str:
             "$ per million\nin + out": span(projection.dollars_per_million_tokens),
         }
         goals = {} if plan.within_goals is None else {"goals": projection.goals(plan.question)}
-        return _names(option.setup, plan.question) | cells | goals
+        mark = {"": "=" if option in plan.leaders else ""} if len(plan.leaders) > 1 else {}
+        return _names(option.setup, plan.question) | mark | cells | goals
 
-    return _table(plan, [row(option) for option in plan.options if isinstance(option, Option)])
+    return _table(plan, list(map(row, plan.fitting)))
 
 
 def _table(plan: Plan, rows: Sequence[dict[str, str]]) -> str:
@@ -155,14 +197,13 @@ def _names(setup: Setup, question: Question) -> dict[str, str]:
 def _notes(plan: Plan) -> Iterator[str]:
     calibration, load, chosen = plan.calibration, plan.question.load, plan.chosen.setup
     efficiency, held_out = calibration.efficiency, len(calibration.held_out)
-    missed = " and ".join("{2} requests of {0:,} + {1:,}".format(*point) for point in calibration.missed_leads)
     yield (
         f"The slow end takes {efficiency.hbm:.0%} of HBM's peak and {efficiency.matrix_and_links:.0%} of the matrix "
         f"units' and links', fitted to vllm-torchtpu's {len(calibration.comparisons) - held_out} published runs under "
         f"{FITTED_LAYOUT}. On its other {held_out} the throughput is off by {calibration.mean_error:.0%} on average "
         f"and {calibration.worst_error:+.0%} at worst. It {'finds' if calibration.finds_flip else 'misses'} the flip "
-        f"from TP 8 to DP 8{f', but has the wrong one ahead at {missed}' if missed else ''}. This plugin has not been "
-        "timed on a TPU, and may fall below the range."
+        f"from TP 8 to DP 8, but misjudges one against the other by a factor of up to {calibration.tie_factor:.2f}, so "
+        "a smaller lead counts as a tie. This plugin has not been timed on a TPU, and may fall below the range."
     )
     levels, longest = [point.concurrency for point in PEER], max(sum(point[:2]) for point in PEER)
     differences = {
@@ -185,15 +226,19 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:
+    def sizes(layout: Layout) -> dict[str, int]:
+        return {"data_parallel_size": layout.ranks, "tensor_parallel_size": layout.tp}
+
     def described(option: Option | Misfit) -> dict[str, Any]:
         setup = option.setup
         facts = {
             "model": setup.checkpoint.name,
-            "layout": {"data_parallel_size": setup.layout.ranks, "tensor_parallel_size": setup.layout.tp},
+            "layout": sizes(setup.layout),
             "weights": setup.checkpoint.weights,
             "precision": setup.precision,
             "kv_cache_dtype": setup.kv_cache_dtype,
             "fits": isinstance(option, Option),
+            "leading": option in plan.leaders,
             "memory": asdict(option.memory),
         }
         if isinstance(option, Misfit):
@@ -213,6 +258,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
             "efficiency": asdict(calibration.efficiency),
             "mean_error": calibration.mean_error,
             "worst_error": calibration.worst_error,
+            "tie_factor": calibration.tie_factor,
             "finds_flip": calibration.finds_flip,
             "points": [
                 one.point._asdict()
@@ -222,7 +268,10 @@ def _as_json(plan: Plan) -> dict[str, Any]:
             ],
         },
         "notes": list(_notes(plan)),
-        "recommended": described(plan.chosen) | {"concurrency_within_goals": plan.within_goals},
+        "leading_layouts": list(map(sizes, plan.leading_layouts)),
+        "tie": _tie(plan) if len(plan.leaders) > 1 else None,
+        "recommended": described(plan.chosen)
+        | {"concurrency_within_goals": plan.within_goals, "reason": _reason(plan)},
     }
 
 

@@ -1,16 +1,19 @@
-"""Picks the option to recommend, going by the slow end of each range."""
+"""Finds the options that lead, going by the slow end of each range."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vllm_ironwood.costs.layout import CLEAR_LEAD, usual_or_clear_leader
 from vllm_ironwood.costs.service import Pace
 from vllm_ironwood.planning.options import Option, Question, at_concurrency, project
 
 
-def recommend(options: Sequence[Option], question: Question) -> Option:
-    """The cheapest that meets the goals, or else the nearest to them. Fewer ranks or bits need a clear lead."""
+def leading(options: Sequence[Option], question: Question, *, tie_factor: float) -> list[Option]:
+    """The cheapest that meets the goals, or else the nearest to them, and all that tie with it.
+
+    The first is the one to serve. They keep the options' order of formats, and each format's best layout comes first.
+    """
     goals = [option.projection.goals(question) for option in options]
     if "met" in goals:
         met = [option for option, goal in zip(options, goals, strict=True) if goal == "met"]
@@ -20,10 +23,9 @@ def recommend(options: Sequence[Option], question: Question) -> Option:
         near = [option for option, goal in zip(options, goals, strict=True) if goal == "possible"] or options
         scores = {option: 1 / option.projection.shortfall(question, "slow") for option in near}
     best = max(scores.values())
-    close = [option for option, score in scores.items() if CLEAR_LEAD * score > best]
-    plainest = close[0].setup
-    alike = (option for option in close if replace(option.setup, layout=plainest.layout) == plainest)
-    return usual_or_clear_leader({option: scores[option] for option in alike})
+    tied = (option for option, score in scores.items() if tie_factor * score >= best)
+    by_formats = itertools.groupby(tied, key=lambda option: replace(option.setup, layout=options[0].setup.layout))
+    return [option for _, alike in by_formats for option in sorted(alike, key=scores.__getitem__, reverse=True)]
 
 
 def concurrency_within_goals(option: Option, question: Question, slow: Pace) -> int:

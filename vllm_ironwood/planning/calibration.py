@@ -1,5 +1,6 @@
 """Fits the slow end of every projection to one of the peer's layouts, and tests it on the other two."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -67,20 +68,20 @@ class Calibration:
             getattr(model, name) == getattr(fitted, name) for name in ("layers", "hidden", "experts", "quantization")
         )
 
-    def leaders(self, figure: str) -> dict[Point, Layout]:
-        """Which of TP 8 and DP 8 is ahead, as "published" or as "projected"."""
-        rivals = sorted((one for one in self.comparisons if one.layout in FLIP), key=lambda one: getattr(one, figure))
-        return {one.point: one.layout for one in rivals}  # the later, faster one stays
-
     @property
-    def missed_leads(self) -> list[Point]:
-        projected = self.leaders("projected")
-        return sorted(point for point, layout in self.leaders("published").items() if projected[point] != layout)
+    def tie_factor(self) -> float:
+        """The most by which it misjudges one held-out layout against another at the same load.
+
+        An error that both have in common leaves their order alone, so this is not the error of one throughput.
+        """
+        pairs = itertools.permutations(self.held_out, 2)
+        return max((1 + one.error) / (1 + other.error) for one, other in pairs if one.point == other.point)
 
     @property
     def finds_flip(self) -> bool:
         """Whether, at both lengths, TP 8 is projected to lead with the fewest requests and DP 8 with the most."""
-        leaders = self.leaders("projected")
+        rivals = sorted((one for one in self.comparisons if one.layout in FLIP), key=lambda one: one.projected)
+        leaders = {one.point: one.layout for one in rivals}  # the later, faster one stays
         ends = min(point.concurrency for point in leaders), max(point.concurrency for point in leaders)
         return all(tuple(leaders[point._replace(concurrency=end)] for end in ends) == FLIP for point in leaders)
 
