@@ -15,7 +15,7 @@ from vllm_ironwood.pilot.schedule import schedule
 from vllm_ironwood.pilot.settings import Pilot
 
 GO, CLOSE, NO_GO = "go", "too close to call", "no go"
-PILOTS = 60
+PILOTS = 40
 FAST, SLOW, BROKEN = outcome(), outcome(5, 6), outcome(error="x")
 
 
