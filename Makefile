@@ -8,7 +8,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: setup demo test test-all test-compiler lint bench
+.PHONY: setup demo test test-all test-compiler record lint bench
 
 setup: $(READY)
 
@@ -22,7 +22,10 @@ test-all: $(READY)
 	$(PYTEST)
 
 test-compiler: .venv/compiler-ready
-	$(PYTEST) -m compiler
+	$(PYTEST) -m compiler --accept-hashes
+
+record: $(READY)
+	JAX_PLATFORMS=cpu VLLM_PLUGINS=ironwood $(BIN)/python -m tests.compile.record
 
 bench: .venv/bench-ready
 	$(BIN)/python -m benchmarks.kernels

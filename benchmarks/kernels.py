@@ -15,15 +15,15 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.cases import turboquant, variants, vision
+from benchmarks.hashes import kernel_hash, lower_on_one_device
 from benchmarks.links import measure_links
 from benchmarks.machine import has_ironwood, prepare_compiler
 from benchmarks.peer.hardware import timed_cases
-from benchmarks.roofline import draw_roofline
+from benchmarks.roofline import PLOTTED, draw_roofline
 from benchmarks.schedule import Bound, Case, measure
 from benchmarks.timing import time_case
 
 OPERATIONS = ("gated_delta", "attention", "experts")  # a module of this name is in cases/ and in peer/
-PLOTTED = ("gdn_prefill", "gdn_decode", "attention_decode", "attention_prefill", "moe_decode", "moe_prefill")
 RESULTS = Path(__file__).parent / "results"
 PLOT = Path(__file__).parents[1] / "docs" / "roofline.svg"
 
@@ -37,6 +37,7 @@ def compare(case: Case, rivals: Sequence[Case]) -> Row:
     peer, *others = sorted(tried, key=lambda side: (side.get("timed_us") or side["bound_us"], side["cycles"]))
     return {
         "case": case.name,
+        "kernel_hash": _hash(case),
         "work": case.work,
         "ours_us": ours["bound_us"],
         "peer_us": peer["bound_us"],
@@ -46,6 +47,11 @@ def compare(case: Case, rivals: Sequence[Case]) -> Row:
         "peer": peer,
         "peer_also_tried": [{key: side[key] for key in ("kernel", "settings", "bound_us")} for side in others],
     }
+
+
+def _hash(case: Case) -> str:
+    """By it a test knows when a published bound is older than its kernel."""
+    return kernel_hash(lower_on_one_device(case.function, *case.arguments))
 
 
 def _measure(case: Case) -> Bound:
@@ -79,7 +85,8 @@ def unrivalled_rows(cases: Sequence[Case]) -> list[Row]:
     keys = ("bound_us", "issue_us", "hbm_us", "timed_us")
     summaries = ((case, _summarise(_measure(case))) for case in cases)
     return [
-        {"case": case.name, "floor_us": _us(case.floor_seconds)} | {key: row[key] for key in keys if key in row}
+        {"case": case.name, "kernel_hash": _hash(case), "floor_us": _us(case.floor_seconds)}
+        | {key: row[key] for key in keys if key in row}
         for case, row in summaries
     ]
 

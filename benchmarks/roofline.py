@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from vllm_ironwood.specs.chip import TPU7X
 
+PLOTTED = ("gdn_prefill", "gdn_decode", "attention_decode", "attention_prefill", "moe_decode", "moe_prefill")
 SIDES = {"ours": ("vllm-ironwood", "o", "#0b62a4"), "peer": ("tokamax 0.0.18", "s", "#d9822b")}
 
 

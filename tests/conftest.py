@@ -27,6 +27,10 @@ os.environ.update(
 NO_COMPILER = "libtpu, the TPU compiler, is not installed"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--accept-hashes", action="store_true", help="for `make test-compiler`: record what compiles")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     without_compiler = pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)

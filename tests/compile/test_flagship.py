@@ -12,9 +12,8 @@ import pytest
 from benchmarks import step
 from benchmarks.flagship import flagship_config
 from benchmarks.overlap import overlaps
-from tests.deployments import config_folder, deployment_of
+from tests.deployments import WITH_TOWER, config_folder, deployment_of
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
-from tests.plugin.test_start_up import WITH_TOWER
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.costs.step import decode_step_bytes
 from vllm_ironwood.costs.vision import encoding_bytes, tower_bytes

@@ -11,8 +11,7 @@ import pytest
 from vllm import EngineArgs
 
 from benchmarks.flagship import FP8_CONFIG, flagship_config
-from tests.deployments import config_folder
-from tests.oracle import conditional_generation
+from tests.deployments import WITH_TOWER, config_folder
 from tests.small import small_config
 from vllm_ironwood import plugin
 from vllm_ironwood.plugin.command_line import serve_config
@@ -20,13 +19,9 @@ from vllm_ironwood.plugin.deployment import deploy, size_pools
 from vllm_ironwood.plugin.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.plugin.summary import summarise
-from vllm_ironwood.specs.flagship import VISION_CONFIG
 from vllm_ironwood.specs.slice import describe_slice
 
 DP_ATTENTION = """--additional-config '{"sharding": {"sharding_strategy": {"enable_dp_attention": true%s}}}'"""
-
-WITH_TOWER = conditional_generation(flagship_config(fp8=False))
-WITH_TOWER |= {"quantization_config": FP8_CONFIG, "vision_config": VISION_CONFIG}
 
 
 @pytest.fixture

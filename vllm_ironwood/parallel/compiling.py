@@ -1,8 +1,10 @@
 """Every computation on the devices is a named program, so that a caller can supply it from a cache."""
 
 from collections.abc import Callable
+from typing import Any
 
-from jax.stages import Lowered
+from jax.sharding import AbstractMesh, Mesh
+from jax.stages import Lowered, Wrapped
 
 type Lower = Callable[[], Lowered]
 type Compile = Callable[[str, Lower], Callable]
@@ -11,3 +13,12 @@ type Compile = Callable[[str, Lower], Callable]
 def lower_and_compile(name: str, lower: Lower) -> Callable:
     """The `Compile` that has no cache."""
     return lower().compile()
+
+
+def lower_for(mesh: Mesh | AbstractMesh, jitted: Wrapped, *shapes: Any) -> Lowered:
+    """On an abstract mesh this needs no devices and no libtpu, and the result cannot be compiled."""
+    return jitted.trace(*shapes).lower(lowering_platforms=(platform_of(mesh),))
+
+
+def platform_of(mesh: Mesh | AbstractMesh) -> str:
+    return mesh.abstract_mesh.abstract_device.platform

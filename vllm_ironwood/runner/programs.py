@@ -13,7 +13,7 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
-from vllm_ironwood.parallel.compiling import Lower
+from vllm_ironwood.parallel.compiling import Lower, lower_for, platform_of
 from vllm_ironwood.runner.batch import batch_words
 from vllm_ironwood.runner.caches import Caches
 from vllm_ironwood.runner.drafting import Checked, draft, draft_keys
@@ -97,10 +97,8 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
             function, mesh=mesh, in_specs=partitions(takes), out_specs=partitions(returns), check_vma=False
         )
         mapped.__name__ = name  # what a profile calls it
-        programs[name] = partial(
-            jax.jit(mapped, donate_argnums=(0,) if donate else (), keep_unused=True, compiler_options=options).lower,
-            *takes,
-        )
+        jitted = jax.jit(mapped, donate_argnums=(0,) if donate else (), keep_unused=True, compiler_options=options)
+        programs[name] = partial(lower_for, mesh, jitted, *takes)
 
     for bucket in deployment.token_buckets:
         add(
@@ -155,7 +153,7 @@ def define_state(shapes: Signatures) -> dict[str, Lower]:
 
 
 def compiler_options(deployment: Deployment, mesh: Mesh) -> dict[str, Any]:
-    if mesh.devices.flat[0].platform == "tpu":
+    if platform_of(mesh) == "tpu":
         # XLA would otherwise tile bfloat16 differently inside a loop, and copy every such stack on the way in.
         return {"xla_tpu_control_large_2nd_minor_layout_for_x16": False}
     if deployment.kernels == "interpret":

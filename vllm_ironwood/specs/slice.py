@@ -18,6 +18,7 @@ class DeviceSpec:
     coords: tuple[int, int, int]  # of the chip
     core_on_chip: int
     platform: str = "tpu"
+    num_cores: int = 1  # TensorCores
 
 
 def describe_slice(topology: str = ONE_HOST) -> list[DeviceSpec]:
