@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -43,8 +43,8 @@ def kernel_hash(lowered: Lowered) -> str:
     return _digest(" ".join(sorted(hashes)))
 
 
-def program_hash(lowered: Lowered) -> str:
-    """Of a whole program: its StableHLO, shardings and donations, and its kernels."""
+def program_hash(lowered: Lowered, compiler_options: Mapping[str, Any]) -> str:
+    """Of a whole program: its StableHLO, shardings and donations, its kernels, and the options to compile it with."""
     text = _KERNEL_CONFIG.sub(lambda config: _mosaic_hash(config[1]), lowered.as_text())
     functions = dict(_FUNCTION.findall(_RESULT_NAME.sub("", text)))
 
@@ -52,7 +52,7 @@ def program_hash(lowered: Lowered) -> str:
     def function_hash(name: str) -> str:
         return _digest(_CALLEE.sub(lambda callee: function_hash(callee[0]), functions[name]))
 
-    return function_hash("main")
+    return _digest(function_hash("main") + json.dumps(compiler_options, sort_keys=True))
 
 
 def _mosaic_hash(escaped_config: str) -> str:

@@ -24,10 +24,10 @@ def triple(x_vmem, out_vmem):
     out_vmem[...] = 3 * x_vmem[...]
 
 
-def hashes(body=double, *, around=jnp.sin, field="result", **compiler_params):
+def hashes(body=double, *, around=jnp.sin, field="result", options=(), **compiler_params):
     kernel = pl.pallas_call(body, TILE, name="scale", compiler_params=pltpu.CompilerParams(**compiler_params))
     lowered = lower_on_one_device(lambda x: {field: jax.jit(around)(kernel(x))}, TILE)
-    return kernel_hash(lowered), program_hash(lowered)
+    return kernel_hash(lowered), program_hash(lowered, dict(options))
 
 
 def test_moving_and_renaming_code_changes_no_hash():
@@ -39,9 +39,10 @@ def test_a_kernels_body_and_its_compiler_parameters_change_both_hashes(change):
     assert set(hashes(**change)).isdisjoint(hashes())
 
 
-def test_an_operation_around_a_kernel_changes_only_the_programs_hash():
+@pytest.mark.parametrize("change", [{"around": jnp.cos}, {"options": {"xla_tpu_scoped_vmem_limit_kib": 1}}])
+def test_what_is_around_a_kernel_changes_only_the_programs_hash(change):
     kernel, program = hashes()
-    other_kernel, other_program = hashes(around=jnp.cos)
+    other_kernel, other_program = hashes(**change)
     assert other_kernel == kernel
     assert other_program != program
 

@@ -4,6 +4,8 @@ python -m tests.compile.record    # `make record`: marks every changed case as n
 """
 
 import json
+import re
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.compile.kernel_cases import KERNEL_CASES
@@ -11,6 +13,7 @@ from tests.compile.program_cases import PROGRAM_CASES
 
 RECORD = Path(__file__).with_name("record.json")
 CASES = KERNEL_CASES | PROGRAM_CASES
+(PINNED_LIBTPU,) = re.findall(r'"libtpu==(.*?)"', (Path(__file__).parents[2] / "pyproject.toml").read_text())
 NEVER_ACCEPTED = {"accepted": None, "libtpu": None}
 
 
@@ -23,14 +26,22 @@ def write(record):
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def present_hash(entry):
-    return entry.get("not_compiled", entry["accepted"])
-
-
 def marked(entry, present):
     """The entry for code whose hash is now `present`. What the compiler accepted stays as it is."""
     accepted = {key: entry[key] for key in NEVER_ACCEPTED}
-    return accepted if present == entry["accepted"] else accepted | {"not_compiled": present}
+    return (
+        accepted if accepted == {"accepted": present, "libtpu": PINNED_LIBTPU} else accepted | {"not_compiled": present}
+    )
+
+
+@contextmanager
+def verdict_on(name, *, libtpu):
+    """Around the compile of a case. Its hash is withdrawn first, since a compiler that fails may end the process."""
+    present = CASES[name].hash()
+    entry = read().get(name, NEVER_ACCEPTED)
+    write(read() | {name: marked(NEVER_ACCEPTED if entry["accepted"] == present else entry, present)})
+    yield
+    write(read() | {name: marked({"accepted": present, "libtpu": libtpu}, present)})
 
 
 def mark_changes():
