@@ -16,7 +16,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.connector.host_index import HostIndex
-from vllm_ironwood.plugin.connector.params import fault_in_params, rename_prefill_hit
+from vllm_ironwood.plugin.connector.params import fault_in_params, rename_prefill_hits
 from vllm_ironwood.plugin.connector.settings import ConnectorSettings
 from vllm_ironwood.plugin.events.publisher import Publisher
 from vllm_ironwood.plugin.pictures import fault_in_pictures
@@ -103,9 +103,9 @@ class DataParallelScheduler(SchedulerInterface):
             self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
         steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
         outputs = merge_outputs([rank.update_from_output(schedule, output) for rank, schedule, output in steps])
-        for own in outputs.values() if self._transfers.sends else ():
-            for params in filter(None, (output.kv_transfer_params for output in own.outputs)):
-                rename_prefill_hit(params)
+        if self._transfers.sends:
+            for client_outputs in outputs.values():
+                rename_prefill_hits(client_outputs)
         for request, error in self._failed:
             report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)

@@ -23,7 +23,8 @@ class _Load:
 
 class Hits:
     def __init__(self, cache: KVCacheManager) -> None:
-        self._cache, self._external = cache, PrefixCacheStats()
+        self._cache = cache
+        self._external = PrefixCacheStats()
         self._loads: dict[str, _Load] = {}  # under way
 
     def start_load(self, request: Request, tokens: int, source: CacheHitSource) -> None:
@@ -46,7 +47,8 @@ class Hits:
             request.prefill_stats.num_cached_tokens = min(hit, load.local_tokens + load.tokens)
 
     def take_external(self, *, was_reset: bool) -> PrefixCacheStats:
-        taken, self._external = self._external, PrefixCacheStats()
+        taken = self._external
+        self._external = PrefixCacheStats()
         taken.reset = was_reset
         return taken
 

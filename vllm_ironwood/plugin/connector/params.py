@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request
 
 from vllm_ironwood.plugin.connector.settings import EXAMPLE, ConnectorSettings
@@ -35,10 +36,12 @@ def source_of(request: Request) -> Source | None:
     return Source(*(params[key] for key in SOURCE_KEYS[:3])) if params.get("do_remote_prefill") else None
 
 
-def rename_prefill_hit(params: dict[str, Any]) -> None:
-    """Under vLLM's name, the decode server would report it as `cached_tokens` even if the prompt never arrived."""
-    if VLLMS_PREFILL_HIT in params:
-        params[PREFILL_HIT] = params.pop(VLLMS_PREFILL_HIT)
+def rename_prefill_hits(outputs: EngineCoreOutputs) -> None:
+    """Under vLLM's name, the decode server would report one as `cached_tokens` even if the prompt never arrived."""
+    for output in outputs.outputs:
+        params = output.kv_transfer_params or {}
+        if VLLMS_PREFILL_HIT in params:
+            params[PREFILL_HIT] = params.pop(VLLMS_PREFILL_HIT)
 
 
 def prefill_hit_of(request: Request) -> int | None:

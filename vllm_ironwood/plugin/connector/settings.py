@@ -40,7 +40,7 @@ class ConnectorSettings:
     def may_collect_from(self, host: str) -> bool:
         """A name is in no network, since whoever owns it chooses its address."""
         with suppress(ValueError):
-            if any(ipaddress.ip_address(host) in ipaddress.ip_network(network) for network in self.peers):
+            if any(ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False) for network in self.peers):
                 return True
         return not self.peers
 
@@ -86,6 +86,8 @@ def _for_transfers(given: KVTransferConfig) -> ConnectorSettings:
         raise ValueError(f'"kv_port" cannot be {given.kv_port}; use 1 to 65535.')
     for key, value in extra.items():
         _check_extra(key, value)
+    if "peers" in extra and not given.is_kv_consumer:
+        raise ValueError('"peers" limits where prompts are collected from, and a kv_producer collects none; remove it.')
     return ConnectorSettings(
         sends=given.is_kv_producer,
         receives=given.is_kv_consumer,
@@ -105,7 +107,7 @@ def _check_extra(key: str, value: Any) -> None:
         raise ValueError(f'"host" cannot be {value!r}; give the one IP address at which other servers reach this one.')
     if key == "peers":
         with suppress(ValueError):
-            if isinstance(value, list) and [ipaddress.ip_network(str(network)) for network in value]:
+            if isinstance(value, list) and [ipaddress.ip_network(str(network), strict=False) for network in value]:
                 return
         raise ValueError(f'"peers" cannot be {value!r}; list the prefill servers\' networks, such as ["10.0.0.0/8"].')
     if type(value) not in (int, float) or not 0 < value <= MOST_SECONDS:
