@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -132,24 +133,39 @@ def test_the_published_leader_leads_or_ties_and_a_clear_loser_does_not(plan, poi
     assert (loser not in shown) == (best > found["calibration"]["tie_factor"] * worst)
 
 
-@EACH_PUBLISHED_LOAD
-def test_the_layout_picked_from_a_tie_was_published_near_the_leader(plan, point):
-    """The limit is the figure in docs/plan.md."""
-    found = plan(LOAD_FLAGS.format(*point) + "--kv-cache-dtype fp8")
-    assert PEER[point][PEER_LAYOUTS.index(layout_of(found["recommended"]))] > 0.97 * max(PEER[point])
+@pytest.mark.parametrize(
+    ("pages", "percent_behind"), [("--kv-cache-dtype fp8", [0, 2, 0, 0, 3, 0]), ("", [0, 4, 0, 13, 3, 0])]
+)
+def test_the_layout_picked_was_published_as_far_behind_the_leader_as_the_docs_say(plan, pages, percent_behind):
+    picks = {point: layout_of(plan(LOAD_FLAGS.format(*point) + pages)["recommended"]) for point in PEER}
+    behind = [1 - PEER[point][PEER_LAYOUTS.index(pick)] / max(PEER[point]) for point, pick in picks.items()]
+    assert [round(100 * share) for share in behind] == percent_behind
 
 
-def test_the_tie_is_as_wide_as_the_error_between_held_out_layouts():
-    exact = {point: [] for point in PEER}
-    for one in calibrate().comparisons:
-        exact[one.point].append(one.published if one.layout == FITTED_LAYOUT else one.projected)
+@pytest.mark.parametrize("misjudged", PEER_LAYOUTS, ids=str)
+def test_the_tie_is_as_wide_as_the_error_between_any_two_layouts_at_one_load(misjudged):
+    """Each load has its own error, which its layouts share."""
+    calibration = calibrate()
+    comparisons = [
+        replace(one, projected=one.published * one.point.concurrency * (1.5 if one.layout == misjudged else 1))
+        for one in calibration.comparisons
+    ]
+    assert replace(calibration, comparisons=comparisons).tie_factor == pytest.approx(1.5)
 
-    def width(dp_8, tp_8):
-        return calibrate(
-            {point: (dp_8 * dp, fitted, tp_8 * tp) for point, (dp, fitted, tp) in exact.items()}
-        ).tie_factor
 
-    assert [width(1, 1), width(2, 2), width(1.5, 1), width(1, 1.5)] == pytest.approx([1, 1, 1.5, 1.5])
+def test_options_that_miss_a_goal_by_less_than_the_error_tie_with_one_that_meets_it(plan):
+    found = plan("--kv-cache-dtype fp8 --tokens-per-second-per-user 8.5")
+    assert [one["projection"]["goals"] for one in found["options"] if one["leading"]] == ["possible"] * 3 + ["met"]
+    assert layout_of(found["recommended"]) == Layout(1, 8)
+    assert "3 of them would miss the goals" in found["tie"]
+    assert found["recommended"]["reason"].startswith("Of those in the tie that meet the goals")
+
+
+def test_a_cheaper_option_that_misses_a_goal_ties_only_within_the_error_and_is_not_recommended(plan):
+    """At the slow end, DP 8 takes over twice the goal, DP 4 a little more than it, and TP 8 has a queue."""
+    found = plan("--kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
+    assert [sizes["data_parallel_size"] for sizes in found["leading_layouts"]] == [4, 2]
+    assert layout_of(found["recommended"]) == Layout(2, 4)
 
 
 @EACH_PUBLISHED_LOAD

@@ -30,8 +30,8 @@ LEADER = {  # by how it stands to the goals
     "missed": "the option nearest to the goals, which all miss even at the hardware's bound",
 }
 TIE_BREAK = (
-    "Of the tie, it has the formats that are listed first, and with those the best projection. Another may well be "
-    "ahead: `ironwood pilot` can measure that."
+    "it has the formats that are listed first, and with those the best projection. Another may well be ahead: "
+    "`ironwood pilot` can measure that."
 )
 
 
@@ -54,6 +54,13 @@ class Plan:
     @property
     def leading_layouts(self) -> list[Layout]:
         return sorted({option.setup.layout for option in self.leaders}, key=lambda layout: layout.tp)
+
+    @property
+    def near_misses(self) -> list[Option]:
+        """The leaders that miss goals which the chosen one meets."""
+        if self.chosen.projection.goals(self.question) != "met":
+            return []
+        return [option for option in self.leaders if option.projection.goals(self.question) != "met"]
 
     @property
     def chips(self) -> int:
@@ -121,14 +128,20 @@ def _as_text(plan: Plan) -> Iterator[str]:
 def _tie(plan: Plan) -> str:
     *others, last = map(str, plan.leading_layouts)
     rivals = f"{', '.join(others)} and {last}" if others else f"formats under {last}"
-    return (
+    tie = (
         f"A tie between {rivals}. The {len(plan.leaders)} rows marked = are within the projection's error, a factor "
-        f"of {plan.calibration.tie_factor:.2f}, of {_leader(plan)}."
+        f"of {plan.calibration.tie_factor:.2f}, of {_leader(plan)}"
     )
+    if count := len(plan.near_misses):
+        return f"{tie}, or cheaper. {count} of them would miss the goals at the slow end, but by less than that error."
+    return f"{tie}."
 
 
 def _reason(plan: Plan) -> str:
-    return TIE_BREAK if len(plan.leaders) > 1 else f"It is {_leader(plan)}."
+    if len(plan.leaders) == 1:
+        return f"It is {_leader(plan)}."
+    among = "those in the tie that meet the goals" if plan.near_misses else "the tie"
+    return f"Of {among}, {TIE_BREAK}"
 
 
 def _leader(plan: Plan) -> str:
@@ -202,8 +215,9 @@ def _notes(plan: Plan) -> Iterator[str]:
         f"units' and links', fitted to vllm-torchtpu's {len(calibration.comparisons) - held_out} published runs under "
         f"{FITTED_LAYOUT}. On its other {held_out} the throughput is off by {calibration.mean_error:.0%} on average "
         f"and {calibration.worst_error:+.0%} at worst. It {'finds' if calibration.finds_flip else 'misses'} the flip "
-        f"from TP 8 to DP 8, but misjudges one against the other by a factor of up to {calibration.tie_factor:.2f}, so "
-        "a smaller lead counts as a tie. This plugin has not been timed on a TPU, and may fall below the range."
+        f"from TP 8 to DP 8, but misjudges one layout against another by a factor of up to "
+        f"{calibration.tie_factor:.2f}, so a smaller lead counts as a tie. This plugin has not been timed on a TPU, "
+        "and may fall below the range."
     )
     levels, longest = [point.concurrency for point in PEER], max(sum(point[:2]) for point in PEER)
     differences = {

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vllm_ironwood.costs.service import Pace
@@ -12,20 +12,26 @@ from vllm_ironwood.planning.options import Option, Question, at_concurrency, pro
 def leading(options: Sequence[Option], question: Question, *, tie_factor: float) -> list[Option]:
     """The cheapest that meets the goals, or else the nearest to them, and all that tie with it.
 
-    The first is the one to serve. They keep the options' order of formats, and each format's best layout comes first.
+    The first is the one to serve, and meets the goals if any does.
     """
-    goals = [option.projection.goals(question) for option in options]
-    if "met" in goals:
-        met = [option for option, goal in zip(options, goals, strict=True) if goal == "met"]
-        unqueued = [option for option in met if option.projection.running == question.load.concurrency]
-        scores = {option: option.projection.tokens_per_second_per_chip.slow for option in unqueued or met}
-    else:
-        near = [option for option, goal in zip(options, goals, strict=True) if goal == "possible"] or options
-        scores = {option: 1 / option.projection.shortfall(question, "slow") for option in near}
-    best = max(scores.values())
-    tied = (option for option, score in scores.items() if tie_factor * score >= best)
-    by_formats = itertools.groupby(tied, key=lambda option: replace(option.setup, layout=options[0].setup.layout))
-    return [option for _, alike in by_formats for option in sorted(alike, key=scores.__getitem__, reverse=True)]
+
+    def shortfall(option: Option) -> float:
+        return option.projection.shortfall(question, "slow")
+
+    def unqueued(option: Option) -> bool:
+        return option.projection.running == question.load.concurrency
+
+    met = [option for option in options if option.projection.goals(question) == "met"]
+    if not met:
+        near = [option for option in options if option.projection.goals(question) == "possible"] or options
+        least = min(map(shortfall, near))
+        return _in_order([option for option in near if shortfall(option) <= tie_factor * least], shortfall)
+    rivals = [option for option in options if shortfall(option) <= tie_factor]
+    if any(map(unqueued, met)):
+        rivals = list(filter(unqueued, rivals))
+    least = min(_cost(option) for option in rivals if option in met)
+    tied = _in_order([option for option in rivals if _cost(option) <= tie_factor * least], _cost)
+    return sorted(tied, key=lambda option: option not in met)
 
 
 def concurrency_within_goals(option: Option, question: Question, slow: Pace) -> int:
@@ -36,3 +42,13 @@ def concurrency_within_goals(option: Option, question: Question, slow: Pace) -> 
         return project(option.setup, at_concurrency(question, concurrency), slow, seats=seats).goals(question) != "met"
 
     return bisect.bisect_left(range(1, option.most_requests + 1), True, key=misses)
+
+
+def _cost(option: Option) -> float:
+    return option.projection.dollars_per_million_tokens.slow
+
+
+def _in_order(options: Sequence[Option], badness: Callable[[Option], float]) -> list[Option]:
+    """Keep the order of formats, and put each format's best layout first."""
+    by_formats = itertools.groupby(options, key=lambda option: replace(option.setup, layout=options[0].setup.layout))
+    return [option for _, alike in by_formats for option in sorted(alike, key=badness)]

@@ -70,11 +70,11 @@ class Calibration:
 
     @property
     def tie_factor(self) -> float:
-        """The most by which it misjudges one held-out layout against another at the same load.
+        """The most by which it misjudges one layout against another at the same load.
 
         An error that both have in common leaves their order alone, so this is not the error of one throughput.
         """
-        pairs = itertools.permutations(self.held_out, 2)
+        pairs = itertools.permutations(self.comparisons, 2)
         return max((1 + one.error) / (1 + other.error) for one, other in pairs if one.point == other.point)
 
     @property
