@@ -20,6 +20,7 @@ goals:
   saving: 10%
 error_budget: 1%
 quality:
+  generated_questions: 300  # the default of 500 gives a narrower interval
   max_tokens: 32
 operator_dollars_per_hour: 100
 

@@ -35,6 +35,20 @@ def vllm_counters(queried, hit):
     """Half of the hits came by transfers. The other transfers failed, so their prompts were looked up twice."""
     yield from older_vllm_counters(2 * queried - hit, hit / 2)
     sources = {"local_compute": queried - hit, "local_cache_hit": hit / 2, "external_kv_transfer": hit / 2}
+    yield from by_source(sources, cached=hit)
+
+
+def decode_server_counters(queried, hit):
+    """This plugin's. Every token came by transfer, and the hits are the prefill server's."""
+    yield from by_source({"local_compute": 0, "local_cache_hit": 0, "external_kv_transfer": queried}, cached=hit)
+
+
+def stock_decode_server_counters(queried, _):
+    yield from decode_server_counters(queried, queried)
+
+
+def by_source(sources, *, cached):
+    yield from of_two_engines("prompt_tokens_cached", cached)
     for source, count in sources.items():
         yield from of_two_engines("prompt_tokens_by_source", count, f',source="{source}"')
 

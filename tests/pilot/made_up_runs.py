@@ -33,11 +33,11 @@ def run(concurrency, rate=1, odd=(), summary=None, **fields):
     )
 
 
-def answers(*odd):
-    return run(None, outcomes=[outcome(answer=text) for text in [*odd, *["4"] * (50 - len(odd))]])
+def answers(*odd, count=50):
+    return run(None, outcomes=[outcome(answer=text) for text in [*odd, *["4"] * (count - len(odd))]])
 
 
-def compared(runs=None, new=None, **settings):
+def compared(runs=None, new=None, questions=QUESTIONS, **settings):
     """Unless told otherwise, the candidate is twice as fast at the same price. A lone run stands for six alike."""
     endpoints = endpoint("old"), endpoint("new", **new or {})
     pilot = Pilot.model_validate(pilot_settings(*endpoints, **{"goals": GOALS} | settings))
@@ -47,4 +47,4 @@ def compared(runs=None, new=None, **settings):
         (name, level): given if isinstance(given, list) else [given] * (pilot.repeats if level else 1)
         for (name, level), given in (usual | (runs or {})).items()
     }
-    return compare(pilot, QUESTIONS, repeats)
+    return compare(pilot, questions, repeats)

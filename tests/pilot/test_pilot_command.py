@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import hashlib
 import json
 import os
 import re
@@ -14,11 +15,13 @@ from unittest import mock
 import pytest
 
 from tests.pilot.endpoints import (
+    decode_server_counters,
     endpoint,
     older_vllm_counters,
     recall,
     serving,
     sglang_counters,
+    stock_decode_server_counters,
     vllm_counters,
     write_pilot,
 )
@@ -28,6 +31,7 @@ from vllm_ironwood.pilot.settings import Endpoint
 from vllm_ironwood.plugin import load_tool
 
 STORED = Path(__file__).parent / "stored_v1"
+EARLIER_DIGEST = "d19faa9d4eaf"  # of the 100 questions that were always generated, with max_tokens 32
 ALMOST_FREE = {"conservative": 1e-30, "optimistic": 1e-30}  # so that no verdict here hangs on a timing
 
 
@@ -219,10 +223,23 @@ def test_a_stream_that_falls_silent_is_one_error_once_no_goal_can_be_met(tmp_pat
     assert expected in report(tmp_path)["warnings"]
 
 
-@pytest.mark.parametrize("counters", [vllm_counters, older_vllm_counters, sglang_counters])
-def test_only_tokens_that_came_from_a_cache_count_as_hits(counters):
+@pytest.mark.parametrize(
+    ("counters", "transferred"),
+    [(vllm_counters, 20), (decode_server_counters, 100), (older_vllm_counters, 0), (sglang_counters, 0)],
+)
+def test_only_tokens_that_came_from_a_cache_count_as_hits(counters, transferred):
     with serving(counters=counters, prompts=[["word"] * 100], hits=[40]) as served:
-        assert Client.of(Endpoint.model_validate(endpoint("new", served.url))).cache_counts() == (100, 40)
+        assert Client.of(Endpoint.model_validate(endpoint("new", served.url))).cache_counts() == (100, 40, transferred)
+
+
+def test_only_a_decode_server_that_counts_every_transfer_as_a_hit_gets_a_warning(tmp_path, old, new):
+    old.counters = decode_server_counters
+    new.counters = stock_decode_server_counters
+    pilot(both(tmp_path, old, new, concurrency=[1]))
+    found = report(tmp_path)
+    right = sum(old.hits[-3:]) / sum(map(len, old.prompts[-3:]))
+    assert [level["cache_hit_rate"] for level in found["levels"]] == pytest.approx([right, 1])
+    assert [warning[:3] for warning in found["warnings"] if "decode server" in warning] == ["new"]
 
 
 def test_a_server_that_counts_no_tokens_is_refused(tmp_path, old, new, capsys):
@@ -254,14 +271,38 @@ def test_runs_of_version_1_still_open(stored, capsys):
     assert [verdict["saving"] for verdict in found["verdicts"]] == pytest.approx([-0.599, -0.279], abs=0.0005)
 
 
-def test_a_single_run_has_no_interval_and_is_not_a_go_at_any_price(stored, capsys):
+def test_a_single_run_has_intervals_only_for_its_shares_and_is_not_a_go_at_any_price(stored, capsys):
     edit(stored, "12.00, optimistic = 5.40", "0.1, optimistic = 0.1")
     assert pilot(stored) == 5
     found = report(stored.parent)
-    assert {interval for level in found["levels"] for interval in level["intervals"].values()} == {None}
+    known = {name for level in found["levels"] for name, interval in level["intervals"].items() if interval}
+    assert known == {"error_share", "share_within_goals"}
     assert [verdict["saving_interval"] for verdict in found["verdicts"]] == [None, None]
     assert rows(stored.parent / "out/levels.csv")[0]["requests_per_second_low"] == ""
     assert "set repeats to 6" in capsys.readouterr().out
+
+
+@pytest.fixture
+def stored_100(stored):
+    """As it would be with generated questions, when there were always 100."""
+    edit(stored, 'path = "questions.jsonl"\n', "")
+    for file in list(stored.parent.glob("out/runs/*-quality-*")):
+        run = json.loads(file.read_text())
+        run["conditions"]["questions"] = EARLIER_DIGEST
+        run["outcomes"] = run["outcomes"][:1] * 100
+        name = hashlib.sha256(json.dumps(run["conditions"], sort_keys=True).encode()).hexdigest()[:12]
+        file.with_stem(file.stem[:-12] + name).write_text(json.dumps(run))
+    return stored
+
+
+def test_runs_of_100_generated_questions_still_open_until_the_file_asks_for_more(stored_100, capsys):
+    pilot(stored_100)
+    assert len(rows(stored_100.parent / "out/answers.csv")) == 2 * 100
+    assert "set quality.generated_questions to ask more" in capsys.readouterr().err
+    edit(stored_100, "[quality]", "[quality]\ngenerated_questions = 101")
+    with mock.patch("vllm_ironwood.cli.pilot._measure", side_effect=KeyboardInterrupt) as measure:
+        assert pilot(stored_100) == 130
+    assert [turn.level for turn in measure.call_args.args[0]] == [None, None]
 
 
 def test_runs_of_version_1_are_the_first_of_more_repeats(stored):

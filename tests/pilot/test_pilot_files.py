@@ -25,7 +25,8 @@ def read(path):
 
 
 def workload_of(folder=EXAMPLES, **settings):
-    return Workload.of(Pilot.model_validate(pilot_settings(**settings)), folder=folder)
+    usual = {"quality": {"generated_questions": 1}}
+    return Workload.of(Pilot.model_validate(pilot_settings(**usual | settings)), folder=folder)
 
 
 @pytest.mark.parametrize("name", ["pilot.yaml", "trace.toml", "trace.jsonl"])
@@ -51,6 +52,9 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, name, encoding):
         ("repeats: 4", "repeats: 0", "repeats: should be from 1 to 50 (it is 0)"),
         ("repeats: 4", "repeats: 51", "repeats: should be from 1 to 50 (it is 51)"),
         ("repeats: 4", "repeats: 2.5", "repeats: should be a valid integer"),
+        ("questions: 300", "questions: 0", "quality.generated_questions: should be from 1 to 10,000 (it is 0)"),
+        ("questions: 300", "questions: 10001", "should be from 1 to 10,000 (it is 10001)"),
+        ("questions: 300", "questions: 300\n  path: own.jsonl", "remove path or generated_questions"),
         ("chips: 1", "chips: true", "endpoints #1: chips cannot be true"),
         ("    chips: 1\n", "", "endpoints #1 chips: is missing"),
         ("  turns: 6", "  turns: 6\n  turns: 7", 'line 9: found duplicate key "turns"'),
@@ -121,7 +125,8 @@ def test_agents_share_instructions_grow_by_turns_and_burst():
 
 
 def test_a_generated_question_expects_what_its_prompt_states():
-    questions = workload_of().questions
+    questions = workload_of(quality={"generated_questions": 70}).questions
+    assert len(questions) == 70
     assert [recall({"messages": one.messages}).split()[-1] for one in questions] == [
         f"{one.expected}." for one in questions
     ]

@@ -107,11 +107,14 @@ def test_an_answer_that_only_resembles_the_expected_one_is_wrong(text):
         ({}, {"summary": {"total_output_tokens": 400}}, "longer or shorter"),
         ({}, {"cache_queried_tokens": None}, "hit rate is unknown"),
         ({}, {"repeat": None, "cache_hit_tokens": 1}, "KV transfers that failed"),
+        ({}, {"cache_hit_tokens": 3900, "cache_transferred_tokens": 0}, None),
+        ({}, {"cache_hit_tokens": 3900, "cache_transferred_tokens": 3900}, "If it is a decode server"),
+        ({}, {"cache_hit_tokens": 3900}, "If it is a decode server"),
         ({}, {"cache_queried_tokens": 9000}, "other traffic"),
-        ({}, {"outcomes": [outcome()]}, "Fewer than 100 requests ran at concurrency 2"),
+        ({}, {"outcomes": [outcome()] * 99}, "Fewer than 100 requests ran at concurrency 2"),
         ({}, {"finished": "2026-02-01T00:00:00+00:00"}, "from 2026-01-01 to 2026-02-01"),
     ],
 )
 def test_an_unfair_comparison_gets_one_warning(new, fields, warning):
-    warnings = compared({("new", 2): run(2, 4, **fields)}, new=new).warnings
+    warnings = compared({("new", 2): run(2, 4, **fields)}, new=new, quality={"max_drop": 0.1}).warnings
     assert [warning in found for found in warnings] == ([True] if warning else [])

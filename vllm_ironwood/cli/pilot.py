@@ -15,7 +15,7 @@ from vllm_ironwood.pilot.intervals import Result
 from vllm_ironwood.pilot.levels import Level
 from vllm_ironwood.pilot.measure import Bench, check_endpoint
 from vllm_ironwood.pilot.report import PAGE, REPORTS, as_json, estimate, write_reports
-from vllm_ironwood.pilot.schedule import schedule, stored_runs, with_stored_repeats
+from vllm_ironwood.pilot.schedule import schedule, stored_runs, with_stored_questions, with_stored_repeats
 from vllm_ironwood.pilot.settings import PRICES, Pilot, read_pilot
 from vllm_ironwood.pilot.store import Store, Turn
 from vllm_ironwood.pilot.verdict import Decision
@@ -29,7 +29,10 @@ WIDTH = 120
 
 def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
     pilot, out = read_pilot(path), out or Path(f"{path.stem}-results")
-    workload = Workload.of(pilot, folder=path.parent)
+    asked = Workload.of(pilot, folder=path.parent)
+    workload = with_stored_questions(pilot, asked, out / "runs")
+    if workload is not asked:
+        _say(f"Keeping to the {len(workload.questions)} stored questions; set quality.generated_questions to ask more.")
     store = Store.of(out / "runs", workload)
     pilot = with_stored_repeats(pilot, store)
     if times := [run.finished for repeats in stored_runs(pilot, store).values() for run in repeats]:
@@ -76,8 +79,8 @@ def _measure(missing: list[Turn], pilot: Pilot, workload: Workload, store: Store
 def _summary(comparison: Comparison) -> str:
     repeats = comparison.pilot.repeats
     lines = [f"{_table(comparison, cells)}\n" for cells in (_latency_cells, _goal_cells, _cost_cells)]
-    if repeats > 1:
-        lines.append(f"Each level ran {repeats} times. In brackets: {comparison.confidence:.0%} confidence intervals.")
+    times = f"{repeats} times" if repeats > 1 else "once"
+    lines.append(f"Each level ran {times}. In brackets: {comparison.confidence:.0%} confidence intervals.")
     lines += [textwrap.fill(f"Warning: {warning}", WIDTH, subsequent_indent="  ") for warning in comparison.warnings]
     for verdict in comparison.verdicts:
         lines.append(f"\n{verdict.endpoint}, at {verdict.price} prices: {verdict.decision}")

@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 
 from vllm_ironwood.pilot.client import REDACTED
-from vllm_ironwood.pilot.intervals import Result
-from vllm_ironwood.pilot.levels import Level
+from vllm_ironwood.pilot.intervals import Result, at_least, at_most
+from vllm_ironwood.pilot.levels import Level, unproven
+from vllm_ironwood.pilot.quality import Marks
 from vllm_ironwood.pilot.settings import Fixed, Pilot
 from vllm_ironwood.pilot.store import Run
 
@@ -15,11 +16,14 @@ Runs = Mapping[tuple[str, int | None], Sequence[Run]]  # the repeats, by endpoin
 
 TOLERANCE = 0.1  # between two counts of tokens
 FEWEST_FOR_TAILS = 100
+NEARLY_ALL_HITS = 0.9  # a decode server computes only a prompt's end, so it is above this
 LONGEST_SPAN = timedelta(days=1)
 
 
-def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level]) -> list[str]:
+def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level], quality: Sequence[Marks]) -> list[str]:
     found = [*_unlike_endpoints(pilot, runs), *_unlike_lengths(pilot, levels), *_unsteady_levels(pilot, levels)]
+    found += _unproven_levels(pilot, levels)
+    found += [doubt for marks in quality[1:] for doubt in _unproven_quality(pilot, marks)]
     for (name, level), repeats in runs.items():
         found += _failures(name, level, repeats)
         found += [doubt for run in repeats for doubt in _doubts(name, level, run)]
@@ -69,7 +73,7 @@ def _unlike_lengths(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
 
 def _unsteady_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
     if pilot.repeats == 1:
-        yield "Each level was measured once, so its noise is unknown, and it has no intervals."
+        yield "Each level was measured once, so its noise is unknown, and only its shares of requests have intervals."
         return
     for level in levels:
         if level.result == Result.TOO_CLOSE or 0 < level.acceptable_repeats < level.repeats:
@@ -78,6 +82,29 @@ def _unsteady_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
                 f"{level.endpoint} at concurrency {level.concurrency} was acceptable in {level.acceptable_repeats} of "
                 f"{level.repeats} repeats{edge}."
             )
+
+
+def _unproven_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
+    for level in levels:
+        if seen := unproven(level, pilot):
+            yield (
+                f"{level.endpoint} at concurrency {level.concurrency} passes on too few requests to be sure: {seen}. "
+                "More repeats would show more."
+            )
+
+
+def _unproven_quality(pilot: Pilot, marks: Marks) -> Iterator[str]:
+    quality, drop, agreement = pilot.quality, marks.accuracy_drop_interval, marks.agreement_interval
+    if drop and marks.accuracy and not marks.lost and at_most(drop, quality.max_drop) != Result.PASS:
+        yield (
+            f"{marks.endpoint} lost no answer in {marks.marked:,} questions, which are too few to be sure: the drop "
+            f"could be {100 * drop.high:.1f} points. To know more, {quality.how_to_ask_more}."
+        )
+    if agreement and marks.agreement == 1 and at_least(agreement, quality.min_agreement) != Result.PASS:
+        yield (
+            f"{marks.endpoint} gave the baseline's answer to all {len(marks.answers):,} questions, which are too few "
+            f"to be sure: as few as {agreement.low:.1%} could agree. To know more, {quality.how_to_ask_more}."
+        )
 
 
 def _failures(name: str, level: int | None, repeats: Sequence[Run]) -> Iterator[str]:
@@ -97,10 +124,21 @@ def _doubts(name: str, level: int | None, run: Run) -> Iterator[str]:
         yield f"{name} ended answers before their fixed length, so it did less work; it may not honour ignore_eos."
     if level and run.repeat is None and run.cache_hit_tokens:
         yield f"{name} has runs of an earlier release, whose hit rate includes any KV transfers that failed."
+    if level and _may_be_a_decode_server(run):
+        yield (
+            f"{name}'s hit rate is over {NEARLY_ALL_HITS:.0%}, and counts KV transfers as hits. If it is a decode "
+            "server, those can include what the prefill server computed; point metrics_url at the prefill server."
+        )
     if level and run.cache_queried_tokens is None:
         yield f"{name}'s cache counters could not be read, so its hit rate is unknown; give its metrics_url."
     elif level and run.cache_queried_tokens and _apart(run.cache_queried_tokens, run.summary["total_input_tokens"]):
         yield f"{name}'s cache counters do not match the tokens sent: it has other traffic, or other replicas."
+
+
+def _may_be_a_decode_server(run: Run) -> bool:
+    if not run.cache_queried_tokens or not run.cache_hit_tokens or run.cache_transferred_tokens == 0:
+        return False
+    return run.cache_hit_tokens > NEARLY_ALL_HITS * run.cache_queried_tokens
 
 
 def _apart(value: float, reference: float) -> bool:

@@ -15,17 +15,18 @@ BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 # Of prompt tokens: all, and those that were cached. The first that a server publishes is used. vLLM's
 # external_prefix_cache_hits_total is not here, because it counts a KV transfer at its start, even one that then fails.
 CACHE_COUNTERS = {
-    BY_SOURCE: BY_SOURCE,
+    BY_SOURCE: "vllm:prompt_tokens_cached_total",  # on our decode server, the prefill server's hits
     "vllm:prefix_cache_queries_total": "vllm:prefix_cache_hits_total",
     "sglang:prompt_tokens_total": "sglang:cached_tokens_total",
 }
-CACHED_SOURCES = ("local_cache_hit", "external_kv_transfer")
+TRANSFER_SOURCE = "external_kv_transfer"
 REDACTED = "[API key]"
 
 
 class CacheCounts(NamedTuple):
     queried: float
     hit: float
+    transferred: float  # from an offload tier or a prefill server
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,12 @@ class Client:
             samples = [sample for family in text_string_to_metric_families(reply.text) for sample in family.samples]
         except (OSError, ValueError):
             return None
+        transferred = sum(
+            one.value for one in samples if one.name == BY_SOURCE and one.labels.get("source") == TRANSFER_SOURCE
+        )
         for queried, hit in CACHE_COUNTERS.items():
             if totals := [one.value for one in samples if one.name == queried]:
-                hits = [one for one in samples if one.name == hit]
-                if hit == BY_SOURCE:
-                    hits = [one for one in hits if one.labels.get("source") in CACHED_SOURCES]
-                return CacheCounts(sum(totals), sum(one.value for one in hits))
+                return CacheCounts(sum(totals), sum(one.value for one in samples if one.name == hit), transferred)
         return None
 
     def _send(self, method: str, url: str, *, seconds: float = REPLY_SECONDS, **options: Any) -> requests.Response:

@@ -42,14 +42,15 @@ def compare(pilot: Pilot, questions: Sequence[Request], runs: Runs) -> Compariso
     marks = {one.name: mark(one.name, questions, runs[one.name, None][0], baseline=baseline) for one in endpoints}
     verdicts = [judge(pilot, candidate, price, levels, marks) for candidate in candidates for price in PRICES]
     decisions = [_under_both_prices([one for one in verdicts if one.endpoint == own.name]) for own in candidates]
+    quality = list(marks.values())
     return Comparison(
         pilot,
         tools=sorted({run.tool for repeats in runs.values() for run in repeats}),
         decision=max(decisions, key=list(Decision).index),
         verdicts=verdicts,
-        warnings=find_cautions(pilot, runs, levels),
+        warnings=find_cautions(pilot, runs, levels, quality),
         levels=levels,
-        quality=list(marks.values()),
+        quality=quality,
     )
 
 

@@ -74,10 +74,13 @@ def share_interval(count: int, total: int) -> Interval:
     return Interval(float(low), float(high))
 
 
-def repeated_share_interval(counts: Sequence[int], totals: Sequence[int]) -> Interval | None:
-    """Requests that share a run are often slow together, and a few repeats may agree by chance. This covers both."""
+def repeated_share_interval(counts: Sequence[int], totals: Sequence[int]) -> Interval:
+    """Requests that share a run are often slow together, and a few repeats may agree by chance. This covers both.
+
+    One run shows nothing of the first, so it has only the binomial interval.
+    """
     if len(counts) == 1:
-        return None
+        return share_interval(counts[0], totals[0])
     between_repeats = _t_interval([count / total for count, total in zip(counts, totals, strict=True)])
     both = hull([between_repeats, share_interval(sum(counts), sum(totals))])
     return Interval(max(both.low, 0), min(both.high, 1))

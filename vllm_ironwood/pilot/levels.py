@@ -6,6 +6,7 @@ Each repeat's rates and percentiles are the load tool's; goals, costs and interv
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
+from vllm_ironwood.figures import percent
 from vllm_ironwood.pilot.intervals import (
     Interval,
     Result,
@@ -68,8 +69,9 @@ class Level:
     @property
     def standing(self) -> str:
         """Whether it is acceptable, for a table."""
-        word = {Result.PASS: "yes", Result.TOO_CLOSE: "edge", Result.FAIL: "no"}[self.result]
-        return f"{word if self.repeats > 1 else 'unsure'}, {self.acceptable_repeats} of {self.repeats}"
+        close = "edge" if self.repeats > 1 else "unsure"
+        word = {Result.PASS: "yes", Result.TOO_CLOSE: close, Result.FAIL: "no"}[self.result]
+        return f"{word}, {self.acceptable_repeats} of {self.repeats}"
 
 
 def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
@@ -79,10 +81,8 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
     means, intervals = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
     within_interval = repeated_share_interval(within, counts)
     error_interval = repeated_share_interval(errors, counts)
-    # No interval can prove a share of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
-    repeated = len(runs) > 1
-    goal_result = Result.PASS if repeated and within == counts else at_least(within_interval, pilot.goals.share)
-    error_result = Result.PASS if repeated and not any(errors) else at_most(error_interval, pilot.error_budget)
+    goal_result = _allowing_for_repeats(at_least(within_interval, pilot.goals.share), runs, faultless=within == counts)
+    error_result = _allowing_for_repeats(at_most(error_interval, pilot.error_budget), runs, faultless=not any(errors))
 
     def acceptable(count: int, within_goals: int, failed: int) -> bool:
         return within_goals / count >= pilot.goals.share and failed / count <= pilot.error_budget
@@ -119,6 +119,19 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
     )
 
 
+def unproven(level: Level, pilot: Pilot) -> str | None:
+    """What was seen, if it passes only for having no fault while an interval reaches past its limit."""
+    within, failed = level.intervals["share_within_goals"], level.intervals["error_share"]
+    if level.result != Result.PASS or not within or not failed:
+        return None
+    could_fail = f"up to {percent(failed.high)} could fail"
+    if at_least(within, pilot.goals.share) != Result.PASS:
+        return f"no fault in {level.requests:,} requests; {could_fail} or miss the goals"
+    if at_most(failed, pilot.error_budget) != Result.PASS:
+        return f"no failure in {level.requests:,} requests; {could_fail}"
+    return None
+
+
 def meets(outcome: Outcome, goals: Goals) -> bool:
     decode_seconds, speed = outcome.end_to_end_seconds - outcome.first_token_seconds, goals.tokens_per_second_per_user
     if not decode_seconds and outcome.output_tokens > 1:  # a gateway held the tokens back, and hid their speed
@@ -129,6 +142,13 @@ def meets(outcome: Outcome, goals: Goals) -> bool:
         (outcome.end_to_end_seconds, goals.end_to_end_seconds),
     )
     return not outcome.error and all(seconds <= limit for seconds, limit in limits if limit)
+
+
+def _allowing_for_repeats(by_interval: Result, runs: Sequence[Run], *, faultless: bool) -> Result:
+    if len(runs) == 1:  # it can fail, but a pass must hold from run to run
+        return worst([by_interval, Result.TOO_CLOSE])
+    # No interval can prove a share of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
+    return Result.PASS if faultless else by_interval
 
 
 def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dict[str, float | None]:

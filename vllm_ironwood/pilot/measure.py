@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from vllm_ironwood.pilot.client import Client
+from vllm_ironwood.pilot.client import CacheCounts, Client
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.settings import Goals
 from vllm_ironwood.pilot.store import Outcome, Run, Store, Turn
@@ -62,8 +62,9 @@ class Bench:
         before = client.cache_counts()
         load = self._send(client, requests, concurrency, title=turn.title)
         after = client.cache_counts()
-        # A restart sets the counters back.
-        cache = (after.queried - before.queried, after.hit - before.hit) if before and after and after >= before else ()
+        cache = None
+        if before and after and after >= before:  # a restart sets the counters back
+            cache = CacheCounts(*(end - start for start, end in zip(before, after, strict=True)))
         run = Run(
             conditions=self.store.conditions(client.endpoint, level),
             repeat=turn.repeat,
@@ -76,8 +77,9 @@ class Bench:
                 request.exact and not outcome.error and outcome.output_tokens < request.max_tokens
                 for request, outcome in zip(requests, load.outcomes, strict=True)
             ),
-            cache_queried_tokens=cache[0] if cache else None,
-            cache_hit_tokens=cache[1] if cache else None,
+            cache_queried_tokens=cache.queried if cache else None,
+            cache_hit_tokens=cache.hit if cache else None,
+            cache_transferred_tokens=cache.transferred if cache else None,
         )
         self.store.save(turn, run)
 

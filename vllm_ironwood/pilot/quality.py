@@ -34,6 +34,11 @@ class Marks:
     accuracy_drop_interval: Interval | None  # None for the baseline, as is the next
     agreement_interval: Interval | None
 
+    @property
+    def marked(self) -> int:
+        """The questions that the accuracy is over."""
+        return sum(answer.right is not None for answer in self.answers)
+
 
 def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run) -> Marks:
     answers = [

@@ -1,7 +1,13 @@
 """Which runs a pilot needs, in what order, and which of them are stored."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from vllm_ironwood.pilot.settings import Pilot
 from vllm_ironwood.pilot.store import Run, Store, Turn
+from vllm_ironwood.pilot.workload import Workload
+
+EARLIER_QUESTIONS = 100  # as many as were generated before the pilot file could say
 
 
 def schedule(pilot: Pilot) -> list[Turn]:
@@ -23,9 +29,25 @@ def with_stored_repeats(pilot: Pilot, store: Store) -> Pilot:
     """A pilot that was finished with unnumbered runs, one to a level, stays finished until its file asks for more."""
     if "repeats" in pilot.model_fields_set:
         return pilot
-    stored = [(turn, store.load(turn)) for turn in schedule(pilot)]
-    finished_once = all(run and run.repeat is None if turn.repeat == 1 else not run for turn, run in stored)
-    return pilot.model_copy(update={"repeats": 1}) if finished_once else pilot
+    turns = [turn for turn in schedule(pilot) if turn.level]
+    first_runs = [store.load(turn) for turn in turns if turn.repeat == 1]
+    later_runs = [store.load(turn) for turn in turns if turn.repeat > 1]
+    finished_unnumbered = all(run and run.repeat is None for run in first_runs)
+    if finished_unnumbered and not any(later_runs):
+        return pilot.model_copy(update={"repeats": 1})
+    return pilot
+
+
+def with_stored_questions(pilot: Pilot, workload: Workload, folder: Path) -> Workload:
+    """A pilot whose baseline has answered only 100 generated questions keeps to them until its file gives a number."""
+    if pilot.quality.path or pilot.quality.generated_questions:
+        return workload
+
+    def answered(asked: Workload) -> bool:
+        return Store.of(folder, asked).path(Turn(pilot.baseline, None)).exists()
+
+    earlier = replace(workload, questions=workload.questions[:EARLIER_QUESTIONS])
+    return earlier if answered(earlier) and not answered(workload) else workload
 
 
 def stored_runs(pilot: Pilot, store: Store) -> dict[tuple[str, int | None], list[Run]]:

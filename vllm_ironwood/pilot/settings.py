@@ -26,6 +26,8 @@ PRICES = ("conservative", "optimistic")
 HOURS_PER_MONTH = 730
 DEFAULT_REPEATS = 6  # two or three endpoints then go first equally often
 MOST_REPEATS = 50
+DEFAULT_QUESTIONS = 500  # enough to show a drop of under 2 points between equals that differ on a few answers
+MOST_QUESTIONS = 10_000
 
 
 def _web_address(url: str) -> str:
@@ -82,9 +84,31 @@ class Goals(Record):
 
 class Quality(Record):
     path: Text | None = None  # of questions; without it they are generated
+    generated_questions: int | None = None
     max_tokens: PositiveInt = 1024
     max_drop: Share = 0.02  # in the share of right answers
     min_agreement: Share = 0  # the share of answers that must be the baseline's, word for word
+
+    @field_validator("generated_questions")
+    @classmethod
+    def _check_count(cls, count: int | None) -> int | None:
+        if count is not None and not 1 <= count <= MOST_QUESTIONS:
+            raise ValueError(f"should be from 1 to {MOST_QUESTIONS:,}")
+        return count
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.path and self.generated_questions:
+            raise ValueError("with a path no questions are generated; remove path or generated_questions")
+        return self
+
+    @property
+    def how_to_ask_more(self) -> str:
+        if self.path:
+            return "add some to the file in quality.path"
+        if self.generated_questions == MOST_QUESTIONS:
+            return "give your own in quality.path"
+        return f"raise quality.generated_questions, up to {MOST_QUESTIONS:,}"
 
 
 class Price(Record):

@@ -56,6 +56,7 @@ class Run(BaseModel):
     short_answers: int  # that were to have an exact length, and ended before it
     cache_queried_tokens: float | None
     cache_hit_tokens: float | None
+    cache_transferred_tokens: float | None = None  # that came by KV transfer
 
 
 @dataclass(frozen=True)

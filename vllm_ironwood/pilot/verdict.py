@@ -7,12 +7,11 @@ from enum import StrEnum
 from vllm_ironwood.figures import figure, percent
 from vllm_ironwood.pilot.costing import Costing, cheapest, cost_of_baseline, cost_of_candidate, saving_interval
 from vllm_ironwood.pilot.intervals import Interval, Result, at_least, at_most, share_interval, with_interval, worst
-from vllm_ironwood.pilot.levels import Level
+from vllm_ironwood.pilot.levels import Level, unproven
 from vllm_ironwood.pilot.quality import Marks
 from vllm_ironwood.pilot.settings import Endpoint, Pilot
 
 LATENCY, COST = "Latency and errors", "Cost"
-MORE_QUESTIONS = " Only more questions, in quality.path, can settle it."
 
 
 class Decision(StrEnum):
@@ -60,7 +59,7 @@ def judge(
         checks.append(_check(COST, Result.FAIL, "The baseline is over the error budget at every level; repair it."))
     checks += _accuracy_checks(pilot, marks[candidate.name], marks[pilot.baseline.name])
     if pilot.quality.min_agreement:
-        checks.append(_agreement_check(marks[candidate.name], pilot.quality.min_agreement))
+        checks.append(_agreement_check(pilot, marks[candidate.name]))
     if (limit := pilot.goals.recovery_minutes) and (minutes := candidate.recovery_minutes) is not None:
         finding = f"{minutes:g} minutes, as the pilot file states; the limit is {limit:g}."
         checks.append(_check("Recovery", Result.PASS if minutes <= limit else Result.FAIL, finding))
@@ -79,15 +78,19 @@ def _check(subject: str, result: Result, finding: str) -> Check:
 
 def _latency_check(pilot: Pilot, levels: Sequence[Level]) -> Check:
     wanted = f"at least {pilot.goals.share * 100:g}% within the goals and at most {pilot.error_budget * 100:g}% failed"
-    if sure := cheapest(level for level in levels if level.result == Result.PASS):
-        return _check(LATENCY, Result.PASS, f"Concurrency {sure.concurrency} is its cheapest level sure of {wanted}.")
+    if best := cheapest(level for level in levels if level.result == Result.PASS):
+        finding = f"Concurrency {best.concurrency} is its cheapest level sure of {wanted}."
+        if seen := unproven(best, pilot):
+            finding = f"Concurrency {best.concurrency}, its cheapest level to pass, had {seen}. It needs {wanted}."
+        return _check(LATENCY, Result.PASS, finding)
+    if all(level.result == Result.FAIL for level in levels):
+        return _check(LATENCY, Result.FAIL, f"No level has {wanted}.")
     if pilot.repeats == 1:
         met = _listed(level for level in levels if level.acceptable)
         where = f"Concurrency {met}" if met else "No level"
-        return _check(LATENCY, Result.TOO_CLOSE, f"{where} had {wanted}, but one run has no interval.")
-    if edge := _listed(level for level in levels if level.result == Result.TOO_CLOSE):
-        return _check(LATENCY, Result.TOO_CLOSE, f"No level is sure of {wanted}; it is on the edge at {edge}.")
-    return _check(LATENCY, Result.FAIL, f"No level has {wanted}.")
+        return _check(LATENCY, Result.TOO_CLOSE, f"{where} had {wanted}, but one run settles only a clear miss.")
+    edge = _listed(level for level in levels if level.result == Result.TOO_CLOSE)
+    return _check(LATENCY, Result.TOO_CLOSE, f"No level is sure of {wanted}; it is on the edge at {edge}.")
 
 
 def _cost_check(
@@ -103,7 +106,7 @@ def _cost_check(
         f"and must be at least {pilot.goals.saving * 100:g}%."
     )
     if not interval:
-        return _check(COST, result, f"{finding} One run has no interval.")
+        return _check(COST, result, f"{finding} One run gives a cost no interval.")
     if result == Result.PASS and not any(level.error_result == Result.PASS for level in base_levels):
         return _check(COST, Result.TOO_CLOSE, f"{finding} But the baseline may be over the error budget.")
     if result == Result.TOO_CLOSE and any(level.result == Result.TOO_CLOSE for level in (*own_levels, *base_levels)):
@@ -125,22 +128,30 @@ def _accuracy_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
     elif own.accuracy is not None and base.accuracy is not None:
         limit = pilot.quality.max_drop
         drop = with_interval(base.accuracy - own.accuracy, own.accuracy_drop_interval, lambda one: f"{100 * one:.1f}")
-        finding = f"{own.accuracy:.1%} of answers are right, and {base.accuracy:.1%} of the baseline's"
+        finding = (
+            f"{own.accuracy:.1%} of answers are right, and {base.accuracy:.1%} of the baseline's: "
+            f"a drop of {drop} points, where {limit * 100:g} are allowed."
+        )
         if own.lost:
-            result = at_most(own.accuracy_drop_interval, limit)
-            finding += f": a drop of {drop} points, where {limit * 100:g} are allowed."
-            yield _check("Accuracy", result, finding + (MORE_QUESTIONS if result == Result.TOO_CLOSE else ""))
+            yield _quality_check("Accuracy", at_most(own.accuracy_drop_interval, limit), finding, pilot)
         else:
-            yield _check("Accuracy", Result.PASS, f"{finding}; it has every one right that the baseline has.")
+            yield _check("Accuracy", Result.PASS, f"{finding} It lost no answer in {own.marked:,} questions.")
 
 
-def _agreement_check(own: Marks, limit: float) -> Check:
+def _agreement_check(pilot: Pilot, own: Marks) -> Check:
+    limit = pilot.quality.min_agreement
     result = Result.PASS if own.agreement == 1 else at_least(own.agreement_interval, limit)
     finding = (
-        f"{with_interval(own.agreement, own.agreement_interval, percent)} of answers are the baseline's; "
-        f"{limit * 100:g}% must be."
+        f"{with_interval(own.agreement, own.agreement_interval, percent)} of {len(own.answers):,} answers are the "
+        f"baseline's; {limit * 100:g}% must be."
     )
-    return _check("Agreement", result, finding + (MORE_QUESTIONS if result == Result.TOO_CLOSE else ""))
+    return _quality_check("Agreement", result, finding, pilot)
+
+
+def _quality_check(subject: str, result: Result, finding: str, pilot: Pilot) -> Check:
+    if result == Result.TOO_CLOSE:
+        finding += f" Only more questions can settle it; {pilot.quality.how_to_ask_more}."
+    return _check(subject, result, finding)
 
 
 def _saving(own: Costing, base: Costing) -> float:

@@ -8,10 +8,10 @@ from random import Random
 
 from vllm_ironwood.demo import chats
 from vllm_ironwood.pilot.prompts import Message, Request, read_questions, read_trace
-from vllm_ironwood.pilot.settings import Agents, Fixed, Pilot, Trace
+from vllm_ironwood.pilot.settings import DEFAULT_QUESTIONS, Agents, Fixed, Pilot, Trace
 
 SENTENCE_TOKENS = 8  # common words take a token each in any large vocabulary, so no tokenizer is needed
-GENERATED_QUESTIONS, DEEPEST_FACT_TOKENS = 100, 500
+DEEPEST_FACT_TOKENS = 500
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Workload:
             if len(trace) < (most := pilot.concurrency[-1]):
                 raise ValueError(f"{path} has {len(trace)} requests, too few to run {most} at once; lower concurrency.")
         if not quality.path:
-            return cls(settings, trace, _recall_questions(quality.max_tokens))
+            count = quality.generated_questions or DEFAULT_QUESTIONS
+            return cls(settings, trace, _recall_questions(count, max_tokens=quality.max_tokens))
         questions = read_questions(folder / Path(quality.path).expanduser(), max_tokens=quality.max_tokens)
         if not quality.min_agreement and not any(question.expected for question in questions):
             raise ValueError(f'No line of {quality.path} has an "expected"; add some, or set quality.min_agreement.')
@@ -64,9 +65,10 @@ def _conversations(agents: Agents, concurrency: int, rng: Random) -> Iterator[Re
                 histories[number] = [*request.messages, chats.assistant(_filler(rng, agents.output_tokens))]
 
 
-def _recall_questions(max_tokens: int) -> list[Request]:
+def _recall_questions(count: int, *, max_tokens: int) -> list[Request]:
+    """A longer list starts with the questions of a shorter one."""
     rng = Random(0)
-    asked = (chats.recall(rng, depth_tokens=rng.randint(1, DEEPEST_FACT_TOKENS)) for _ in range(GENERATED_QUESTIONS))
+    asked = (chats.recall(rng, depth_tokens=rng.randint(1, DEEPEST_FACT_TOKENS)) for _ in range(count))
     return [Request(chat.messages, max_tokens, expected=chat.answer.split()[-1].rstrip(".")) for chat in asked]
 
 
