@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", help="the server, as http://HOST:PORT")
     parser.add_argument("--question", default="What is the capital of France?", help="(default: %(default)s)")
-    parser.add_argument("--max-tokens", type=positive, default=8, help="of the answer (default: %(default)s)")
+    parser.add_argument("--max-tokens", type=positive, default=4, help="of the answer (default: %(default)s)")
     args = parser.parse_args()
     endpoint = find_endpoint(args.url)
     # Without a system message the template adds a long one.

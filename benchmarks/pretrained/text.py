@@ -40,7 +40,7 @@ def make_documents(tokenizer: Any) -> list[Document]:
         pieces = []
         for needle, stretch in enumerate(np.split(section[:PROSE_TOKENS], len(PLACES))):
             pieces += [(cues[needle] + numbers[needle] + encode(".\n"), OTHER), (stretch, PROSE)]
-        pieces.append((encode("\n\nHere are the secret numbers again."), OTHER))
+        pieces.append((encode("\n\n") + encode("Here are the secret numbers again."), OTHER))
         for needle in rng.sample(range(len(PLACES)), len(PLACES)):
             pieces += [(cues[needle], OTHER), (numbers[needle], needle), (encode("."), OTHER)]
         token_ids, roles = zip(*pieces, strict=True)

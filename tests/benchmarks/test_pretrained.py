@@ -85,7 +85,9 @@ def test_the_wider_heads_lose_as_much_to_turboquant_as_the_llamas_own(llama):
         codec, turns = CODECS["turboquant_3bit_nc"], turboquant.rotations(attention.head_dim)
         inputs = x[:, : attention.k_proj.in_features]
         k, v = (project(inputs)[:, : attention.head_dim].numpy() for project in (attention.k_proj, attention.v_proj))
-        rotated = jax.jit(lambda k, v: turboquant.decode(codec, turns, *turboquant.encode(codec, turns, k=k, v=v)))(k, v)
+        rotated = jax.jit(lambda k, v: turboquant.decode(codec, turns, *turboquant.encode(codec, turns, k=k, v=v)))(
+            k, v
+        )
         restored = np.stack(rotated).swapaxes(1, 2) @ turns[turboquant.VECTORS]
         exact = np.stack([k, v])[..., :64]
         return np.square(restored[..., :64] - exact).sum((1, 2)) / np.square(exact).sum((1, 2))
