@@ -24,6 +24,12 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # torch's threads spin while they wait, which starves the simulated devices
 )
 
+HAS_COMPILER = find_spec("libtpu") is not None
+if not HAS_COMPILER:  # the flags would reach libtpu too
+    # Most of the tests' programs take longer to optimise than to run. Level 0 would slow the long runs too much.
+    quick_compiles = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    os.environ["XLA_FLAGS"] = f"{quick_compiles} {os.environ.get('XLA_FLAGS', '')}"
+
 NO_COMPILER = "libtpu, the TPU compiler, is not installed"
 
 
@@ -33,7 +39,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    without_compiler = pytest.mark.skipif(find_spec("libtpu") is None, reason=NO_COMPILER)
+    without_compiler = pytest.mark.skipif(not HAS_COMPILER, reason=NO_COMPILER)
     for item in items:
         if item.get_closest_marker("compiler"):
             item.add_marker(without_compiler)

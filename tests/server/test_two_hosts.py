@@ -32,6 +32,7 @@ def follower(folder, flags, *, log):
             os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.thorough
 def test_two_hosts_give_right_answers_and_the_loss_of_one_ends_the_server(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
