@@ -3,7 +3,7 @@
 import pytest
 
 from tests.pilot.endpoints import pilot_settings
-from tests.pilot.made_up_runs import QUESTIONS, answers, compared, outcome, run
+from tests.pilot.made_up_runs import GOALS, QUESTIONS, answers, compared, outcome, run
 from vllm_ironwood.pilot.settings import Pilot
 from vllm_ironwood.pilot.workload import Workload
 
@@ -97,3 +97,39 @@ def test_a_single_run_is_a_no_go_only_if_its_binomial_interval_misses(odd, rate,
 def test_a_single_run_does_not_pass_however_many_its_requests():
     comparison = compared({("new", 2): run(2, 4, outcomes=[outcome()] * 1000)}, repeats=1)
     assert comparison.levels[-1].result == "too close to call"
+
+
+@pytest.mark.parametrize(
+    ("fault", "counts", "decision"),
+    [(SLOW, (50, 40), "no go"), (SLOW, (50, 16), "too close to call"), (BROKEN, (4, 9), "no go")],
+)
+def test_a_level_fails_if_every_repeat_clearly_does(fault, counts, decision):
+    runs = {("new", level): [run(level, 9, [fault] * count) for count in counts] for level in (1, 2)}
+    assert compared(runs, repeats=2).decision == decision
+
+
+@pytest.mark.parametrize(("fault", "limit"), [(BROKEN, {"error_budget": 0}), (SLOW, {"goals": GOALS | {"share": 1}})])
+def test_one_fault_fails_a_limit_that_allows_none(fault, limit):
+    runs = {("new", level): [run(level, 9, [fault]), *[run(level, 9)] * 5] for level in (1, 2)}
+    assert (compared(runs, **limit).decision, compared(**limit).decision) == ("no go", "go")
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"error_budget": 0},
+        {"goals": GOALS | {"share": 1}},
+        {"quality": {"max_drop": 0}},
+        {"quality": {"max_drop": 0.1, "min_agreement": 1}},
+    ],
+)
+def test_a_larger_sample_is_not_advised_for_a_limit_that_none_can_prove(limit):
+    warnings = unsure(compared(**{"quality": {"max_drop": 0.1}} | limit))
+    assert warnings and all("No sample can prove" in one and "more" not in one for one in warnings)
+
+
+def test_one_question_in_500_that_the_baseline_failed_is_too_close_and_names_its_remedy():
+    runs = {("old", None): run(None, outcomes=[BROKEN, *[outcome(answer="4")] * 499])}
+    comparison = compared(runs | {("new", None): answers(count=500)}, questions=QUESTIONS[:1] * 500)
+    assert comparison.decision == "too close to call"
+    assert "to 1.1%), where the error budget is 1%; repair it, and delete its" in finding(comparison, "Accuracy")

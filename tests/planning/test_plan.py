@@ -157,7 +157,7 @@ def test_options_that_miss_a_goal_by_less_than_the_error_tie_with_one_that_meets
     found = plan("--kv-cache-dtype fp8 --tokens-per-second-per-user 8.5")
     assert [one["projection"]["goals"] for one in found["options"] if one["leading"]] == ["possible"] * 3 + ["met"]
     assert layout_of(found["recommended"]) == Layout(1, 8)
-    assert "3 of them would miss the goals" in found["tie"]
+    assert "3 would miss the goals" in found["tie"]
     assert found["recommended"]["reason"].startswith("Of those in the tie that meet the goals")
 
 
@@ -166,6 +166,16 @@ def test_a_cheaper_option_that_misses_a_goal_ties_only_within_the_error_and_is_n
     found = plan("--kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
     assert [sizes["data_parallel_size"] for sizes in found["leading_layouts"]] == [4, 2]
     assert layout_of(found["recommended"]) == Layout(2, 4)
+    assert "meets the goals, or cheaper. That leaves aside options in which requests wait for a seat." in found["tie"]
+
+
+@pytest.mark.parametrize(("miss", "ties"), [(1.32, True), (1.34, False)])
+def test_a_miss_of_a_goal_ties_up_to_the_worst_underestimate_and_not_the_ties_width(plan, miss, ties):
+    flags = "--kv-cache-dtype fp8 --concurrency 400"
+    seconds = plan(flags)["options"][1]["projection"]["first_token_seconds"]["slow"]
+    found = plan(f"{flags} --first-token-seconds {seconds / miss}")
+    assert found["recommended"]["projection"]["goals"] == "met" and miss < found["calibration"]["tie_factor"]
+    assert found["options"][1]["leading"] == ties
 
 
 @EACH_PUBLISHED_LOAD

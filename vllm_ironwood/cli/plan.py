@@ -71,7 +71,7 @@ def run_plan(args: argparse.Namespace) -> None:
     question, calibration = _question(args), calibrate()
     options = list_options(question, calibration.efficiency.pace)
     fitting = [option for option in options if isinstance(option, Option)]
-    leaders = leading(fitting, question, tie_factor=calibration.tie_factor)
+    leaders = leading(fitting, question, calibration)
     has_goals = question.first_token_seconds or question.tokens_per_second_per_user
     within = concurrency_within_goals(leaders[0], question, calibration.efficiency.pace) if has_goals else None
     plan = Plan(question, calibration, options, leaders, within)
@@ -128,28 +128,35 @@ def _as_text(plan: Plan) -> Iterator[str]:
 def _tie(plan: Plan) -> str:
     *others, last = map(str, plan.leading_layouts)
     rivals = f"{', '.join(others)} and {last}" if others else f"formats under {last}"
+    cheaper = ", or cheaper" if plan.near_misses else ""
     tie = (
         f"A tie between {rivals}. The {len(plan.leaders)} rows marked = are within the projection's error, a factor "
-        f"of {plan.calibration.tie_factor:.2f}, of {_leader(plan)}"
+        f"of {plan.calibration.tie_factor:.2f}, of {_leader(plan)}{cheaper}.{_queues_left_out(plan)}"
     )
     if count := len(plan.near_misses):
-        return f"{tie}, or cheaper. {count} of them would miss the goals at the slow end, but by less than that error."
-    return f"{tie}."
+        tie += (
+            f" Of the marked rows, {count} would miss the goals at the slow end, but by less than the projection's "
+            f"worst underestimate, a factor of {plan.calibration.worst_underestimate:.2f}."
+        )
+    return tie
 
 
 def _reason(plan: Plan) -> str:
     if len(plan.leaders) == 1:
-        return f"It is {_leader(plan)}."
+        return f"It is {_leader(plan)}.{_queues_left_out(plan)}"
     among = "those in the tie that meet the goals" if plan.near_misses else "the tie"
     return f"Of {among}, {TIE_BREAK}"
 
 
 def _leader(plan: Plan) -> str:
+    return "the cheapest option" if plan.within_goals is None else LEADER[plan.chosen.projection.goals(plan.question)]
+
+
+def _queues_left_out(plan: Plan) -> str:
     goals = plan.chosen.projection.goals(plan.question)
     waits = [one.projection.running < plan.question.load.concurrency for one in (plan.chosen, *plan.fitting)]
     leaves_out_queues = goals == "met" and not waits[0] and any(waits)
-    leader = "the cheapest option" if plan.within_goals is None else LEADER[goals]
-    return leader + (", leaving aside those in which requests wait for a seat" if leaves_out_queues else "")
+    return " That leaves aside options in which requests wait for a seat." if leaves_out_queues else ""
 
 
 def _memory_table(plan: Plan) -> str:

@@ -18,6 +18,7 @@ TOLERANCE = 0.1  # between two counts of tokens
 FEWEST_FOR_TAILS = 100
 NEARLY_ALL_HITS = 0.9  # a decode server computes only a prompt's end, so it is above this
 LONGEST_SPAN = timedelta(days=1)
+UNPROVABLE = "No sample can prove a limit of 0% or 100%."
 
 
 def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level], quality: Sequence[Marks]) -> list[str]:
@@ -85,25 +86,29 @@ def _unsteady_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
 
 
 def _unproven_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
+    provable = pilot.error_budget > 0 and pilot.goals.share < 1
+    remedy = "More repeats would show more." if provable else UNPROVABLE
     for level in levels:
         if seen := unproven(level, pilot):
             yield (
                 f"{level.endpoint} at concurrency {level.concurrency} passes on too few requests to be sure: {seen}. "
-                "More repeats would show more."
+                f"{remedy}"
             )
 
 
 def _unproven_quality(pilot: Pilot, marks: Marks) -> Iterator[str]:
     quality, drop, agreement = pilot.quality, marks.accuracy_drop_interval, marks.agreement_interval
+    ask_more = f"To know more, {quality.how_to_ask_more}."
     if drop and marks.accuracy and not marks.lost and at_most(drop, quality.max_drop) != Result.PASS:
         yield (
             f"{marks.endpoint} lost no answer in {marks.marked:,} questions, which are too few to be sure: the drop "
-            f"could be {100 * drop.high:.1f} points. To know more, {quality.how_to_ask_more}."
+            f"could be {100 * drop.high:.1f} points. {ask_more if quality.max_drop > 0 else UNPROVABLE}"
         )
     if agreement and marks.agreement == 1 and at_least(agreement, quality.min_agreement) != Result.PASS:
         yield (
             f"{marks.endpoint} gave the baseline's answer to all {len(marks.answers):,} questions, which are too few "
-            f"to be sure: as few as {agreement.low:.1%} could agree. To know more, {quality.how_to_ask_more}."
+            f"to be sure: as few as {agreement.low:.1%} could agree. "
+            f"{ask_more if quality.min_agreement < 1 else UNPROVABLE}"
         )
 
 
@@ -126,8 +131,8 @@ def _doubts(name: str, level: int | None, run: Run) -> Iterator[str]:
         yield f"{name} has runs of an earlier release, whose hit rate includes any KV transfers that failed."
     if level and _may_be_a_decode_server(run):
         yield (
-            f"{name}'s hit rate is over {NEARLY_ALL_HITS:.0%}, and counts KV transfers as hits. If it is a decode "
-            "server, those can include what the prefill server computed; point metrics_url at the prefill server."
+            f"{name}'s hit rate is over {NEARLY_ALL_HITS:.0%}, and may count KV transfers as hits. If it is a decode "
+            "server of stock vLLM, those include what the prefill server computed; point metrics_url at that server."
         )
     if level and run.cache_queried_tokens is None:
         yield f"{name}'s cache counters could not be read, so its hit rate is unknown; give its metrics_url."
@@ -137,6 +142,8 @@ def _doubts(name: str, level: int | None, run: Run) -> Iterator[str]:
 
 def _may_be_a_decode_server(run: Run) -> bool:
     if not run.cache_queried_tokens or not run.cache_hit_tokens or run.cache_transferred_tokens == 0:
+        return False
+    if run.cache_hit_tokens < (run.cache_transferred_tokens or 0):  # so not every transfer counts as a hit
         return False
     return run.cache_hit_tokens > NEARLY_ALL_HITS * run.cache_queried_tokens
 

@@ -3,7 +3,7 @@
 Each repeat's rates and percentiles are the load tool's; goals, costs and intervals are added.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from vllm_ironwood.figures import percent
@@ -15,6 +15,7 @@ from vllm_ironwood.pilot.intervals import (
     geometric_mean,
     geometric_mean_interval,
     repeated_share_interval,
+    share_interval,
     worst,
 )
 from vllm_ironwood.pilot.settings import PRICES, Endpoint, Goals, Pilot
@@ -81,8 +82,8 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
     means, intervals = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
     within_interval = repeated_share_interval(within, counts)
     error_interval = repeated_share_interval(errors, counts)
-    goal_result = _allowing_for_repeats(at_least(within_interval, pilot.goals.share), runs, faultless=within == counts)
-    error_result = _allowing_for_repeats(at_most(error_interval, pilot.error_budget), runs, faultless=not any(errors))
+    goal_result = _share_result(within, counts, at_least, pilot.goals.share, perfect=1)
+    error_result = _share_result(errors, counts, at_most, pilot.error_budget, perfect=0)
 
     def acceptable(count: int, within_goals: int, failed: int) -> bool:
         return within_goals / count >= pilot.goals.share and failed / count <= pilot.error_budget
@@ -144,11 +145,20 @@ def meets(outcome: Outcome, goals: Goals) -> bool:
     return not outcome.error and all(seconds <= limit for seconds, limit in limits if limit)
 
 
-def _allowing_for_repeats(by_interval: Result, runs: Sequence[Run], *, faultless: bool) -> Result:
-    if len(runs) == 1:  # it can fail, but a pass must hold from run to run
-        return worst([by_interval, Result.TOO_CLOSE])
+def _share_result(
+    counts: list[int], totals: list[int], judge: Callable[[Interval, float], Result], limit: float, *, perfect: int
+) -> Result:
+    """`perfect` is the share that a record without a fault has."""
+    faultless = sum(counts) == perfect * sum(totals)
+    if limit == perfect and not faultless:
+        return Result.FAIL
+    # Over few repeats, Student's interval can hold the limit though each of them clearly misses it.
+    if all(judge(interval, limit) == Result.FAIL for interval in map(share_interval, counts, totals)):
+        return Result.FAIL
+    if len(counts) == 1:  # a pass must hold from run to run
+        return Result.TOO_CLOSE
     # No interval can prove a share of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
-    return Result.PASS if faultless else by_interval
+    return Result.PASS if faultless else judge(repeated_share_interval(counts, totals), limit)
 
 
 def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dict[str, float | None]:

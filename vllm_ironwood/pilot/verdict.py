@@ -118,7 +118,11 @@ def _accuracy_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
     failures = share_interval(base.errors, len(base.answers))
     baseline_result = at_most(failures, pilot.error_budget) if base.errors else Result.PASS
     if baseline_result != Result.PASS:
-        finding = f"The baseline failed {base.errors} of the questions; repair it, and delete its stored run of them."
+        share = with_interval(base.errors / len(base.answers), failures, percent)
+        finding = (
+            f"The baseline failed {base.errors} of the questions, or {share}, where the error budget is "
+            f"{pilot.error_budget * 100:g}%; repair it, and delete its stored run of them to ask again."
+        )
         yield _check("Accuracy", baseline_result, finding)
     if baseline_result == Result.FAIL:
         return

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vllm_ironwood.costs.service import Pace
+from vllm_ironwood.planning.calibration import Calibration
 from vllm_ironwood.planning.options import Option, Question, at_concurrency, project
 
 
-def leading(options: Sequence[Option], question: Question, *, tie_factor: float) -> list[Option]:
+def leading(options: Sequence[Option], question: Question, calibration: Calibration) -> list[Option]:
     """The cheapest that meets the goals, or else the nearest to them, and all that tie with it.
 
     The first is the one to serve, and meets the goals if any does.
@@ -21,12 +22,13 @@ def leading(options: Sequence[Option], question: Question, *, tie_factor: float)
     def unqueued(option: Option) -> bool:
         return option.projection.running == question.load.concurrency
 
+    tie_factor = calibration.tie_factor
     met = [option for option in options if option.projection.goals(question) == "met"]
     if not met:
         near = [option for option in options if option.projection.goals(question) == "possible"] or options
         least = min(map(shortfall, near))
         return _in_order([option for option in near if shortfall(option) <= tie_factor * least], shortfall)
-    rivals = [option for option in options if shortfall(option) <= tie_factor]
+    rivals = [option for option in options if shortfall(option) <= calibration.worst_underestimate]
     if any(map(unqueued, met)):
         rivals = list(filter(unqueued, rivals))
     least = min(_cost(option) for option in rivals if option in met)

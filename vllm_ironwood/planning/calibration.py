@@ -61,6 +61,11 @@ class Calibration:
     def worst_error(self) -> float:
         return max((one.error for one in self.held_out), key=abs)
 
+    @property
+    def worst_underestimate(self) -> float:
+        """The largest factor by which a held-out run's throughput beat its projection."""
+        return max(1, *(one.published / one.projected for one in self.held_out))
+
     def covers(self, model: ModelSpec) -> bool:
         """Whether the published runs were of weights of this size and format."""
         fitted = _flagship().model
