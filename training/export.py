@@ -20,7 +20,7 @@ FP8 = torch.float8_e4m3fn
 
 def write_checkpoint(model: Model, folder: Path) -> None:
     stored, unconverted = {}, []
-    for name, weight in _one_tensor_per_expert(model.state_dict()).items():
+    for name, weight in one_tensor_per_expert(model.state_dict()).items():
         if IN_FP8.search(name):
             stored[name], stored[name + "_scale_inv"] = quantise(weight)
         else:
@@ -50,7 +50,7 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks / scales).clamp(-largest, largest).to(FP8).reshape(weight.shape), scales[:, 0, :, 0].contiguous()
 
 
-def _one_tensor_per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def one_tensor_per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     result = {}
     for name, weight in weights.items():
         stem, _, kind = name.rpartition(".")

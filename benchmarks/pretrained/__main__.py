@@ -38,8 +38,7 @@ def find_recording(name: str, documents: Sequence[Document], *, again: bool) -> 
         print(f"{name}: using {path}; --again would run it anew.", file=sys.stderr)
         return Recording(path, documents)
     print(f"{name}: running the engine.", file=sys.stderr)
-    if not (checkpoint / "config.json").exists():
-        write_pretrained(checkpoint, fp8=variant.weights == "fp8")
+    write_pretrained(checkpoint, fp8=variant.weights == "fp8")  # anew, since the converter may have changed
     record_in_new_process(path, checkpoint, documents, variant.flags)
     return Recording(path, documents)
 

@@ -1,4 +1,4 @@
-"""Writes SmolLM2-135M-Instruct, a Llama, as a Qwen3.5 mixture that computes the same function.
+"""Writes SmolLM2-135M-Instruct, a Llama, as a Qwen3.5 MoE checkpoint with the same logits.
 
     python -m benchmarks.pretrained.convert build/pretrained/bf16
     python -m benchmarks.pretrained.convert build/pretrained/fp8 --fp8
@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, Qwen3_5MoeForCausalLM, Qwen3_5MoeTextConfig
 
-from training.export import FP8, IN_FP8, _one_tensor_per_expert, quantise
+from training.export import FP8, IN_FP8, one_tensor_per_expert, quantise
 from vllm_ironwood.specs.flagship import FP8_CONFIG
 from vllm_ironwood.specs.formats import SCALE_BLOCK
 from vllm_ironwood.specs.tiles import LANES, round_up
@@ -141,7 +141,7 @@ def write_checkpoint(llama: LlamaForCausalLM, folder: Path, *, fp8: bool) -> Non
     """Norms stay float32, because their gains are no longer bfloat16 numbers."""
     stored: Weights = {}
     unquantised = []
-    for name, weight in _one_tensor_per_expert(to_mixture(llama).state_dict()).items():
+    for name, weight in one_tensor_per_expert(to_mixture(llama).state_dict()).items():
         if weight.ndim == 1:
             stored[name] = weight
         elif fp8 and IN_FP8.search(name):
@@ -159,7 +159,6 @@ def write_checkpoint(llama: LlamaForCausalLM, folder: Path, *, fp8: bool) -> Non
 
 
 def write_pretrained(folder: Path, *, fp8: bool) -> None:
-    """config.json is written last, so a folder that has one is complete."""
     AutoTokenizer.from_pretrained(ORIGINAL).save_pretrained(folder)
     write_checkpoint(load_original(), folder, fp8=fp8)
 

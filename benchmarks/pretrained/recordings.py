@@ -20,7 +20,7 @@ class Recording:
         self.documents = documents
         self._arrays = np.load(path)
         if not np.array_equal(self._arrays["token_ids"], np.concatenate([each.token_ids for each in documents])):
-            raise SystemExit(f"{path} is of another text; delete it, or pass --again.")
+            raise SystemExit(f"{path} is of another text; delete it, and that variant runs again.")
 
     def logprobs(self, index: int, head: Tensor) -> Tensor:
         """A document's, f32[tokens - 1, vocab]. head: the original model's, which lacks the mixture's padding."""
