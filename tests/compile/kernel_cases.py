@@ -28,11 +28,14 @@ from vllm_ironwood.parallel.compiling import lower_for
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG
 from vllm_ironwood.specs.formats import Form, Format
+from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
 
+MODEL = ModelSpec.from_config(FLAGSHIP_CONFIG)
 BF16, F32 = "bfloat16", "float32"
 HIDDEN, EXPERT_WIDTH, TOP_K, MAX_NUM_SEQS = 4096, 1024, 10, 64
 INDEX = ArraySpec((), "int32")
@@ -76,17 +79,7 @@ def stack_of(form, inputs, outputs, *, leading):
 
 
 def gated_delta_case(dtype, state_dtype, *, tokens=1024, decode_tokens=1):
-    layout = RecurrentLayout(
-        layers=45,
-        key_heads=16,
-        value_heads=64,
-        key_dim=128,
-        value_dim=128,
-        conv_taps=4,
-        replay_tokens=16,
-        state_dtype=state_dtype,
-        conv_dtype=dtype,
-    )
+    layout = RecurrentLayout.of(MODEL, state_dtype=state_dtype, conv_dtype=dtype)
     cache = RecurrentCache(**layout.slot_arrays(MAX_NUM_SEQS + 1), **layout.seat_arrays(MAX_NUM_SEQS))
     gates = ArraySpec((tokens, layout.value_heads), F32)
     keywords = {
@@ -101,7 +94,7 @@ def gated_delta_case(dtype, state_dtype, *, tokens=1024, decode_tokens=1):
 
 
 def attention_case(page_dtype, *, dtype=BF16, tokens=1024, decode_tokens=1):
-    layout = PagedLayout(layers=15, kv_heads=2, head_dim=256, page_tokens=256, dtype=page_dtype)
+    layout = PagedLayout.of(MODEL, dtype=page_dtype)
     cache = PagedCache(**layout.arrays(2400), codec=layout.codec)
     keys = ArraySpec((tokens, 2 * 256), dtype)
     keywords = {
