@@ -15,6 +15,7 @@ from tabulate import tabulate
 from vllm import LLM, SamplingParams
 
 from vllm_ironwood.demo import MODEL_FOLDER, chats
+from vllm_ironwood.specs.codecs import CODECS
 
 RECALLS, COPIES, DRAFTS = 100, 12, 3
 EXACT = {"additional_config": {"precision": "checkpoint"}}
@@ -25,6 +26,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "the same, bfloat16 states": EXACT | {"mamba_ssm_cache_dtype": "bfloat16"},
     "bfloat16, precision fast": {},
     "fast, FP8 pages and bfloat16 states": {"kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"},
+    **{f"float32, {name}": {"dtype": "float32", "kv_cache_dtype": name} for name in CODECS},
 }
 
 
