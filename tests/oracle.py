@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from benchmarks.flagship import FP8_CONFIG
 from tests.small import small_config, write_tokenizer
+from training.export import one_tensor_per_expert
 
 # A right float32 run is within about 1e-5 of transformers.
 FLOAT32_LIMIT = 1e-4
@@ -150,15 +151,8 @@ def draw(name, shape):
 
 
 def _one_tensor_per_expert(weights):
-    """The results are views of the fused tensors."""
-    result = {name: weight for name, weight in weights.items() if ".experts." not in name}
-    for name in weights.keys() - result.keys():
-        stem, _, fused = name.rpartition(".")
-        projections = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
-        for expert, matrix in enumerate(weights[name]):
-            for projection, part in zip(projections, matrix.chunk(len(projections)), strict=True):
-                result[f"{stem}.{expert}.{projection}.weight"] = part
-    return dict(sorted(result.items()))
+    """In order of name. The results are views of the fused tensors."""
+    return dict(sorted(one_tensor_per_expert(weights).items()))
 
 
 def _quantise_in_place(weight):

@@ -47,7 +47,8 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     blocks = weight.unflatten(1, (-1, SCALE_BLOCK)).unflatten(0, (-1, SCALE_BLOCK))
     largest = torch.finfo(FP8).max
     scales = (blocks.abs().amax((1, 3), keepdim=True) / largest).bfloat16()
-    return (blocks / scales).clamp(-largest, largest).to(FP8).reshape(weight.shape), scales[:, 0, :, 0].contiguous()
+    values = (blocks / scales).clamp(-largest, largest).nan_to_num(0)  # a block of zeros has a scale of zero
+    return values.to(FP8).reshape(weight.shape), scales[:, 0, :, 0].contiguous()
 
 
 def one_tensor_per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:

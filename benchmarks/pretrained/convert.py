@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, Qwen3_5MoeForCausalLM, Qwen3_5MoeTextConfig
 
-from training.export import FP8, IN_FP8, one_tensor_per_expert, quantise
+from training.export import IN_FP8, one_tensor_per_expert, quantise
 from vllm_ironwood.specs.flagship import FP8_CONFIG
 from vllm_ironwood.specs.formats import SCALE_BLOCK
 from vllm_ironwood.specs.tiles import LANES, round_up
@@ -145,8 +145,7 @@ def write_checkpoint(llama: LlamaForCausalLM, folder: Path, *, fp8: bool) -> Non
         if weight.ndim == 1:
             stored[name] = weight
         elif fp8 and IN_FP8.search(name):
-            values, stored[f"{name}_scale_inv"] = quantise(weight)
-            stored[name] = values.float().nan_to_num(0).to(FP8)  # a block of zeros was divided by its scale of zero
+            stored[name], stored[f"{name}_scale_inv"] = quantise(weight)
         else:
             stored[name] = weight.bfloat16()
             unquantised.append(name.removesuffix(".weight"))

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
 from benchmarks.pretrained.text import PROSE, Document
-
-CONFIDENCE = 0.95
+from vllm_ironwood.pilot.intervals import t_interval
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,8 @@ def score(document: Document, logprobs: Tensor, *, baseline: Tensor) -> Scores:
 
 def mean_and_margin(by_document: Sequence[float]) -> tuple[float, float]:
     """The margin is half of Student's confidence interval. Documents are the samples, as their tokens are related."""
-    quantile = stats.t.ppf((1 + CONFIDENCE) / 2, len(by_document) - 1)
-    return float(np.mean(by_document)), float(quantile * stats.sem(by_document))
+    interval = t_interval(by_document)
+    return float(np.mean(by_document)), (interval.high - interval.low) / 2
 
 
 def summarise(documents: Sequence[Scores]) -> dict[str, float]:

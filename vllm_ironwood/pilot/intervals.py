@@ -61,9 +61,9 @@ def geometric_mean_interval(values: Sequence[float]) -> Interval | None:
     if len(values) < 2:
         return None
     if min(values) <= 0:
-        plain = _t_interval(values)
+        plain = t_interval(values)
         return Interval(max(plain.low, 0), plain.high)
-    logs = _t_interval([math.log(value) for value in values])
+    logs = t_interval([math.log(value) for value in values])
     return Interval(math.exp(logs.low), math.exp(logs.high))
 
 
@@ -81,7 +81,7 @@ def repeated_share_interval(counts: Sequence[int], totals: Sequence[int]) -> Int
     """
     if len(counts) == 1:
         return share_interval(counts[0], totals[0])
-    between_repeats = _t_interval([count / total for count, total in zip(counts, totals, strict=True)])
+    between_repeats = t_interval([count / total for count, total in zip(counts, totals, strict=True)])
     both = hull([between_repeats, share_interval(sum(counts), sum(totals))])
     return Interval(max(both.low, 0), min(both.high, 1))
 
@@ -94,7 +94,8 @@ def paired_drop_interval(*, lost: int, gained: int, total: int) -> Interval:
     return Interval(max(drop - margin, -1), min(drop + margin, 1))
 
 
-def _t_interval(values: Sequence[float]) -> Interval:
+def t_interval(values: Sequence[float]) -> Interval:
+    """Student's, for the mean of two or more values."""
     count = len(values)
     mean = fmean(values)
     variance = sum((value - mean) ** 2 for value in values) / (count - 1)
