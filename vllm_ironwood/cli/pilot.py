@@ -35,13 +35,15 @@ def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
         _say(f"Keeping to the {len(workload.questions)} stored questions; set quality.generated_questions to ask more.")
     store = Store.of(out / "runs", workload)
     pilot = with_stored_repeats(pilot, store)
-    if times := [run.finished for repeats in stored_runs(pilot, store).values() for run in repeats]:
+    runs = stored_runs(pilot, store)
+    if times := [run.finished for repeats in runs.values() for run in repeats]:
         _say(f"Using {len(times)} runs in {store.folder}, from {min(times)} on. To measure afresh, give another --out.")
     if store.path(Turn(pilot.baseline, pilot.concurrency[0], pilot.repeats + 1)).exists():
         _say(f"Stored repeats after the first {pilot.repeats} are left out; raise repeats to use them.")
     if missing := [turn for turn in schedule(pilot) if not store.path(turn).exists()]:
         _measure(missing, pilot, workload, store, out=out)
-    comparison = compare(pilot, workload.questions, stored_runs(pilot, store))
+        runs = stored_runs(pilot, store)
+    comparison = compare(pilot, workload.questions, runs)
     write_reports(comparison, out)
     print(as_json(comparison) if print_json else _summary(comparison))
     _say(f"The report is in {out / PAGE}.")
