@@ -37,6 +37,7 @@ from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
 from vllm_ironwood.plugin.devices import find_devices
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.model import ModelSpec
 
 RANKS = 8
@@ -83,7 +84,7 @@ def small_config(layers: int) -> dict[str, Any]:
 
 
 def tensors_of(config: dict[str, Any]) -> dict[str, Part]:
-    return expected_tensors(find_sources(ModelSpec.from_config(config), stored_names=()))
+    return expected_tensors(find_sources(read_model(config), stored_names=()))
 
 
 def shard_of(name: str) -> str:

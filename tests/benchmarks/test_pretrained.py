@@ -18,7 +18,7 @@ from benchmarks.pretrained.recordings import Recording, check_against_original, 
 from benchmarks.pretrained.text import OTHER, PLACES, PROSE, Document, make_documents
 from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.config import read_model
 
 VOCAB = 64
 
@@ -71,7 +71,7 @@ def test_the_fp8_checkpoint_is_the_bf16_one_rounded_in_blocks(llama, tmp_path):
         scales = torch.kron(scales.float(), torch.ones(128, 128))
         # Half a step of E4M3, among its normal numbers and among its subnormal ones.
         assert ((stored[name].float() * scales - weight).abs() <= weight.abs() / 16 + scales / 1024).all()
-    model = ModelSpec.from_config(json.loads((tmp_path / "fp8/config.json").read_text()))
+    model = read_model(json.loads((tmp_path / "fp8/config.json").read_text()))
     assert all(model.quantization.held(module).is_fp8 for module in ("k_proj", "experts.down_proj"))
 
 

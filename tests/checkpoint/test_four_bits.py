@@ -17,16 +17,16 @@ from vllm_ironwood.costs.memory import expert_bytes, plan_memory, weight_bytes
 from vllm_ironwood.costs.step import StepSeconds
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.summary import summarise
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG
 from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import ATTENTION, DELTA_NET, EXPERTS, MLP, Quantization
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 
 
 def quantization_of(config):
-    return ModelSpec.from_config(small_config() | {"quantization_config": config}).quantization
+    return read_model(small_config() | {"quantization_config": config}).quantization
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_ignoring_a_parent_in_compressed_tensors_leaves_its_projections_quantise
 def test_nvidias_configs_are_read_alike_from_either_file(file):
     def read(model):
         config, own = (json.loads((PUBLISHED / model / name).read_text()) for name in ("config.json", file))
-        return ModelSpec.from_config(config | {"quantization_config": own.get("quantization_config", own)}).quantization
+        return read_model(config | {"quantization_config": own.get("quantization_config", own)}).quantization
 
     experts, plain = dict.fromkeys(EXPERTS, Format.NVFP4), Quantization("modelopt")
     mixed = dict.fromkeys(ATTENTION + DELTA_NET, Format.FP8_TENSOR) | dict.fromkeys([*MLP, "lm_head"], Format.NVFP4)

@@ -23,8 +23,8 @@ from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.costs.memory import weight_bytes
 from vllm_ironwood.kernels.matrix import FP8, Matrix
 from vllm_ironwood.model.qwen import QwenWeights
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import VISION_CONFIG
-from vllm_ironwood.specs.model import ModelSpec
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 LAYER = "model.language_model.layers.1."
@@ -50,7 +50,7 @@ def rewrite(folder, change):
 def flagship_tensors(*, fp8, with_draft=False, with_vision=False):
     fused = {f"model.language_model.layers.{layer}.mlp.experts.gate_up_proj" for layer in range(60)}
     config = flagship_config(fp8=fp8) | {"vision_config": VISION_CONFIG}
-    model, names = ModelSpec.from_config(config, with_vision=with_vision), {"mtp.fc.weight"} | (set() if fp8 else fused)
+    model, names = read_model(config, with_vision=with_vision), {"mtp.fc.weight"} | (set() if fp8 else fused)
     return expected_tensors(find_sources(model, names, with_draft=with_draft))
 
 
@@ -78,7 +78,7 @@ def test_the_397b_has_the_published_names_and_shapes(model):
             names = [name.replace(f"{{{key}}}", str(number)) for name in names for number in spans[key]]
         published |= dict.fromkeys(names, (tuple(entry["shape"]), entry["dtype"] == "F8_E4M3"))
     fp8 = model.endswith("FP8")
-    assert ModelSpec.from_config(json.loads((PUBLISHED / model / "config.json").read_text())) == ModelSpec.from_config(
+    assert read_model(json.loads((PUBLISHED / model / "config.json").read_text())) == read_model(
         flagship_config(fp8=fp8)
     )
     expected = flagship_tensors(fp8=fp8, with_draft=True, with_vision=True)

@@ -19,9 +19,9 @@ from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.checkpoint.streamer import open_streamer
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.compiling import lower_and_compile
+from vllm_ironwood.plugin import checkpoint as served
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
-from vllm_ironwood.plugin.model import OnIronwood
 
 URL = f"gs://{stand_ins.BUCKET}/qwen"
 
@@ -46,9 +46,7 @@ def load(model, flags=""):
     """From another thread, as the worker does."""
     config = serve_config(str(model), ["-dp", "8", "--language-model-only", *flags.split()])
     with ThreadPoolExecutor() as thread:
-        return thread.submit(
-            OnIronwood.load, config, *deploy(config, jax.devices()), compile=lower_and_compile
-        ).result()
+        return thread.submit(served.load, config, *deploy(config, jax.devices()), compile=lower_and_compile).result()
 
 
 def test_the_streamer_gives_the_same_weights_from_a_bucket_and_from_a_folder(folder, monkeypatch):

@@ -28,14 +28,14 @@ from vllm_ironwood.parallel.compiling import lower_for
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.codecs import CODECS
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG
 from vllm_ironwood.specs.formats import Form, Format
-from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
 
-MODEL = ModelSpec.from_config(FLAGSHIP_CONFIG)
+MODEL = read_model(FLAGSHIP_CONFIG)
 BF16, F32 = "bfloat16", "float32"
 HIDDEN, EXPERT_WIDTH, TOP_K, MAX_NUM_SEQS = 4096, 1024, 10, 64
 INDEX = ArraySpec((), "int32")

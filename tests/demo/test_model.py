@@ -16,7 +16,7 @@ from training.reference import Reference, read_weights
 from vllm_ironwood.checkpoint.names import expected_tensors, find_sources
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.demo.chats import Chat, copying, recall
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.config import read_model
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def model():
 def test_the_checkpoint_is_small_and_has_the_tensors_that_we_serve():
     assert sum(file.stat().st_size for file in MODEL_FOLDER.iterdir()) < 8e6
     stored = load_file(MODEL_FOLDER / "model.safetensors")
-    spec = ModelSpec.from_config(json.loads((MODEL_FOLDER / "config.json").read_text()))
+    spec = read_model(json.loads((MODEL_FOLDER / "config.json").read_text()))
     assert spec.quantization.method == "fp8"
     for name, part in expected_tensors(find_sources(spec, stored)).items():
         assert (stored[name].shape, stored[name].dtype == torch.float8_e4m3fn) == (

@@ -10,7 +10,8 @@ from tests.four_bits import RECIPES
 from tests.oracle import DENSE, FLOAT32_LIMIT, write_checkpoint
 from tests.small import small_config
 from vllm_ironwood.model.rotary import Rotation
-from vllm_ironwood.specs.model import AttentionSpec, ModelSpec
+from vllm_ironwood.specs.config import read_model
+from vllm_ironwood.specs.model import AttentionSpec
 
 YARN = small_config()["rope_parameters"] | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
@@ -105,7 +106,7 @@ def test_yarn_turns_positions_up_to_a_million_as_in_transformers(checkpoint, cha
     positions = np.tile([1, 50, 4000, 262144, 1009999], (3, 1))
     theirs = type(checkpoint.model.model.rotary_emb)(transformers.AutoConfig.for_model(**config))
     cos, _ = theirs(torch.zeros(1), torch.from_numpy(positions)[:, None])
-    ours = Rotation.at(positions, ModelSpec.from_config(config).attention)
+    ours = Rotation.at(positions, read_model(config).attention)
     # An angle is a float32 product, and the two sides' frequencies may differ in their last bits.
     angles = positions[0, :, None] * theirs.inv_freq.numpy()
     np.testing.assert_array_less(np.abs(ours.cos[:, 0] - cos[0, :, :32].numpy()), 1e-6 + 2**-21 * angles)

@@ -12,11 +12,11 @@ from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.deployment import Deployment, Precision
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
@@ -106,7 +106,7 @@ def flagship_deployment(devices: Sequence[jax.Device]) -> Deployment:
     """What `vllm serve` makes of the FP8 397B by default, or a miniature of it for the interpreter."""
     on_tpu = devices[0].platform == "tpu"
     config = FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}
-    model = ModelSpec.from_config(config if on_tpu else config | SMALL_SIZES)
+    model = read_model(config if on_tpu else config | SMALL_SIZES)
     return Deployment(
         model=model,
         chip=_chip(devices) if on_tpu else TPU7X,

@@ -14,7 +14,7 @@ from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.experts import run_experts, run_own_experts
 from vllm_ironwood.parallel.rank import add_up, layout_here, own_rows
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.model import ExpertsSpec, ModelSpec
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +44,7 @@ class MoeWeights:
 def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:
     """x and the result: [own rows, hidden]."""
     assert step.model.experts
-    shares, expert_ids = route(weights.router.values[layer], x, top_k=step.model.experts.top_k)
+    shares, expert_ids = route(weights.router.values[layer], x, step.model.experts)
     expert_ids = jnp.where(own_rows(step.batch.token_is_real(step.tokens))[:, None], expert_ids, -1)
     spread = layout_here().spreads_rows
     run = run_experts if spread else run_own_experts
@@ -54,8 +54,11 @@ def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:
     return both if spread else add_up(both, step.kernels)
 
 
-def route(router: Array, x: Array, *, top_k: int) -> tuple[Array, Array]:
+def route(router: Array, x: Array, spec: ExpertsSpec) -> tuple[Array, Array]:
     """Return each token's expert shares and expert ids, both [tokens, top_k]."""
     # Rounding scores to bfloat16 would create ties that change which experts win.
-    best, expert_ids = jax.lax.top_k(dot(x, router), top_k)
-    return jax.nn.softmax(best), expert_ids
+    scores = dot(x, router)
+    best, expert_ids = jax.lax.top_k(scores, spec.top_k)
+    if spec.renormalises:
+        return jax.nn.softmax(best), expert_ids
+    return jnp.exp(best - jax.nn.logsumexp(scores, axis=1, keepdims=True)), expert_ids

@@ -10,6 +10,7 @@ from vllm_ironwood.costs.service import Load, Service, Work, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, SHORTEST_SHARE, Point
 from vllm_ironwood.planning.setup import Setup
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
@@ -133,4 +134,4 @@ def _service(layout: Layout, point: Point) -> Service:
 
 @cache
 def _flagship() -> Checkpoint:
-    return Checkpoint("", ModelSpec.from_config(FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}))
+    return Checkpoint("", read_model(FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}))

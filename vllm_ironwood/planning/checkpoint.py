@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import EXPERTS, MLP
 
@@ -39,7 +40,7 @@ def read_checkpoint(name: str, *, with_vision: bool) -> Checkpoint:
             config |= {"quantization_config": {"quant_method": "modelopt"} | apart}
         return Checkpoint(
             name,
-            ModelSpec.from_config(config, with_vision=with_vision and "vision_config" in config),
+            read_model(config, with_vision=with_vision and "vision_config" in config),
             dtype=config.get("dtype") or text.get("dtype") or "",
             state_dtype=text.get("mamba_ssm_dtype") or "float32",
             draft_layers=text.get("mtp_num_hidden_layers", 1),

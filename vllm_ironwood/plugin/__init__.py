@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from vllm_ironwood.specs.model import ARCHITECTURES
+from vllm_ironwood.specs.config import ARCHITECTURES
 
 NAME = "ironwood"
 

@@ -12,7 +12,7 @@ from vllm_ironwood.costs.memory import MemoryPlan
 from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GATED_DELTA, GQA, activation_dtype
-from vllm_ironwood.plugin.quantization import whole_config
+from vllm_ironwood.plugin.checkpoint import served_model
 from vllm_ironwood.plugin.settings import Settings
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
 from vllm_ironwood.specs.deployment import Deployment
@@ -22,7 +22,6 @@ from vllm_ironwood.specs.shares import share_of
 
 CPU_PICTURE_TOKENS = {"reference": 4096, "interpret": 256}
 TPU_MOVE_TOKENS, CPU_MOVE_TOKENS = 8192, 1024  # whose pages a rank copies at once
-MOST_LOGPROBS = 128
 
 
 def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, Mesh]:
@@ -34,18 +33,19 @@ def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deploymen
 def choose_deployment(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, str]:
     """Also return the reason for its layout."""
     settings, on_tpu = Settings.of(config), devices[0].platform == "tpu"
+    model = served_model(config)
     count = len(devices) if on_tpu else config.parallel_config.nnodes
     asked = settings.layout or (Layout(count) if settings.dp_attention else None)
     seats = settings.sizes.seats(in_total=on_tpu and not asked, interpreted=settings.kernels == "interpret")
     if asked:
-        return _deployment(config, devices[0], asked, seats=seats), "the flags ask for it"
+        return _deployment(config, model, devices[0], asked, seats=seats), "the flags ask for it"
     if count == 1:
-        return _deployment(config, devices[0], Layout(1), seats=seats), "no flag asks for more devices"
+        return _deployment(config, model, devices[0], Layout(1), seats=seats), "no flag asks for more devices"
 
     plans, refusals = {}, []
-    for layout in layouts_for(model_spec(config), count) or [Layout(count)]:
+    for layout in layouts_for(model, count) or [Layout(count)]:
         try:
-            deployment = _deployment(config, devices[0], layout, seats=-(-seats // layout.ranks))
+            deployment = _deployment(config, model, devices[0], layout, seats=-(-seats // layout.ranks))
             plans[deployment] = size_pools(config, deployment, on_tpu=on_tpu)
         except ValueError as refusal:
             refusals.append(f"No layout can serve this. Under {layout}: {refusal}")
@@ -55,8 +55,8 @@ def choose_deployment(config: VllmConfig, devices: Sequence[jax.Device]) -> tupl
     return deployment, f"no parallel size is above 1, and {reason}"
 
 
-def _deployment(config: VllmConfig, device: jax.Device, layout: Layout, *, seats: int) -> Deployment:
-    settings, model, on_tpu = Settings.of(config), model_spec(config), device.platform == "tpu"
+def _deployment(config: VllmConfig, model: ModelSpec, device: jax.Device, layout: Layout, *, seats: int) -> Deployment:
+    settings, on_tpu = Settings.of(config), device.platform == "tpu"
     kernels = settings.kernels or ("pallas" if on_tpu else "reference")
     if kernels == ("interpret" if on_tpu else "pallas"):
         right = "pallas" if on_tpu else "interpret"
@@ -82,27 +82,6 @@ def _deployment(config: VllmConfig, device: jax.Device, layout: Layout, *, seats
         picture_tokens=bool(model.vision) * (TPU_PICTURE_TOKENS if on_tpu else CPU_PICTURE_TOKENS[kernels]),
         pages_per_move=move_tokens // config.cache_config.block_size,
     )
-
-
-def model_spec(config: VllmConfig) -> ModelSpec:
-    """Raise ValueError for a model that we cannot serve as the flags ask."""
-    flags = config.model_config
-    model = ModelSpec.from_config(whole_config(config), with_vision=flags.supports_multimodal_inputs)
-    if flags.quantization and not model.quantization.method:
-        raise ValueError(
-            "vllm-ironwood does not quantise a checkpoint; remove --quantization, or serve a quantised one."
-        )
-    if flags.max_model_len > model.max_positions:
-        raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
-    if config.num_speculative_tokens and (layers := getattr(flags.hf_text_config, "mtp_num_hidden_layers", 1)) != 1:
-        raise ValueError(
-            f"vllm-ironwood drafts with one mtp layer, and this model has {layers}; remove --speculative-config."
-        )
-    if model.vision and not config.scheduler_config.enable_chunked_prefill:
-        raise ValueError("Pictures need chunks; remove --no-enable-chunked-prefill, or pass --language-model-only.")
-    if not 0 <= flags.max_logprobs <= MOST_LOGPROBS:
-        raise ValueError(f"vllm-ironwood cannot use --max-logprobs {flags.max_logprobs}; use 0 to {MOST_LOGPROBS}.")
-    return model
 
 
 def size_pools(config: VllmConfig, deployment: Deployment, *, on_tpu: bool) -> MemoryPlan:

@@ -12,7 +12,7 @@ from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
 from vllm_ironwood.plugin.backends import GqaBackend
-from vllm_ironwood.specs.model import check_architecture
+from vllm_ironwood.specs.config import check_architecture
 from vllm_ironwood.specs.quantization_config import check_quantization, read_config
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")

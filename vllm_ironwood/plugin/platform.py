@@ -93,8 +93,8 @@ class IronwoodPlatform(Platform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """vLLM may call this again on its own result."""
         from vllm_ironwood.plugin.backends import GATED_DELTA, GQA
-        from vllm_ironwood.plugin.deployment import model_spec
         from vllm_ironwood.plugin.devices import avoid_forking_jax
+        from vllm_ironwood.plugin.model_config import model_spec
         from vllm_ironwood.plugin.settings import Settings
 
         if vllm_config.model_config is None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -58,11 +57,3 @@ METHODS: dict[str, Any] = {
 def register_methods() -> None:
     for name, method in METHODS.items():
         register_quantization_config(name)(method)
-
-
-def whole_config(config: VllmConfig) -> dict[str, Any]:
-    """config.json, with the table of a mixed checkpoint that has it only in hf_quant_config.json."""
-    whole = config.model_config.hf_config.to_dict()
-    if isinstance(config.quant_config, ModelOptMixed) and "quantization_config" in whole:
-        whole["quantization_config"].setdefault("quantized_layers", config.quant_config.quantized_layers)
-    return whole

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from vllm.config.profiler import validate_profile_prefix
 from vllm.logger import init_logger
-from vllm.model_executor.models import ModelRegistry
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
@@ -21,6 +20,7 @@ from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.parallel.compiling import Lower
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GQA, layer_configs
+from vllm_ironwood.plugin.checkpoint import load, weights_fingerprint
 from vllm_ironwood.plugin.connector.courier import Courier
 from vllm_ironwood.plugin.connector.facts import facts_of
 from vllm_ironwood.plugin.connector.host_memory import check_host_memory
@@ -70,7 +70,6 @@ class IronwoodWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """The pools' sizes are known already, so the programs compile while the weights load."""
-        self.model, _ = ModelRegistry.resolve_model_cls(self.model_config.architectures, self.model_config)
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
         self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.slots)
         steps = define_programs(self.deployment, self.mesh, self.shapes)
@@ -90,7 +89,7 @@ class IronwoodWorker(WorkerBase):
         try:
             if not os.path.isdir(self.model_config.model):  # except during a download
                 compiling()
-            self.weights = self.model.load(self.vllm_config, self.deployment, self.mesh, compile=for_loading)
+            self.weights = load(self.vllm_config, self.deployment, self.mesh, compile=for_loading)
             loaded = time.monotonic()
             self.programs = {name: program.result() for name, program in compiling().items()}
         finally:
@@ -156,7 +155,7 @@ class IronwoodWorker(WorkerBase):
 
     def notify_kv_cache_ready(self) -> None:
         if self.courier and (self.transfers.sends or self.transfers.receives):
-            facts = facts_of(self.deployment, weights=self.model.fingerprint(self.vllm_config))
+            facts = facts_of(self.deployment, weights=weights_fingerprint(self.vllm_config))
             self.courier.join_fleet(Transport(self.transfers.host, self.deployment), facts, self.listener)
 
     def get_kv_connector_handshake_metadata(self) -> None:

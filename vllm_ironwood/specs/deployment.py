@@ -14,7 +14,7 @@ from vllm_ironwood.specs.shares import share_of
 from vllm_ironwood.specs.tiles import LANES, round_up
 
 KernelsName = Literal["pallas", "reference", "interpret"]
-Precision = Literal["fast", "checkpoint"]
+Precision = Literal["balanced", "fast", "checkpoint"]
 
 SMALLEST_BUCKET = 16  # one tile of bfloat16 rows
 FEWEST_PATCHES = 1024
@@ -77,7 +77,8 @@ class Deployment:
         """Of the 4-bit matrices only the routed experts are many enough to be worth rounding."""
         format = self.model.quantization.held(module)
         can_round = format.is_fp8 or (format.group > 0 and module in EXPERTS)
-        return Form(format, self.dtype, takes_fp8=can_round and self.precision == "fast")
+        may_round = self.precision == "fast" or (self.precision == "balanced" and module in EXPERTS)
+        return Form(format, self.dtype, takes_fp8=can_round and may_round)
 
     @property
     def padded_vocab(self) -> int:
