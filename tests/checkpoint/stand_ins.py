@@ -14,12 +14,13 @@ REPOSITORY, COMMIT = "Example/Small", "1" * 40
 
 @contextlib.contextmanager
 def serving(handler, folder):
-    """Yield the server. Its `asked` lists the path of each request."""
+    """Yield the server. Its `asked` lists the path of each request, and `sent` the path and length of each body."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler, bind_and_activate=False) as server:
         server.request_queue_size = 256
         server.server_bind()
         server.server_activate()
         server.folder, server.asked, server.address = folder, [], f"127.0.0.1:{server.server_port}"
+        server.sent, server.commit = [], COMMIT
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
@@ -60,6 +61,7 @@ class _Files(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
+            self.server.sent.append((self.path, len(body)))
             self.wfile.write(body)
 
     def refuse(self, status, message, headers=None):
@@ -101,21 +103,22 @@ class CloudStorage(_Files):
 
 
 class Hub(_Files):
-    """The folder is the repository."""
+    """The folder is the repository, at every commit. The server's `commit` is the one that main names."""
 
     def answer(self, path, query):
         files, name = self.files(), path.split("/", 5)[-1]
+        commit = path.split("/")[4] if "/resolve/" in path else self.server.commit
         if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
             entries = [{"path": n, "size": f.stat().st_size, "oid": _digest(f)} for n, f in files.items()]
             self.send(200, [entry | {"type": "file"} for entry in entries])
         elif path.startswith(f"/api/models/{REPOSITORY}"):
-            self.send(200, {"id": REPOSITORY, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+            self.send(200, {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         elif not path.startswith(f"/{REPOSITORY}/resolve/"):
             self.refuse(404, "Repository not found", {"X-Error-Code": "RepoNotFound"})
         elif name in files:
-            self.send_file(files[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{_digest(files[name])}"'})
+            self.send_file(files[name], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'})
         else:
-            self.refuse(404, "Entry not found", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            self.refuse(404, "Entry not found", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
 
 def _digest(path):

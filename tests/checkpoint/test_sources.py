@@ -1,18 +1,16 @@
-"""Buckets and the hub, through their real clients."""
+"""Buckets, through their real client."""
 
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub.constants
 import jax
 import numpy as np
 import pytest
 
 from tests.checkpoint import stand_ins
 from vllm_ironwood.checkpoint.files import list_tensors
-from vllm_ironwood.checkpoint.hub import checkpoint_folder
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
@@ -141,24 +139,3 @@ def test_a_shard_that_shrinks_or_goes_during_the_load_is_not_taken_for_zeros(fol
                 streamer.read([Read(file, 0, np.empty(100, np.uint8))])
     with pytest.raises(ValueError, match="short got shorter"):
         Folder(folder).read([Read("short", 0, np.empty(100, np.uint8))])
-
-
-def test_a_hub_name_downloads_its_shards_once_and_nothing_else(folder, tmp_path, monkeypatch):
-    (folder / "pytorch_model.bin").write_text("unwanted")
-    with stand_ins.serving(stand_ins.Hub, folder) as hub:
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://{hub.address}")
-        template = f"http://{hub.address}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-
-        def download():
-            hub.asked.clear()
-            found = checkpoint_folder(stand_ins.REPOSITORY, revision=None, cache_dir=str(tmp_path / "hub"), token=False)
-            return found, {path.rsplit("/")[-1] for path in hub.asked if "/resolve/" in path}
-
-        found, fetched = download()
-        assert download() == (found, set())
-    assert fetched == {file.name for file in folder.glob("model*")}
-    assert all((found / name).read_bytes() == (folder / name).read_bytes() for name in fetched)
-    assert list_tensors(Folder(found)) == list_tensors(Folder(folder))

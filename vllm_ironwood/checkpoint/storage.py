@@ -1,5 +1,6 @@
 """Where a checkpoint's files are, and how ranges of their bytes are read."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 FETCH_AGAIN = "download or copy the checkpoint again"
 READ_THREADS = 32  # a network disk is fast only with many reads under way
+WEIGHTS_ENDING = re.compile(r"\.(safetensors[^/]*|bin|pt|pth|gguf)$")
 
 
 class Read(NamedTuple):
@@ -25,10 +27,15 @@ class Storage(Protocol):
     def location(self) -> str: ...
 
     def file_bytes(self) -> dict[str, int]:
-        """The size of each shard, and of the index."""
+        """The size of every file that `is_weights_file`, and perhaps of others. A link to nothing has size 0."""
 
     def read(self, reads: Sequence[Read]) -> None:
         """Fill every `out`, in parallel."""
+
+
+def is_weights_file(file: str) -> bool:
+    """Weights in any format, or their index. Hidden files are not, such as the ._* that macOS adds to a copy."""
+    return bool(WEIGHTS_ENDING.search(file)) and not any(part.startswith(".") for part in file.split("/"))
 
 
 @dataclass(frozen=True)
@@ -40,8 +47,9 @@ class Folder:
         return str(self.path)
 
     def file_bytes(self) -> dict[str, int]:
-        files = [file for file in self.path.rglob("*.safetensors*") if file.is_file()]
-        return {str(file.relative_to(self.path)): file.stat().st_size for file in files}
+        paths = {str(path.relative_to(self.path)): path for path in self.path.rglob("*")}
+        files = {file: path for file, path in paths.items() if is_weights_file(file) and not path.is_dir()}
+        return {file: path.stat().st_size if path.exists() else 0 for file, path in files.items()}
 
     def read(self, reads: Sequence[Read]) -> None:
         with ThreadPoolExecutor(READ_THREADS) as threads:

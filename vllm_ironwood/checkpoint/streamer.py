@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vllm_ironwood.checkpoint.storage import Read
+from vllm_ironwood.checkpoint.storage import Folder, Read
 
 BACKENDS = {"gs": "gcs", "s3": "s3", "az": "azure"}  # by scheme; each is a package of its own
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]  # the configs, the tokenizer and the chat template
@@ -22,6 +22,8 @@ class Streamer:
     client: Any
 
     def file_bytes(self) -> dict[str, int]:
+        if "://" not in self.location:
+            return Folder(Path(self.location)).file_bytes()
         with _naming_faults(self.location):
             files = self.client.list_files(self.location + "/")
         return {path.removeprefix(self.location + "/"): size for path, size in files}
