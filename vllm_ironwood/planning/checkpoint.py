@@ -2,21 +2,23 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_ironwood.specs.config import read_model
+from vllm_ironwood.specs.config import draft_fault, read_model
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import EXPERTS, MLP
+from vllm_ironwood.specs.standard_config import standard_config, text_of
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # as `vllm serve` takes it
     model: ModelSpec
-    dtype: str = "bfloat16"  # as config.json has it, as are the next two
+    dtype: str = "bfloat16"  # as config.json has it, as is the next
     state_dtype: str = "float32"
-    draft_layers: int = 1
+    draft_layers: int = 1  # that we can draft with
 
     @property
     def weights(self) -> str:
@@ -31,24 +33,14 @@ def read_checkpoint(name: str, *, with_vision: bool) -> Checkpoint:
         name = str(Path(name).parent)
     if (config := _read(name, "config.json")) is None:
         raise OSError(f"{name} has no config.json; give a checkpoint's folder, or its name on the Hugging Face hub.")
-    try:
-        text = config.get("text_config", config)
-        # ModelOpt may keep its whole configuration, or the table of a mixed one, in a file of its own.
-        quantization = config.get("quantization_config") or text.get("quantization_config") or {}
-        lacks_table = quantization.get("quant_algo") == "MIXED_PRECISION" and "quantized_layers" not in quantization
-        if (not quantization or lacks_table) and (apart := _read(name, "hf_quant_config.json")):
-            config |= {"quantization_config": {"quant_method": "modelopt"} | apart}
-        return Checkpoint(
-            name,
-            read_model(config, with_vision=with_vision and "vision_config" in config),
-            dtype=config.get("dtype") or text.get("dtype") or "",
-            state_dtype=text.get("mamba_ssm_dtype") or "float32",
-            draft_layers=text.get("mtp_num_hidden_layers", 1),
-        )
-    except KeyError as error:
-        raise ValueError(f"The config.json of {name} lacks {error}; use the one that was published.") from None
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"The config.json of {name} has a value of the wrong type ({error}); correct it.") from None
+    config = standard_config(config, read_file=partial(_read, name))
+    return Checkpoint(
+        name,
+        read_model(config, with_vision=with_vision and "vision_config" in config),
+        dtype=config.get("dtype") or "",
+        state_dtype=text_of(config).string("mamba_ssm_dtype", "float32"),
+        draft_layers=0 if draft_fault(config) else 1,
+    )
 
 
 def _read(name: str, file: str) -> dict[str, Any] | None:

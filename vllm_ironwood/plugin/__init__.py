@@ -3,9 +3,14 @@
 import os
 from importlib.util import find_spec
 
-from vllm_ironwood.specs.config import ARCHITECTURES
-
 NAME = "ironwood"
+MODEL_CLASSES = {
+    "Qwen3_5ForCausalLM": "IronwoodText",
+    "Qwen3_5MoeForCausalLM": "IronwoodText",
+    "Qwen3_5ForConditionalGeneration": "IronwoodDense",
+    "Qwen3_5MoeForConditionalGeneration": "IronwoodMoe",
+    "Qwen3NextForCausalLM": "IronwoodNext",
+}
 
 
 def activate() -> str | None:
@@ -27,9 +32,8 @@ def register() -> None:
     from vllm_ironwood.plugin.connector.settings import register_connector
     from vllm_ironwood.plugin.quantization import register_methods
 
-    for architecture in ARCHITECTURES:
-        kind = "Text" if "CausalLM" in architecture else "Moe" if "Moe" in architecture else "Dense"
-        ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.model:Ironwood{kind}")
+    for architecture, name in MODEL_CLASSES.items():
+        ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.model:{name}")
     register_backends()
     register_methods()
     register_connector()

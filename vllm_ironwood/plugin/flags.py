@@ -6,14 +6,12 @@ from pathlib import Path
 
 from vllm.config import EPLBConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.transformers_utils.runai_utils import ObjectStorageModel
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
 from vllm_ironwood.plugin.backends import GqaBackend
-from vllm_ironwood.specs.config import check_architecture
-from vllm_ironwood.specs.quantization_config import check_quantization, read_config
+from vllm_ironwood.specs.quantization_config import check_quantization
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")
 
@@ -68,11 +66,6 @@ def apply_defaults(args: EngineArgs) -> None:
         args.enable_prefix_caching = True
     if args.kv_events_config and args.kv_events_config.enable_kv_cache_events and not args.enable_prefix_caching:
         raise ValueError("Only cached prefixes are announced; remove --kv-events-config or --no-enable-prefix-caching.")
-    if isinstance(args.hf_overrides, dict) and args.max_model_len:
-        text = args.hf_overrides.get("text_config", args.hf_overrides)
-        # vLLM does not count YaRN's factor, but accepts this key. We check the length ourselves.
-        if text.get("rope_parameters", {}).get("rope_type") == "yarn":
-            text.setdefault("model_max_length", args.max_model_len)
 
 
 def refuse_unsupported(args: EngineArgs) -> None:
@@ -122,14 +115,3 @@ def fetch_from_buckets(args: EngineArgs) -> None:
         if args.load_format != "dummy":  # vLLM refuses that format beside a bucket's weights
             args.model_weights = args.model
     args.model, args.tokenizer = copies.get(args.model, args.model), copies.get(args.tokenizer, args.tokenizer)
-
-
-def refuse_other_models(args: EngineArgs) -> None:
-    """vLLM would first spend half a minute on another model's code, and name formats that only it can load."""
-    if not (args.hf_overrides or args.hf_config_path):
-        config = get_hf_file_to_dict("config.json", args.model, args.revision) or {}
-        for architecture in config.get("architectures") or ():
-            check_architecture(architecture)
-        quantization = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-        if quantization := quantization or get_hf_file_to_dict("hf_quant_config.json", args.model, args.revision):
-            read_config(quantization)

@@ -1,6 +1,6 @@
-"""The classes that vLLM's model registry gives for the Qwen3.5 architectures."""
+"""The classes that vLLM's model registry gives for the architectures that we serve."""
 
-from vllm.model_executor.models import qwen3_5
+from vllm.model_executor.models import qwen3_5, qwen3_next
 
 
 class OnIronwood:
@@ -22,4 +22,8 @@ class IronwoodDense(OnIronwood, qwen3_5.Qwen3_5ForConditionalGeneration):
 
 
 class IronwoodMoe(OnIronwood, qwen3_5.Qwen3_5MoeForConditionalGeneration):
+    pass
+
+
+class IronwoodNext(OnIronwood, qwen3_next.Qwen3NextForCausalLM):
     pass

@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_ironwood.plugin.quantization import ModelOptMixed
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.model import ModelSpec
 
@@ -17,10 +16,6 @@ def model_spec(config: VllmConfig) -> ModelSpec:
     model = read_model(whole_config(config), with_vision=flags.supports_multimodal_inputs)
     if flags.max_model_len > model.max_positions:
         raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
-    if config.num_speculative_tokens and (layers := getattr(flags.hf_text_config, "mtp_num_hidden_layers", 1)) != 1:
-        raise ValueError(
-            f"vllm-ironwood drafts with one mtp layer, and this model has {layers}; remove --speculative-config."
-        )
     if model.vision and not config.scheduler_config.enable_chunked_prefill:
         raise ValueError("Pictures need chunks; remove --no-enable-chunked-prefill, or pass --language-model-only.")
     if not 0 <= flags.max_logprobs <= MOST_LOGPROBS:
@@ -29,8 +24,5 @@ def model_spec(config: VllmConfig) -> ModelSpec:
 
 
 def whole_config(config: VllmConfig) -> dict[str, Any]:
-    """config.json, with the table of a mixed checkpoint that has it only in hf_quant_config.json."""
-    whole = config.model_config.hf_config.to_dict()
-    if isinstance(config.quant_config, ModelOptMixed) and "quantization_config" in whole:
-        whole["quantization_config"].setdefault("quantized_layers", config.quant_config.quantized_layers)
-    return whole
+    """config.json in the standard form, with the overrides."""
+    return config.model_config.hf_config.to_dict()

@@ -67,7 +67,7 @@ class IronwoodPlatform(Platform):
 
         No later hook can tell a default from a choice, and this one is passed nothing, so it looks at its caller.
         """
-        from vllm_ironwood.plugin import flags, sizes, speculation
+        from vllm_ironwood.plugin import flags, hf_config, sizes, speculation
         from vllm_ironwood.plugin.connector.settings import choose_connector
 
         if parser is None:
@@ -76,7 +76,7 @@ class IronwoodPlatform(Platform):
             flags.refuse_unsupported(args)
             speculation.refuse_other_speculation(args)
             flags.fetch_from_buckets(args)
-            flags.refuse_other_models(args)
+            hf_config.standardise(args)
             flags.apply_defaults(args)
             choose_connector(args)
             sizes.set_sizes_aside(args, headless=headless)

@@ -1,88 +1,82 @@
 """Reads a model's config.json."""
 
-import math
 from typing import Any
 
+from vllm_ironwood.specs.architectures import FAMILIES
+from vllm_ironwood.specs.config_values import Section
 from vllm_ironwood.specs.declared import with_declared_formats
-from vllm_ironwood.specs.model import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, Yarn
+from vllm_ironwood.specs.model import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec
 from vllm_ironwood.specs.quantization import Quantization
+from vllm_ironwood.specs.rope import mrope_sections, read_yarn, rotary_dim
+from vllm_ironwood.specs.standard_config import standard_config, text_of
 from vllm_ironwood.specs.vision import VisionSpec
 
-ARCHITECTURES = (
-    "Qwen3_5ForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForCausalLM",
-    "Qwen3_5MoeForConditionalGeneration",
-)
+# Any other value would change what a layer computes.
+BUILT_FOR: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "output_gate_type": ("silu", "swish"),
+    "attention_bias": (False,),
+    "qkv_bias": (False,),
+    "attn_output_gate": (True,),
+    "is_causal": (True,),
+    "use_sliding_window": (False,),
+    "attention_chunk_size": (None,),
+    "linear_allow_neg_eigval": (False,),
+    "layer_scale": (False,),
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+    "per_layer_config": (None, {}),
+}
 
 
 def read_model(config: dict[str, Any], *, with_vision: bool = False) -> ModelSpec:
     """Raise ValueError for anything that the model code would compute wrongly."""
-    architecture = (config.get("architectures") or ["A model with no architecture"])[0]
-    check_architecture(architecture)
-    text = config.get("text_config", config)
-    if "hidden_size" not in text or config.get("rope_parameters") not in (None, text["rope_parameters"]):
-        raise ValueError(
-            "The overrides miss the text model; put them under text_config if config.json has one, else not."
-        )
-    _check_equations(text)
-    moe, attention = "Moe" in architecture, _attention(text)
+    standard = standard_config(config)
+    text = text_of(standard)
+    for level in (text, Section(standard)):
+        level.refuse_other_values(BUILT_FOR)
+    family = FAMILIES[text.string("model_type")]
+    attention = _attention(text)
     stretched = int(attention.yarn.factor * attention.yarn.original_max_position_embeddings) if attention.yarn else 0
     model = ModelSpec(
-        vocab=text["vocab_size"],
-        hidden=text["hidden_size"],
-        layers=text["num_hidden_layers"],
-        block_layers=_block_layers(text["layer_types"], text["num_hidden_layers"]),
-        max_positions=max(text["max_position_embeddings"], stretched),
-        norm_eps=text["rms_norm_eps"],
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        vocab=text.count("vocab_size"),
+        hidden=text.count("hidden_size"),
+        layers=text.count("num_hidden_layers"),
+        block_layers=_block_layers(text),
+        max_positions=max(text.count("max_position_embeddings"), stretched),
+        norm_eps=text.number("rms_norm_eps"),
+        tied_embeddings=text.flag("tie_word_embeddings", False),
         quantization=Quantization(),
         attention=attention,
-        delta_net=DeltaNetSpec(
-            key_heads=text["linear_num_key_heads"],
-            value_heads=text["linear_num_value_heads"],
-            key_dim=text["linear_key_head_dim"],
-            value_dim=text["linear_value_head_dim"],
-            conv_taps=text["linear_conv_kernel_dim"],
-        ),
-        mlp_width=text["shared_expert_intermediate_size" if moe else "intermediate_size"],
-        experts=_experts(text) if moe else None,
-        vision=VisionSpec.from_config(config["vision_config"]) if with_vision else None,
+        delta_net=_delta_net(text),
+        mlp_width=text.count("shared_expert_intermediate_size" if family.has_experts else "intermediate_size"),
+        experts=_experts(text) if family.has_experts else None,
+        vision=VisionSpec.from_config(Section(config).section("vision_config").values) if with_vision else None,
+        fused_projections=family.fused_projections,
     )
-    return with_declared_formats(model, config.get("quantization_config") or text.get("quantization_config"))
+    try:
+        return with_declared_formats(model, standard.get("quantization_config"))
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"quantization_config has a value of the wrong type ({error}); correct it.") from error
 
 
-def check_architecture(architecture: str) -> None:
-    if architecture not in ARCHITECTURES:
-        raise ValueError(
-            f"vllm-ironwood serves the Qwen3.5 family, and {architecture} is not in it. "
-            f"Use a checkpoint of {', '.join(ARCHITECTURES)}, or another plugin."
-        )
+def draft_fault(config: dict[str, Any]) -> str | None:
+    """Why the draft head cannot be used, if the config shows that."""
+    text = text_of(config)
+    for key in ("mtp_num_hidden_layers", "num_nextn_predict_layers"):  # Qwen3.5's name, and Qwen3-Next's
+        layers = text.count(key, 1, least=0)
+        if layers != 1:
+            return f"it takes one mtp layer, and this model has {layers} ({key})"
+    if text.flag("mtp_use_dedicated_embeddings", False):
+        return "this model's mtp layer has embeddings of its own (mtp_use_dedicated_embeddings)"
+    return None
 
 
-def _check_equations(text: dict[str, Any]) -> None:
-    """Refuse the settings that would change what a layer computes."""
-    settings = text | text["rope_parameters"]
-    built_for: dict[str, tuple[Any, ...]] = {
-        "hidden_act": ("silu",),
-        "output_gate_type": ("silu", "swish"),
-        "attention_bias": (False,),
-        "attn_output_gate": (True,),
-        "mlp_only_layers": ([],),
-        "rope_type": ("default", "yarn"),
-        "mscale": (1,),
-        "mscale_all_dim": (0,),
-        "mrope_interleaved": (True,),
-    }
-    for key, values in built_for.items():
-        if settings.get(key) is not None and settings[key] not in values:
-            raise ValueError(f"Cannot serve a model whose {key} is {settings[key]!r}; use one with {values[0]!r}.")
-
-
-def _block_layers(layer_types: list[str], layers: int) -> int:
+def _block_layers(text: Section) -> int:
+    layers = text.count("num_hidden_layers")
+    layer_types = list(text.strings("layer_types")) or _layer_types(layers, text.count("full_attention_interval", 4))
     period = layer_types.index("full_attention") + 1 if "full_attention" in layer_types else 1
-    expected = ["linear_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
-    if period == 1 or layer_types != expected:
+    if period == 1 or layer_types != _layer_types(layers, period):
         raise ValueError(
             f"Cannot serve these layer_types; use a model whose {layers} layers repeat one block, "
             "of linear_attention layers and then one full_attention layer."
@@ -90,26 +84,45 @@ def _block_layers(layer_types: list[str], layers: int) -> int:
     return period
 
 
-def _attention(text: dict[str, Any]) -> AttentionSpec:
-    rope = text["rope_parameters"]
+def _layer_types(layers: int, period: int) -> list[str]:
+    return ["linear_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
+
+
+def _attention(text: Section) -> AttentionSpec:
+    _check_multiple(text, "num_attention_heads", of="num_key_value_heads")
+    rope = text.section("rope_parameters")
     return AttentionSpec(
-        heads=text["num_attention_heads"],
-        kv_heads=text["num_key_value_heads"],
-        head_dim=text["head_dim"],
-        rotary_dim=int(text["head_dim"] * rope.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25))),
-        rope_theta=rope["rope_theta"],
-        rope_sections=tuple(rope.get("mrope_section", (11, 11, 10))),
-        yarn=_yarn(rope) if rope.get("rope_type") == "yarn" else None,
+        heads=text.count("num_attention_heads"),
+        kv_heads=text.count("num_key_value_heads"),
+        head_dim=text.count("head_dim"),
+        rotary_dim=rotary_dim(rope, text.count("head_dim")),
+        rope_theta=rope.number("rope_theta"),
+        rope_sections=mrope_sections(rope),
+        yarn=read_yarn(rope),
     )
 
 
-def _yarn(rope: dict[str, Any]) -> Yarn:
-    factor, original = rope.get("factor"), rope.get("original_max_position_embeddings")
-    if not (isinstance(factor, int | float) and factor >= 1 and isinstance(original, int) and original > 0):
-        raise ValueError("YaRN needs a factor of at least 1 and original_max_position_embeddings; add both.")
-    given = {key: rope[key] for key in Yarn.__annotations__ if rope.get(key) is not None}
-    return Yarn(**{"attention_factor": 1 + 0.1 * math.log(factor), **given})
+def _delta_net(text: Section) -> DeltaNetSpec:
+    _check_multiple(text, "linear_num_value_heads", of="linear_num_key_heads")
+    return DeltaNetSpec(
+        key_heads=text.count("linear_num_key_heads"),
+        value_heads=text.count("linear_num_value_heads"),
+        key_dim=text.count("linear_key_head_dim"),
+        value_dim=text.count("linear_value_head_dim"),
+        conv_taps=text.count("linear_conv_kernel_dim"),
+    )
 
 
-def _experts(text: dict[str, Any]) -> ExpertsSpec:
-    return ExpertsSpec(text["num_experts"], top_k=text["num_experts_per_tok"], width=text["moe_intermediate_size"])
+def _experts(text: Section) -> ExpertsSpec:
+    top_k = text.count("num_experts_per_tok")
+    return ExpertsSpec(
+        count=text.count("num_experts", least=top_k),
+        top_k=top_k,
+        width=text.count("moe_intermediate_size"),
+        renormalises=text.flag("norm_topk_prob", True),
+    )
+
+
+def _check_multiple(text: Section, key: str, *, of: str) -> None:
+    if text.count(key) % text.count(of):
+        raise ValueError(f"{key!r} in {text.name} is {text.count(key)}; make it a multiple of {of!r}.")

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_ironwood.specs.config_values import Section
 from vllm_ironwood.specs.tiles import LANES
 
 
@@ -33,18 +34,25 @@ class VisionSpec:
     @classmethod
     def from_config(cls, vision: dict[str, Any]) -> "VisionSpec":
         """Raise ValueError for anything that the tower's code would compute wrongly."""
+        tower = Section(vision, "vision_config")
+        rope = tower.section("rope_parameters")
+        side = tower.count("patch_size")
         spec = cls(
-            layers=vision["depth"],
-            hidden=vision["hidden_size"],
-            heads=vision["num_heads"],
-            mlp_width=vision["intermediate_size"],
-            patch_shape=(vision["in_channels"], vision["temporal_patch_size"], *[vision["patch_size"]] * 2),
-            merge=vision["spatial_merge_size"],
-            table_side=math.isqrt(vision["num_position_embeddings"]),
-            rope_theta=(vision.get("rope_parameters") or {}).get("rope_theta", 10000.0),
+            layers=tower.count("depth"),
+            hidden=tower.count("hidden_size"),
+            heads=tower.count("num_heads"),
+            mlp_width=tower.count("intermediate_size"),
+            patch_shape=(tower.count("in_channels"), tower.count("temporal_patch_size"), side, side),
+            merge=tower.count("spatial_merge_size"),
+            table_side=math.isqrt(tower.count("num_position_embeddings")),
+            rope_theta=rope.number("rope_theta", tower.number("rope_theta", 10000.0)),  # Qwen's towers state none
         )
+        activation = tower.string("hidden_act")
+        rope_type = rope.string("rope_type", rope.string("type", "default"))
         faults = {
-            f"the activation {vision['hidden_act']!r}": vision["hidden_act"] != "gelu_pytorch_tanh",
+            f"the activation {activation!r}": activation != "gelu_pytorch_tanh",
+            f"the rope_type {rope_type!r} in its rope_parameters": rope_type not in ("default", "axial"),
+            "rope_scaling in place of rope_parameters": vision.get("rope_scaling"),
             "deepstack_visual_indexes": vision.get("deepstack_visual_indexes"),
             f"heads of {spec.head_dim}": spec.head_dim % 4,
             f"a spatial_merge_size of {spec.merge}": LANES % spec.token_patches,
