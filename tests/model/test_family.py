@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextTopKRouter
 
 from tests.engines import Engine, chosen_logprobs, greedy, tokens
 from tests.four_bits import RECIPES
@@ -45,9 +46,16 @@ def test_a_bf16_mixture_with_fused_experts_stays_near_transformers_in_bfloat16(t
     assert FLOAT32_LIMIT < errors(engine, checkpoint, (1, 40, 19), max_tokens=20).mean() < 0.05
 
 
-def test_a_mix_of_nvfp4_and_fp8_matches_transformers_under_tensor_parallelism_with_a_draft(tmp_path):
-    checkpoint = write_checkpoint(tmp_path, recipe=RECIPES["modelopt_mixed"], with_draft=True, num_experts=4)
+def test_a_mix_of_nvfp4_and_fp8_without_norm_topk_prob_matches_transformers_under_tp_with_a_draft(tmp_path):
+    routing = {"num_experts": 4, "norm_topk_prob": False}
+    checkpoint = write_checkpoint(tmp_path, recipe=RECIPES["modelopt_mixed"], with_draft=True, **routing)
     engine = Engine(tmp_path, tensor_parallel_size=2, drafts=1)
+    # transformers' Qwen3.5 router always renormalises; its Qwen3-Next router reads the key.
+    assert errors(engine, checkpoint, (19,), max_tokens=2).max() > 10 * FLOAT32_LIMIT
+    for layer in checkpoint.model.model.layers:
+        router = Qwen3NextTopKRouter(checkpoint.model.config)
+        router.weight = layer.mlp.gate.weight
+        layer.mlp.gate = router
     assert errors(engine, checkpoint, (1, 40, 19), max_tokens=8).max() < FLOAT32_LIMIT
 
 

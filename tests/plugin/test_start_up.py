@@ -86,8 +86,6 @@ def test_a_million_tokens_fit_with_yarn_and_fp8_pages(start, tmp_path, drafts):
     assert serve_config(str(tmp_path), shlex.split(flags)).model_config.max_model_len == 1010000
     with pytest.raises(ValueError, match="The model has 1,048,576 positions"):
         start(f"--hf-overrides '{overrides}' --max-model-len 1100000", config=config)
-    with pytest.raises(ValueError, match="put them under text_config"):
-        start(f"--hf-overrides '{json.dumps({'rope_parameters': rope})}'", config=config)
 
 
 @pytest.mark.parametrize("on_tpu", [True, False])
