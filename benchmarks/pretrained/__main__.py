@@ -3,7 +3,7 @@
     python -m benchmarks.pretrained                 # every variant; rewrites benchmarks/results/pretrained.json
     python -m benchmarks.pretrained fast --again    # one of them, after a change to the engine
 
-A variant that the engine has already run is scored from its recording, so an interrupted run resumes.
+A variant that has already run is scored from its recording, so an interrupted run resumes.
 """
 
 import argparse
@@ -18,11 +18,12 @@ from tabulate import tabulate
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 from benchmarks.pretrained.convert import ORIGINAL, load_original, write_pretrained
+from benchmarks.pretrained.cuda import record_emulation
 from benchmarks.pretrained.engine import record_in_new_process
 from benchmarks.pretrained.metrics import Scores, score, summarise
 from benchmarks.pretrained.recordings import Recording, check_against_original
 from benchmarks.pretrained.text import PROSE, Document, make_documents
-from benchmarks.pretrained.variants import BASELINE, FLOAT32_OF, VARIANTS
+from benchmarks.pretrained.variants import BASELINE, CUDA, FLOAT32_OF, VARIANTS
 
 FOLDER = Path("build/pretrained")
 RESULTS = Path(__file__).parents[1] / "results" / "pretrained.json"
@@ -37,9 +38,12 @@ def find_recording(name: str, documents: Sequence[Document], *, again: bool) -> 
     if path.exists() and not again:
         print(f"{name}: using {path}; --again would run it anew.", file=sys.stderr)
         return Recording(path, documents)
-    print(f"{name}: running the engine.", file=sys.stderr)
+    print(f"{name}: running.", file=sys.stderr)
     write_pretrained(checkpoint, fp8=variant.weights == "fp8")  # anew, since the converter may have changed
-    record_in_new_process(path, checkpoint, documents, variant.flags)
+    if name == CUDA:
+        record_emulation(path, checkpoint, documents)
+    else:
+        record_in_new_process(path, checkpoint, documents, variant.flags)
     return Recording(path, documents)
 
 

@@ -48,7 +48,7 @@ def record(path: Path, checkpoint: Path, documents: Sequence[Document], flags: d
     longest = max(len(document.token_ids) for document in documents)
     llm = LLM(str(checkpoint), max_model_len=longest + 1, use_tqdm_on_load=False, **SETTINGS | flags)
     [chunks] = llm.collective_rpc(_keep_hidden_states)
-    arrays = {"token_ids": np.concatenate([document.token_ids for document in documents])}
+    arrays = {}
     for index, document in enumerate(documents):
         token_ids = document.token_ids.tolist()
         first_checked = len(token_ids) - CHECKED_TOKENS
@@ -58,8 +58,13 @@ def record(path: Path, checkpoint: Path, documents: Sequence[Document], flags: d
         arrays[f"logprobs_{index}"] = np.array([row[token].logprob for token, row in checked])
         arrays[f"hidden_{index}"] = np.concatenate(chunks)[:-1]  # row i predicts token i + 1
         chunks.clear()
+    save_recording(path, documents, arrays)
+
+
+def save_recording(path: Path, documents: Sequence[Document], arrays: dict[str, Any]) -> None:
+    """An interrupted run leaves no file at `path`."""
     partial = path.with_suffix(".partial.npz")
-    np.savez(partial, **arrays)
+    np.savez(partial, token_ids=np.concatenate([document.token_ids for document in documents]), **arrays)
     partial.replace(path)
 
 

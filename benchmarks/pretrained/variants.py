@@ -21,11 +21,13 @@ def _fp8_weights(precision: str, **flags: Any) -> Variant:
 
 BASELINE = "float32"  # every variant is compared with it
 FLOAT32_OF: dict[Weights, str] = {"bf16": BASELINE, "fp8": "fp8_weights_float32"}  # and with its own weights' one
+CUDA = "cuda_emulation"  # the one variant that is not served by the engine: see cuda.py
 
 VARIANTS = {
     **{name: Variant(weights, {"dtype": "float32"}) for weights, name in FLOAT32_OF.items()},
     "bfloat16": Variant("bf16"),
     **{precision: _fp8_weights(precision) for precision in get_args(Precision)},
+    CUDA: Variant("fp8"),
     "fast_fp8_pages": _fp8_weights("fast", kv_cache_dtype="fp8"),
     "fp8_pages": Variant("bf16", {"kv_cache_dtype": "fp8"}),
     **{codec: Variant("bf16", {"kv_cache_dtype": codec}) for codec in CODECS},

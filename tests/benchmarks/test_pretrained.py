@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3_5MoeForCausalLM
 
-from benchmarks.pretrained import convert, engine
+from benchmarks.pretrained import convert, cuda, engine
 from benchmarks.pretrained.__main__ import measure, save
 from benchmarks.pretrained.chat import check_answer
 from benchmarks.pretrained.metrics import Scores, mean_and_margin, score, summarise
 from benchmarks.pretrained.recordings import Recording, check_against_original, original_logprobs
 from benchmarks.pretrained.text import OTHER, PLACES, PROSE, Document, make_documents
+from training.export import IN_FP8, one_tensor_per_expert, quantise
 from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.config import read_model
@@ -73,6 +74,36 @@ def test_the_fp8_checkpoint_is_the_bf16_one_rounded_in_blocks(llama, tmp_path):
         assert ((stored[name].float() * scales - weight).abs() <= weight.abs() / 16 + scales / 1024).all()
     model = read_model(json.loads((tmp_path / "fp8/config.json").read_text()))
     assert all(model.quantization.held(module).is_fp8 for module in ("k_proj", "experts.down_proj"))
+
+
+def test_the_emulation_rounds_each_group_of_activations_by_its_own_largest():
+    """E4M3 has steps of 32 from 256 to 448, and nothing between 0 and 2^-9. The third group is all zeros."""
+    x, expected = torch.zeros(2, 3, 128)
+    x[0, :4], expected[0, :4] = torch.tensor([[-448, 300, 310, 0.0009], [-448, 288, 320, 0]])
+    x[1, :2], expected[1, :2] = torch.tensor([[448, 300], [448, 288]]) / 2**20
+    torch.testing.assert_close(cuda.round_in_groups(x.flatten()), expected.flatten(), rtol=1e-6, atol=0)
+
+
+def test_the_emulation_is_the_stored_model_but_for_its_activations(llama, tmp_path, monkeypatch):
+    """The reference is transformers' own model, experts and all, in float32 on the decoded weights."""
+    convert.write_checkpoint(llama, tmp_path, fp8=True)
+    emulation = cuda.load_emulation(tmp_path)
+    exact = convert.to_mixture(llama).requires_grad_(False)
+    exact.model.rotary_emb = type(exact.model.rotary_emb)(exact.config)  # the converter leaves it without data
+    for name, weight in one_tensor_per_expert(exact.state_dict()).items():
+        if IN_FP8.search(name):
+            values, scales = quantise(weight)
+            weight.copy_(values.float() * scales.float().repeat_interleave(128, 0).repeat_interleave(128, 1))
+    token_ids = torch.tensor(random_documents(1, 16)[0].token_ids[None])
+    expected = exact(token_ids).logits
+
+    @torch.no_grad()
+    def error():
+        return (emulation(token_ids).logits - expected).norm() / expected.norm()
+
+    rounded = error()
+    monkeypatch.setattr(cuda, "round_in_groups", torch.Tensor.float)
+    assert error() < 0.03 < rounded < 0.3  # bfloat16 has four more bits than FP8
 
 
 def test_the_wider_heads_lose_as_much_to_turboquant_as_the_llamas_own(llama):
