@@ -11,6 +11,8 @@ from vllm.config import VllmConfig
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
 
+FAST = "--additional-config.precision fast"  # the precision of the published bounds for whole programs
+
 
 def flagship_config(*, fp8: bool = True) -> dict[str, Any]:
     return FLAGSHIP_CONFIG | ({"quantization_config": FP8_CONFIG} if fp8 else {})

@@ -2,7 +2,8 @@
 
     VLLM_PLUGINS=ironwood python -m benchmarks.overlap [TOKENS PER RANK ...]
 
-A compiled program lists its operations in the order that they run, and a collective as a start and an end.
+A compiled program lists its operations in the order that they run, and a collective as a start and an end. The
+precision is `fast`.
 """
 
 import sys
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from benchmarks import traffic
-from benchmarks.flagship import serve_flagship
+from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.plugin.deployment import deploy, size_pools
@@ -49,7 +50,7 @@ def overlaps(program: list[Operation]) -> Iterator[Overlap]:
 def main() -> None:
     rows = []
     for tokens in map(int, sys.argv[1:] or TOKENS):
-        config = serve_flagship(["-dp", "8", "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", str(tokens)])
+        config = serve_flagship(f"-dp 8 --kv-cache-dtype fp8 {FAST} --max-num-batched-tokens {tokens}".split())
         deployment, mesh = deploy(config, list(ironwood_mesh(DEVICES).devices.flat))
         memory = size_pools(config, deployment, on_tpu=True)
         shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.slots)

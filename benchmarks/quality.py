@@ -19,13 +19,15 @@ from vllm_ironwood.specs.codecs import CODECS
 
 RECALLS, COPIES, DRAFTS = 100, 12, 3
 EXACT = {"additional_config": {"precision": "checkpoint"}}
+FAST = {"additional_config": {"precision": "fast"}}
 OPTIONS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
     "bfloat16, precision checkpoint": EXACT,
     "the same, FP8 pages": EXACT | {"kv_cache_dtype": "fp8"},
     "the same, bfloat16 states": EXACT | {"mamba_ssm_cache_dtype": "bfloat16"},
-    "bfloat16, precision fast": {},
-    "fast, FP8 pages and bfloat16 states": {"kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"},
+    "bfloat16, precision balanced": {},
+    "bfloat16, precision fast": FAST,
+    "fast, FP8 pages and bfloat16 states": FAST | {"kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"},
     **{f"float32, {name}": {"dtype": "float32", "kv_cache_dtype": name} for name in CODECS},
 }
 

@@ -3,7 +3,8 @@
     VLLM_PLUGINS=ironwood python -m benchmarks.step
 
 XLA's operations are sized from their operands. A Pallas call's bytes and cycles are those of its compiled schedule, for
-a case that has this step's load. The sampler is followed on its ordinary path, and every draft stands.
+a case that has this step's load. The sampler is followed on its ordinary path, and every draft stands. The
+precision is `fast`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from tabulate import tabulate
 
 from benchmarks import traffic
 from benchmarks.cases import attention, experts, gated_delta
-from benchmarks.flagship import serve_flagship
+from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
 from vllm_ironwood.costs.collectives import Butterfly, Tree, link_bytes
@@ -95,7 +96,7 @@ class Steps:
     """One deployment's decode steps."""
 
     def __init__(self, flags: str) -> None:
-        config = serve_flagship(f"--kv-cache-dtype fp8 {flags}".split())
+        config = serve_flagship(f"--kv-cache-dtype fp8 {FAST} {flags}".split())
         self.deployment, mesh = deploy(config, list(ironwood_mesh(DEVICES).devices.flat))
         memory = size_pools(config, self.deployment, on_tpu=True)
         shapes = Signatures.of(self.deployment, mesh, pages=memory.pages, slots=memory.slots)

@@ -1,4 +1,4 @@
-"""The routed experts of one 397B layer on one of eight devices, with `precision: fast`.
+"""The routed experts of one 397B layer on one of eight devices, with FP8 activations, as by default.
 
 Each case counts all that `run_experts` does but the two collectives: rounding and packing the device's own tokens,
 listing the tiles, and the kernel with its permute and unpermute.

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.flagship import FAST
 from benchmarks.hashes import program_hash
 from tests.deployments import WITH_TOWER, config_folder
 from vllm_ironwood.parallel.mesh import mesh_for
@@ -17,15 +18,14 @@ from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
 
 DP_8 = "--data-parallel-size 8 --enable-expert-parallel"
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
+FP8_PAGES = f"{DP_8} --kv-cache-dtype fp8 --language-model-only"
+POOLS = {"pages": 1 + 64 * 36, "slots": 97}  # for 64 requests of 9,216 tokens on each rank, as in test_flagship.py
 # A config, the flags of `vllm serve`, and the pools if they are not the ones that it would choose.
 SETUPS = {
     "default": (WITH_TOWER, DP_8, None),
-    # Pages for 64 requests of 9,216 tokens on each rank, as in test_flagship.py.
-    "fp8_pages": (
-        WITH_TOWER,
-        f"{DP_8} --kv-cache-dtype fp8 --language-model-only",
-        {"pages": 1 + 64 * 36, "slots": 97},
-    ),
+    "fp8_pages": (WITH_TOWER, FP8_PAGES, POOLS),
+    "fast": (WITH_TOWER, f"{DP_8} {FAST}", None),
+    "fast_fp8_pages": (WITH_TOWER, f"{FP8_PAGES} {FAST}", POOLS),
     "tp8": (WITH_TOWER, "--tensor-parallel-size 8", None),
     "drafts": (WITH_TOWER, f"{DP_8} {MTP}", None),
     "nvfp4": (WITH_TOWER | {"quantization_config": NVFP4_CONFIG}, DP_8, None),
@@ -71,7 +71,9 @@ FORWARDS = tuple(f"forward_{bucket}" for bucket in (16, 64, 256, 1024))
 ENCODES = tuple(f"encode_{bucket}" for bucket in (1024, 4096, 16384, 65536))
 PROGRAMS = {
     "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_rules", "set_masks", "set_pages"),
-    "fp8_pages": FORWARDS,
+    "fp8_pages": ("forward_64", "forward_1024"),
+    "fast": FORWARDS,
+    "fast_fp8_pages": ("forward_64",),
     "tp8": ("forward_16",),
     "drafts": ("draft",),
     "nvfp4": ("forward_64",),

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from benchmarks import step
-from benchmarks.flagship import flagship_config
+from benchmarks.flagship import FAST, flagship_config
 from benchmarks.overlap import overlaps
 from tests.deployments import WITH_TOWER, config_folder, deployment_of
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
@@ -48,7 +48,7 @@ def copies(text, stacks):
 
 @pytest.fixture(scope="module")
 def decode(tmp_path_factory):
-    folder, flags = tmp_path_factory.mktemp("397b"), "--kv-cache-dtype fp8"
+    folder, flags = tmp_path_factory.mktemp("397b"), f"--kv-cache-dtype fp8 {FAST}"
     deployment, mesh = deployment_of(folder, flagship_config(), flags, devices=ironwood_devices())
     shapes = Signatures.of(deployment, mesh, pages=PAGES, slots=SLOTS)
     programs = define_programs(deployment, mesh, shapes)

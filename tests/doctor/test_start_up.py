@@ -48,7 +48,7 @@ def test_programs_built_ahead_are_all_that_it_needs_and_it_frees_its_arrays(smal
     built, before = list(cache.compiled), jax.live_arrays()
     with jax.log_compiles():
         checked = check_kernels(*small, compile=cache.get)
-    assert checked == ["gated_delta", "paged_attention", "routed_experts", "reduce_scatter"]
+    assert checked == ["project", "gated_delta", "paged_attention", "routed_experts", "reduce_scatter"]
     assert cache.loaded == cache.compiled == built
     assert "Compiling" not in caplog.text
     assert {id(array) for array in jax.live_arrays()} <= set(map(id, before))
@@ -66,6 +66,12 @@ def test_under_tensor_parallelism_the_collectives_in_use_are_checked(flags, last
         check_kernels(replace(deployment, kernels="pallas"), mesh)
 
 
+def test_a_wrong_block_scaled_projection_stops_a_server_at_the_default_precision(small, monkeypatch):
+    replace_kernels(monkeypatch, project=lambda right, matrix, x, layer: 1.02 * right(matrix, x, layer=layer))
+    with pytest.raises(ValueError, match="The project kernel disagrees"):
+        check_kernels(*small)
+
+
 def test_a_kernel_that_raises_is_named_with_the_way_on(small, monkeypatch):
     replace_kernels(monkeypatch, gated_delta=lambda *_, **__: 1 / 0)
     with pytest.raises(ValueError, match="gated_delta kernel could not be checked: division by zero") as refusal:
@@ -73,7 +79,7 @@ def test_a_kernel_that_raises_is_named_with_the_way_on(small, monkeypatch):
     assert WAY_ON in str(refusal.value)
 
 
-@pytest.mark.parametrize(("precision", "buckets"), [("fast", [64, 256, 1024]), ("checkpoint", [64, 256, 1024])])
+@pytest.mark.parametrize(("precision", "buckets"), [("balanced", [64, 256, 1024]), ("checkpoint", [64, 256, 1024])])
 def test_each_form_of_the_397bs_expert_kernel_is_checked(precision, buckets):
     """With bfloat16 activations, the largest bucket is summed on the SparseCores."""
     deployment = replace(flagship_deployment(describe_slice()), precision=precision)

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 from tests.deployments import config_folder
+from tests.largest import LARGEST_CONFIG, SMALLEST_SLICE
 from vllm_ironwood.cli.main import main
 from vllm_ironwood.costs.memory import requests_that_fit
 from vllm_ironwood.costs.service import UNPACKING, Load, Service, overlapped
@@ -36,7 +37,7 @@ SEEING = {
     "quantization_config": FP8_CONFIG,
 }
 EACH_PUBLISHED_LOAD = pytest.mark.parametrize("point", PEER, ids=lambda point: "{}+{}x{}".format(*point))
-LOAD_FLAGS = "--input-tokens {} --output-tokens {} --concurrency {} "
+LOAD_FLAGS = "--input-tokens {} --output-tokens {} --concurrency {} --precision fast "  # as in the published runs
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def as_served(command):
     [
         (SEEING, "--concurrency 512"),
         (SEEING, "--concurrency 64 --language-model-only --precision checkpoint --gpu-memory-utilization 0.85"),
-        (NVFP4, "--drafts 3 --cache-hit-rate 90% --kv-cache-dtype turboquant_3bit_qjl"),
+        (NVFP4, "--precision fast --drafts 3 --cache-hit-rate 90% --kv-cache-dtype turboquant_3bit_qjl"),
         (MXFP4, "--kv-cache-dtype auto --gpu-memory-utilization 0.38 --concurrency 8"),
     ],
 )
@@ -81,7 +82,40 @@ def test_the_server_makes_of_the_recommended_command_what_the_plan_shows(plan, c
     chosen = plan(flags, config)["recommended"]
     deployment, memory = as_served(chosen["command"])
     assert (deployment.layout, vars(memory)) == (layout_of(chosen), chosen["memory"])
+    assert deployment.precision == chosen["precision"]
     assert requests_that_fit(deployment, memory, tokens=9216) == chosen["projection"]["running"]
+
+
+def test_the_default_precision_is_balanced_and_only_the_others_are_named_in_a_command(plan):
+    default = plan("--kv-cache-dtype fp8")
+    assert default["question"]["precisions"] == [default["recommended"]["precision"]] == ["balanced"]
+    assert any("differ from this load in precision" in note for note in default["notes"])
+    options = plan("--kv-cache-dtype fp8 --precision fast balanced checkpoint")["options"]
+    assert {one["precision"] for one in options if '"precision"' in one["command"]} == {"fast", "checkpoint"}
+
+
+def test_the_largest_model_gets_the_precision_and_the_layout_that_the_server_would_choose(plan, tmp_path):
+    found = plan("--kv-cache-dtype auto", LARGEST_CONFIG)
+    chosen, why = found["recommended"], 'default precision is "checkpoint": its experts are 2,048 wide'
+    assert (found["question"]["chips"], layout_of(chosen), chosen["precision"]) == (32, Layout(8, 8), "checkpoint")
+    assert "--additional-config" not in chosen["command"] and why in " ".join(found["notes"])
+
+    config = serve_config(config_folder(tmp_path, LARGEST_CONFIG), [])
+    deployment, reason = choose_deployment(config, describe_slice(SMALLEST_SLICE))
+    assert (deployment.layout, deployment.precision) == (Layout(8, 8), "checkpoint") and why in reason
+    with pytest.raises(ValueError, match=r"No layout can serve this.* GiB of weights .* may use 87.17 GiB"):
+        choose_deployment(config, describe_slice("tpu7x:2x2x4"))
+
+
+def test_the_server_refuses_a_precision_that_only_its_reference_kernels_could_give(tmp_path):
+    def deployed(kernels):
+        own = json.dumps({"precision": "balanced", "kernels": kernels})
+        config = serve_config(config_folder(tmp_path, LARGEST_CONFIG), ["--additional-config", own])
+        return choose_deployment(config, describe_slice(SMALLEST_SLICE))[0]
+
+    assert deployed("reference").fp8_activations
+    with pytest.raises(ValueError, match=r'at the precision "balanced".* up to 1,024 wide.* use "checkpoint"'):
+        deployed("pallas")
 
 
 def test_the_most_requests_is_the_most_that_the_server_holds(plan):
@@ -154,7 +188,7 @@ def test_the_tie_is_as_wide_as_the_error_between_any_two_layouts_at_one_load(mis
 
 
 def test_options_that_miss_a_goal_by_less_than_the_error_tie_with_one_that_meets_it(plan):
-    found = plan("--kv-cache-dtype fp8 --tokens-per-second-per-user 8.5")
+    found = plan("--precision fast --kv-cache-dtype fp8 --tokens-per-second-per-user 8.5")
     assert [one["projection"]["goals"] for one in found["options"] if one["leading"]] == ["possible"] * 3 + ["met"]
     assert layout_of(found["recommended"]) == Layout(1, 8)
     assert "3 would miss the goals" in found["tie"]
@@ -163,7 +197,7 @@ def test_options_that_miss_a_goal_by_less_than_the_error_tie_with_one_that_meets
 
 def test_a_cheaper_option_that_misses_a_goal_ties_only_within_the_error_and_is_not_recommended(plan):
     """At the slow end, DP 8 takes over twice the goal, DP 4 a little more than it, and TP 8 has a queue."""
-    found = plan("--kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
+    found = plan("--precision fast --kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
     assert [sizes["data_parallel_size"] for sizes in found["leading_layouts"]] == [4, 2]
     assert layout_of(found["recommended"]) == Layout(2, 4)
     assert "meets the goals, or cheaper. That leaves aside options in which requests wait for a seat." in found["tie"]
@@ -284,6 +318,8 @@ def test_a_quantisation_in_a_file_of_its_own_is_found(tmp_path):
     ("flags", "config", "message"),
     [
         ("--chips 4", FLAGSHIP_CONFIG, "Nothing fits on 4 chip(s)"),
+        ("--chips 16", LARGEST_CONFIG, "Nothing fits on 16 chip(s). For one request under DP 4 x TP 8, each device"),
+        ("--precision checkpoint fast", LARGEST_CONFIG, 'Cannot serve this model at the precision "fast"'),
         ("--input-tokens 262000", FP8, "has 262,144 positions"),
         ("--acceptance-length 2", FP8, "--drafts 0 cannot give"),
         ("--drafts 1", FP8 | {"mtp_num_hidden_layers": 0}, "no draft head"),

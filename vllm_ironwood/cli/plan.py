@@ -10,13 +10,14 @@ from typing import Any
 
 from tabulate import tabulate
 
+from vllm_ironwood.costs.precision import why_not_usual
 from vllm_ironwood.costs.service import Load
 from vllm_ironwood.figures import figure
 from vllm_ironwood.planning.advice import concurrency_within_goals, leading
 from vllm_ironwood.planning.calibration import FITTED_LAYOUT, Calibration, calibrate
 from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.planning.options import Misfit, Option, Question, Range, list_options
-from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER
+from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER, PEER_PRECISION
 from vllm_ironwood.planning.setup import HOST_DEVICES, PAGE_DTYPES, Setup
 from vllm_ironwood.specs.chip import GIB, TPU7X
 from vllm_ironwood.specs.codecs import CODECS
@@ -208,7 +209,7 @@ def _names(setup: Setup, question: Question) -> dict[str, str]:
     """By heading. What all options have in common is left out."""
     return {
         **({"checkpoint": Path(setup.checkpoint.name).name} if len(question.checkpoints) > 1 else {}),
-        **({"precision": setup.precision} if question.precisions != ["fast"] else {}),
+        **({"precision": setup.precision} if question.precisions else {}),
         "pages": "bf16" if setup.kv_cache_dtype == "auto" else setup.kv_cache_dtype,
         "layout": str(setup.layout),
     }
@@ -229,6 +230,7 @@ def _notes(plan: Plan) -> Iterator[str]:
     levels, longest = [point.concurrency for point in PEER], max(sum(point[:2]) for point in PEER)
     differences = {
         "model": not calibration.covers(chosen.checkpoint.model),
+        "precision": bool(chosen.checkpoint.model.quantization.method) and chosen.precision != PEER_PRECISION,
         "number of chips": plan.chips != CHIPS,
         "concurrency": not min(levels) <= load.concurrency <= max(levels),
         "length": load.tokens > longest,
@@ -240,6 +242,8 @@ def _notes(plan: Plan) -> Iterator[str]:
     yield "The first token is that of a request that finds its rank free, after any wait for a seat. Bursts add to it."
     if load.cache_hit_rate and plan.chosen.projection.running < load.concurrency:
         yield "The pages hold only the running requests. The others need --kv-offloading-size for this hit rate."
+    if not plan.question.precisions and (forced := why_not_usual(chosen.deployment(1))):
+        yield f"{forced}."
     if chosen.kv_cache_dtype in CODECS:
         yield "TurboQuant pages can cost recall. Compare quality with `ironwood pilot` before relying on them."
     if chosen.layout.devices > HOST_DEVICES:
@@ -271,6 +275,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         }
 
     calibration, question = plan.calibration, vars(plan.question) | {"load": asdict(plan.question.load)}
+    question["precisions"] = plan.question.precisions or list(dict.fromkeys(o.setup.precision for o in plan.options))
     return {
         "format_version": FORMAT_VERSION,
         "question": question | {"checkpoints": [one.name for one in plan.question.checkpoints], "chips": plan.chips},

@@ -41,7 +41,13 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         default=USUAL_PAGES,
         help=f"the preferred one first, of %(choices)s; default: {' '.join(USUAL_PAGES)}",
     )
-    add("--precision", nargs="+", choices=get_args(Precision), default=["fast"], help="default: fast")
+    add(
+        "--precision",
+        nargs="+",
+        choices=get_args(Precision),
+        default=[],
+        help="default: the server's, as a rule balanced",
+    )
     add("--drafts", type=int, choices=ACCEPTANCE_LENGTHS, default=0, help="in each step; default: 0")
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
     add("--gpu-memory-utilization", metavar="SHARE", type=share, default=DEFAULT_MEMORY_SHARE, help="as in vllm serve")

@@ -70,6 +70,11 @@ def most_batch_tokens(chip: Chip) -> int:
     return chip.vmem_bytes // 2 // (4 * SUBLANES * LANES)
 
 
+def most_round_width(chip: Chip, *, hidden: int, widened_bytes: int) -> int:
+    """A wider expert takes several rounds. Half of VMEM holds two buffers each for gate and up."""
+    return min(chip.vmem_bytes // 2 // (4 * hidden * widened_bytes), MAX_WIDTH)
+
+
 def micro_batch_tokens(chip: Chip, *, own_tokens: int, devices: int) -> int:
     """How many of its tokens a device sends at a time, so that one part can travel while another is computed.
 
@@ -85,7 +90,7 @@ def tensor_core_tiles(shapes: ExpertShapes, chip: Chip) -> ExpertTiles:
     batch_tokens = largest_divisor(shapes.tokens, step=PACKED_ROWS, limit=most_batch_tokens(chip))
     rows = _tile_rows(shapes, batch_tokens)
     widened_bytes = shapes.widened_bytes
-    max_width = min(half // (4 * shapes.hidden * widened_bytes), MAX_WIDTH)  # two buffers each for gate and up
+    max_width = most_round_width(chip, hidden=shapes.hidden, widened_bytes=widened_bytes)
     width = largest_divisor(shapes.width, step=LANES, limit=max_width)
     max_columns = min(half // (4 * batch_tokens), DOWN_BLOCK_BYTES // (width * widened_bytes))
     columns = largest_divisor(shapes.hidden, step=LANES, limit=max_columns)

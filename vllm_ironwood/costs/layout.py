@@ -7,6 +7,7 @@ ranks avoid both, but add collectives to every layer, and hold KV heads twice or
 from collections.abc import Mapping
 from dataclasses import replace
 
+from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, requests_that_fit
 from vllm_ironwood.costs.service import Load, Service, added_up
 from vllm_ironwood.specs.deployment import Deployment
@@ -16,7 +17,13 @@ CLEAR_LEAD = 1.25  # a smaller gap between two bounds says nothing of the hardwa
 
 
 def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int) -> tuple[Deployment, str]:
-    """Return the one with the most ranks, unless another is clearly faster; and the reason."""
+    """Return the one with the most ranks, unless another is clearly faster; and the reason.
+
+    A rank spans hosts only if nothing else fits: its collectives' delays would count most, and they are not modelled.
+    """
+    within_hosts = {one: plan for one, plan in candidates.items() if one.layout.tp <= HOST_DEVICES}
+    others = "no other whose ranks stay within a host" if 0 < len(within_hosts) < len(candidates) else "no other"
+    candidates = within_hosts or candidates
     usual, tokens = max(candidates, key=lambda deployment: deployment.ranks), PROMPT_TOKENS + ANSWER_TOKENS
     room = {deployment: requests_that_fit(deployment, plan, tokens=tokens) for deployment, plan in candidates.items()}
     # Less room counts against a layout. More does not count for it, since real requests may well be shorter.
@@ -26,7 +33,7 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
         advice = "; a lower --max-num-seqs would leave more room for pages" if running[usual] < requests else ""
         return (
             usual,
-            f"no other fits. It holds {running[usual]:,} of {requests:,} requests of {tokens:,} tokens{advice}",
+            f"{others} fits. It holds {running[usual]:,} of {requests:,} requests of {tokens:,} tokens{advice}",
         )
     chosen = usual_or_clear_leader({usual: speeds[usual]} | speeds)
     ratios = ", ".join(

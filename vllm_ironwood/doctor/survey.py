@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import jax
 
+from vllm_ironwood.costs.precision import USUAL_PRECISION
 from vllm_ironwood.doctor.case import TRIALS, Case, kernels_of
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
@@ -114,7 +115,7 @@ def flagship_deployment(devices: Sequence[jax.Device]) -> Deployment:
         seats=64,
         max_tokens=1024 if on_tpu else SMALL_TOKENS,
         dtype="bfloat16",
-        precision="fast",
+        precision=USUAL_PRECISION,
         kernels="pallas" if on_tpu else "interpret",
         paged=PagedLayout.of(model, dtype="bfloat16"),
         recurrent=RecurrentLayout.of(model, state_dtype="float32", conv_dtype="bfloat16"),

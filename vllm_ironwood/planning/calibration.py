@@ -8,7 +8,7 @@ from statistics import fmean, linear_regression
 
 from vllm_ironwood.costs.service import Load, Service, Work, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
-from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, SHORTEST_SHARE, Point
+from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, PEER_PRECISION, SHORTEST_SHARE, Point
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
@@ -69,7 +69,7 @@ class Calibration:
 
     def covers(self, model: ModelSpec) -> bool:
         """Whether the published runs were of weights of this size and format."""
-        fitted = _flagship().model
+        fitted = flagship_checkpoint().model
         return all(
             getattr(model, name) == getattr(fitted, name) for name in ("layers", "hidden", "experts", "quantization")
         )
@@ -127,11 +127,11 @@ def _service(layout: Layout, point: Point) -> Service:
     """We do not know the peer's settings. This assumes InferenceX's lengths, and our own sizes with FP8 pages."""
     mean = (1 + SHORTEST_SHARE) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
-    setup = Setup(_flagship(), layout, "fp8")
+    setup = Setup(flagship_checkpoint(), layout, "fp8", PEER_PRECISION)
     seats = setup.most_seats(tokens=load.tokens, limit=load.concurrency // layout.ranks)
     return Service.of(setup.deployment(seats), load, running=seats * layout.ranks)
 
 
 @cache
-def _flagship() -> Checkpoint:
+def flagship_checkpoint() -> Checkpoint:
     return Checkpoint("", read_model(FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}))

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vllm_ironwood.costs.memory import MemoryPlan, gib
+from vllm_ironwood.costs.precision import check_precision, default_precision
 from vllm_ironwood.costs.service import Load, Pace, Service, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.setup import HOST_DEVICES, Setup
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.deployment import Precision
-from vllm_ironwood.specs.layout import layouts_for
+from vllm_ironwood.specs.layout import Layout, layouts_for
 
 SLICE_CHIPS = (4, 8, 16, 32, 64)  # whole hosts
-UNQUANTISED: Sequence[Precision] = ("fast",)  # the precisions are the same for such a checkpoint
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Question:
     dollars_per_chip_hour: float
     first_token_seconds: float | None  # a goal, as is the next
     tokens_per_second_per_user: float | None
-    precisions: Sequence[Precision]
+    precisions: Sequence[Precision]  # none for each checkpoint's default
     kv_cache_dtypes: Sequence[str]
     drafts: int
     memory_share: float
@@ -147,12 +147,22 @@ def _setups(question: Question, chips: int) -> list[Setup]:
         )
         for checkpoint in question.checkpoints
         for precision, pages, layout in itertools.product(
-            question.precisions if checkpoint.model.quantization.method else UNQUANTISED,
+            _precisions(question, checkpoint),
             question.kv_cache_dtypes,
             layouts_for(checkpoint.model, chips * TPU7X.devices_per_chip),
         )
         if layout.tp <= HOST_DEVICES
     ]
+
+
+def _precisions(question: Question, checkpoint: Checkpoint) -> Sequence[Precision]:
+    """Raise ValueError for one that the server would refuse. To an unquantised checkpoint all are the same."""
+    deployment = Setup(checkpoint, Layout(1), "auto", drafts=question.drafts).deployment(1)
+    if not question.precisions or not checkpoint.model.quantization.method:
+        return [default_precision(deployment)]
+    for precision in question.precisions:
+        check_precision(replace(deployment, precision=precision))
+    return question.precisions
 
 
 def _option(setup: Setup, question: Question, slow: Pace) -> Option | Misfit:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from vllm_ironwood.specs.deployment import Precision
 from vllm_ironwood.specs.layout import Layout
 
 
@@ -12,6 +13,7 @@ class Point(NamedTuple):
 
 
 CHIPS = 4
+PEER_PRECISION: Precision = "fast"  # FP8 activations, and one scale for each column of every FP8 matrix
 SHORTEST_SHARE = 0.8  # InferenceX draws each length evenly between this share of it and all of it
 
 # Total tokens/s per chip: from vllm-torchtpu's CI in these layouts, and from a summary of Google's July 2026 report.

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, slots_with_caching
+from vllm_ironwood.costs.precision import USUAL_PRECISION, default_precision
 from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.specs.chip import TPU7X
@@ -29,10 +30,14 @@ class Setup:
     checkpoint: Checkpoint
     layout: Layout
     kv_cache_dtype: str
-    precision: Precision = "fast"
+    precision: Precision = USUAL_PRECISION
     drafts: int = 0
     memory_share: float = DEFAULT_MEMORY_SHARE
     keeps_conversations: bool = False  # whether every seat's conversation is to stay in the prefix cache
+
+    @property
+    def has_default_precision(self) -> bool:
+        return self.precision == default_precision(self.deployment(1))
 
     def deployment(self, seats: int) -> Deployment:
         model = self.checkpoint.model
@@ -80,7 +85,7 @@ class Setup:
         """For the first host. Flags that would only repeat a default are left out."""
         model, hosts = self.checkpoint.model, self.layout.devices // HOST_DEVICES
         pool_tokens = (memory.pages - 1) * self.deployment(seats).paged.page_tokens
-        own = {"precision": self.precision != "fast" and self.precision, "state_slots": self._slots(seats)}
+        own = {"precision": not self.has_default_precision and self.precision, "state_slots": self._slots(seats)}
         own = {key: value for key, value in own.items() if value}
         flags = {
             "--data-parallel-size": self.layout.ranks,

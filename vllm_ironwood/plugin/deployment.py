@@ -1,6 +1,7 @@
 """Turns vLLM's configuration into our deployment and its memory plan. Serving and `ironwood compile` both come here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 from jax.sharding import Mesh
@@ -9,6 +10,7 @@ from vllm.config import VllmConfig
 
 from vllm_ironwood.costs.layout import choose_layout
 from vllm_ironwood.costs.memory import MemoryPlan
+from vllm_ironwood.costs.precision import USUAL_PRECISION, check_precision, default_precision, why_not_usual
 from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GATED_DELTA, GQA, activation_dtype
@@ -31,7 +33,15 @@ def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deploymen
 
 
 def choose_deployment(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, str]:
-    """Also return the reason for its layout."""
+    """Also return the reason for its layout, and for its precision if the model forced that."""
+    deployment, reason = _choose_layout(config, devices)
+    check_precision(deployment)
+    if not Settings.of(config).precision and (forced := why_not_usual(deployment)):
+        reason += f". {forced}"
+    return deployment, reason
+
+
+def _choose_layout(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, str]:
     settings, on_tpu = Settings.of(config), devices[0].platform == "tpu"
     model = served_model(config)
     count = len(devices) if on_tpu else config.parallel_config.nnodes
@@ -65,14 +75,14 @@ def _deployment(config: VllmConfig, model: ModelSpec, device: jax.Device, layout
     if settings.sizes.max_num_seqs and seats > tokens:
         raise ValueError(f"{seats} requests cannot decode in a step of {tokens}; raise --max-num-batched-tokens.")
     move_tokens = bool(config.kv_transfer_config) * (TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS)
-    return Deployment(
+    deployment = Deployment(
         model=model,
         chip=_chip(device.device_kind) if on_tpu else TPU7X,
         layout=layout,
         seats=min(seats, tokens),
         max_tokens=tokens,
         dtype=activation_dtype(config),
-        precision=settings.precision,
+        precision=USUAL_PRECISION,
         kernels=kernels,
         paged=GQA.get_class().layout(config, share_of(model, layout)),
         recurrent=GATED_DELTA.get_class().layout(config, share_of(model, layout)),
@@ -82,6 +92,7 @@ def _deployment(config: VllmConfig, model: ModelSpec, device: jax.Device, layout
         picture_tokens=bool(model.vision) * (TPU_PICTURE_TOKENS if on_tpu else CPU_PICTURE_TOKENS[kernels]),
         pages_per_move=move_tokens // config.cache_config.block_size,
     )
+    return replace(deployment, precision=settings.precision or default_precision(deployment))
 
 
 def size_pools(config: VllmConfig, deployment: Deployment, *, on_tpu: bool) -> MemoryPlan:

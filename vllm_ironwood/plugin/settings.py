@@ -18,13 +18,13 @@ KEYS = ("compile_cache", "kernels", "precision", "sharding", "state_slots", "pla
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves the choice to the hardware."""
+    """None leaves the choice to the hardware and the model."""
 
     sizes: Sizes
     layout: Layout | None
     dp_attention: bool  # with no sizes, it asks for a rank on every device
     kernels: KernelsName | None
-    precision: Precision
+    precision: Precision | None
     compile_cache: Path
     placement: str
     state_slots: int | None  # per rank, without the null slot
@@ -34,8 +34,10 @@ class Settings:
         given = _section(config.additional_config, "", KEYS)
         precision = _choice(given, "precision", get_args(Precision))
         if str(config.model_config.dtype) == "torch.float32":
-            if precision == "fast":
-                raise ValueError('--dtype float32 rounds nothing to FP8; remove it, or remove "precision": "fast".')
+            if precision not in (None, "checkpoint"):
+                raise ValueError(
+                    f'--dtype float32 rounds nothing to FP8; remove it, or remove "precision": "{precision}".'
+                )
             precision = "checkpoint"
         sizes, strategy = Sizes(**given[SIZES_KEY]), _strategy(given)
         kernels = _choice(given, "kernels", get_args(KernelsName))
@@ -51,7 +53,7 @@ class Settings:
             )
         placement = _choice(given, "placement", ("prefix", "round_robin")) or "prefix"
         layout, dp_attention = sizes.layout(strategy), bool(strategy.get("enable_dp_attention"))
-        return cls(sizes, layout, dp_attention, kernels, precision or "fast", folder, placement, slots)
+        return cls(sizes, layout, dp_attention, kernels, precision, folder, placement, slots)
 
 
 def cache_folder(name: Any) -> Path:

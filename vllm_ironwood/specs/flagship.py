@@ -1,4 +1,4 @@
-"""The largest model that we serve, Qwen3.5-397B-A17B, for whatever needs its shapes and not its weights."""
+"""The model that we are built for, Qwen3.5-397B-A17B, for whatever needs its shapes and not its weights."""
 
 from typing import Any
 
