@@ -1,57 +1,138 @@
-"""Runs of stored tensors, and the tensors that make up a matrix in each format."""
+"""The tensors that make up a weight in each format, and the arrays that they are read into."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Format
+import numpy as np
 
-FLOATS = ("BF16", "F16", "F32")
-FP8, BYTES = ("F8_E4M3",), ("U8",)
+from vllm_ironwood.checkpoint.names import Tensor
+from vllm_ironwood.specs.arrays import ArraySpec
+from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
+from vllm_ironwood.specs.weight import WeightSpec
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+FP8, BYTES, WORDS = ("F8_E4M3",), ("U8",), ("I32",)
+EIGHTS, ONES = 0x88888888, 0x11111111  # words of 4-bit numbers
+CACHE_SCALES = 1e-30, 1e30
 
 
-@dataclass(frozen=True, slots=True)
+class Bounds(NamedTuple):
+    least: float
+    most: float
+    fault: str  # what a value outside them means, and the remedy
+
+
+@dataclass(frozen=True)
 class Part:
-    """One of `of` equal runs of a stored tensor's elements."""
+    suffix: str  # takes the place of "weight" in the unquantised tensor's name
+    shape: tuple[int, ...]  # as stored, axes of one aside
+    dtypes: tuple[str, ...]  # that it may have
+    array: ArraySpec  # that it is read into; a single number fills it
+    may_be_single: bool = False
+    default: Any = field(default=None, compare=False)  # the array's values, if the tensor need not be stored
+    bounds: Bounds | None = None
 
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor; a matrix is stored [outputs, inputs]
-    dtypes: tuple[str, ...] = FLOATS  # that it may have
-    index: int = 0
-    of: int = 1
-    fills: int = 0  # if the tensor is a single number: how many elements it stands for
-    divides: bool = False  # whether that number is a scale's reciprocal
-    format: Format = Format.PLAIN  # of a matrix, whose values this is; the next two are its other tensors
-    scales: "Part | None" = None
-    groups: "Part | None" = None
+    def name_in(self, unquantised: str) -> str:
+        return unquantised if self.suffix == "weight" else unquantised.removesuffix("weight") + self.suffix
 
-    @property
-    def tensors(self) -> list["Part"]:
-        """In the order of a `Matrix`'s arrays."""
-        return [part for part in (self, self.scales, self.groups) if part]
+    def has_shape_of(self, tensor: Tensor) -> bool:
+        if tensor.shape == self.shape:
+            return True
+        sides = _long_sides(tensor.shape)
+        return sides == _long_sides(self.shape) or (self.may_be_single and not sides)
 
-    def run(self, index: int, *, of: int) -> "Part":
-        scales, groups = (part and part.run(index, of=of) for part in (self.scales, self.groups))
-        return replace(self, index=index, of=of, scales=scales, groups=groups)
-
-    def fits(self, shape: tuple[int, ...]) -> bool:
-        return math.prod(shape) == 1 if self.fills else shape == self.shape
+    def fits(self, tensor: Tensor | None) -> bool:
+        return self.default is not None if tensor is None else tensor.dtype in self.dtypes and self.has_shape_of(tensor)
 
 
-def stored_matrix(name: str, shape: tuple[int, ...], *, format: Format, method: str | None) -> Part:
-    """`name` is the tensor's in an unquantised checkpoint. In a byte of 4-bit values the earlier input is low."""
-    *stack, outputs, inputs = shape
-    if format is Format.PLAIN:
-        return Part(name, shape)
+def parts_of(weight: WeightSpec, encoding: Encoding, *, method: str | None, dtype: str = "float32") -> dict[str, Part]:
+    """By their roles in `unpack.py`. Unquantised values are read as `dtype`."""
+    outputs, inputs = weight.shape[0], math.prod(weight.shape[1:])
+    if weight.default is not None:
+        bounds = Bounds(*CACHE_SCALES, "is no usable scale; calibrate the checkpoint again, or remove --kv-cache-dtype")
+        array = ArraySpec((outputs, inputs), dtype)
+        return {"values": Part("weight", weight.shape, FLOATS, array, True, weight.default, bounds)}
+    if encoding.format is Format.PLAIN:
+        return {"values": Part("weight", weight.shape, FLOATS, ArraySpec((outputs, inputs), dtype))}
+    if encoding.format.is_fp8:
+        return _fp8(encoding.format, outputs, inputs, method=method)
+    if encoding.format.group:
+        return _fp4(encoding.format, outputs, inputs, method=method)
+    return _integers(encoding, outputs, inputs)
+
+
+def _as_stored(suffix: str, shape: tuple[int, ...], dtypes: tuple[str, ...], dtype: str, **options: Any) -> Part:
+    return Part(suffix, shape, dtypes, ArraySpec(shape, dtype), **options)
+
+
+def _tensor_scale(suffix: str, outputs: int) -> Part:
+    """It is read into an element for each output, so that it follows them wherever they go."""
+    return Part(suffix, (), FLOATS, ArraySpec((outputs, 1), "float32"))
+
+
+def _fp8(format: Format, outputs: int, inputs: int, *, method: str | None) -> dict[str, Part]:
     if format is Format.FP8_BLOCKS:
-        blocks = Part(name + "_scale_inv", (*stack, outputs // SCALE_BLOCK, inputs // SCALE_BLOCK))
-        return Part(name, shape, FP8, format=format, scales=blocks)
-    if format is Format.FP8_TENSOR:
-        return Part(name, shape, FP8, format=format, scales=Part(name + "_scale", (), fills=outputs))
-
-    groups = Part(name + "_scale", (outputs, inputs // format.group), FP8 if format is Format.NVFP4 else BYTES)
-    if method == "compressed-tensors":
-        packed, scale = name + "_packed", Part(name + "_global_scale", (), fills=outputs, divides=True)
+        blocks = math.ceil(outputs / SCALE_BLOCK), math.ceil(inputs / SCALE_BLOCK)
+        # Despite the name, these multiply.
+        scales = _as_stored("weight_scale_inv" if method == "fp8" else "weight_scale", blocks, FLOATS, "float32")
+    elif format is Format.FP8_CHANNEL:
+        scales = _as_stored("weight_scale", (outputs, 1), FLOATS, "float32")
     else:
-        packed, scale = name, Part(name + "_scale_2", (), fills=outputs)
-    scales = scale if format is Format.NVFP4 else None
-    return Part(packed, (outputs, inputs // 2), BYTES, format=format, scales=scales, groups=groups)
+        scales = _tensor_scale("weight_scale", outputs)
+    return {"values": _as_stored("weight", (outputs, inputs), FP8, "float8_e4m3fn"), "scales": scales}
+
+
+def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> dict[str, Part]:
+    """In a byte of values the earlier input is low."""
+    is_packed, groups = method == "compressed-tensors", (outputs, inputs // format.group)
+    words = ArraySpec((outputs, inputs // VALUES_PER_WORD), "uint32")
+    values = Part("weight_packed" if is_packed else "weight", (outputs, inputs // 2), BYTES, words)
+    if format is Format.MXFP4:
+        return {"values": values, "groups": _as_stored("weight_scale", groups, BYTES, "float8_e8m0fnu")}
+    role, suffix = ("divisors", "weight_global_scale") if is_packed else ("scales", "weight_scale_2")
+    return {
+        "values": values,
+        "groups": _as_stored("weight_scale", groups, FP8, "float8_e4m3fn"),
+        role: _tensor_scale(suffix, outputs),
+    }
+
+
+def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
+    format, group = encoding.format, encoding.group or inputs
+    groups, input_words, output_words = (math.ceil(n) for n in (inputs / group, inputs / 8, outputs / 8))
+    # With activation order, each input names its group.
+    bounds = Bounds(0, groups - 1, "names a group that does not exist; check group_size in quantization_config")
+    order = _as_stored(
+        "weight_g_idx" if format is Format.INT4 else "g_idx",
+        (inputs,),
+        ("I32", "I64"),
+        "int32",
+        default=np.arange(inputs) // group,
+        bounds=bounds,
+    )
+    if format is Format.INT4:
+        middle = EIGHTS if encoding.symmetric else None
+        return {
+            "values": _as_stored("weight_packed", (outputs, input_words), WORDS, "uint32"),
+            "zeros": _as_stored("weight_zero_point", (output_words, groups), WORDS, "uint32", default=middle),
+            "scales": _as_stored("weight_scale", (outputs, groups), FLOATS, "float32"),
+            "order": order,
+        }
+    # A checkpoint that is labelled with the wrong version of GPTQ would be off by one in every weight.
+    middle = EIGHTS - ONES if format is Format.GPTQ else EIGHTS
+    fault = (
+        "does not hold the zero points of symmetric weights; correct sym or checkpoint_format in quantization_config"
+    )
+    symmetric = Bounds(middle, middle, fault) if encoding.symmetric else None
+    shape = (inputs, output_words) if format is Format.AWQ else (input_words, outputs)
+    return {
+        "values": _as_stored("qweight", shape, WORDS, "uint32"),
+        "zeros": _as_stored("qzeros", (groups, output_words), WORDS, "uint32", bounds=symmetric),
+        "scales": _as_stored("scales", (groups, outputs), FLOATS, "float32"),
+        "order": order,
+    }
+
+
+def _long_sides(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]

@@ -1,31 +1,29 @@
 """Cuts a checkpoint into pieces for the devices: one layer of a stack of matrices, or another weight whole."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from vllm_ironwood.checkpoint.cuts import Cut, cut_of
-from vllm_ironwood.checkpoint.files import StoredTensor
-from vllm_ironwood.checkpoint.names import Sources, check_tensors, find_sources
-from vllm_ironwood.checkpoint.parts import Part
-from vllm_ironwood.kernels.fp4 import matrix_of
-from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.model.shapes import SHARED_OUT
-from vllm_ironwood.specs.formats import Form, Format
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.checkpoint.names import Tensor
+from vllm_ironwood.checkpoint.parts import Part, parts_of
+from vllm_ironwood.model.shapes import Shapes
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
+from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 
 
 class Wanted(NamedTuple):
-    """An array that is `parts` end to end, with zeros after them.
+    """An array that is the tensors of these names end to end, with zeros after them.
 
-    Its split axis must be the first that is longer than one, so that each device's share is a single run.
+    Its split axis must be the first that is longer than one, so that each device's shard is a single run.
     """
 
-    parts: list[Part]
+    names: list[str]
+    part: Part
     like: jax.ShapeDtypeStruct
 
 
@@ -33,42 +31,26 @@ class Wanted(NamedTuple):
 class Piece:
     path: str  # of its field in `QwenWeights`
     layer: int | None  # its place in a stack
-    arrays: list[Wanted]  # a matrix is as stored, [outputs, inputs]; its scales, if any, follow it
-    structure: Any  # that they unflatten into
-
-    @classmethod
-    def of(cls, path: str, layer: int | None, parts: list[Part], stored: Any) -> "Piece":
-        """`stored` is the shapes that the parts' tensors are read into."""
-        likes, structure = jax.tree.flatten(stored)
-        by_array = zip(*(part.tensors for part in parts), strict=True)
-        return cls(path, layer, [Wanted(list(own), like) for own, like in zip(by_array, likes, strict=True)], structure)
-
-    @property
-    def format(self) -> Format:
-        return self.arrays[0].parts[0].format
+    encoding: Encoding
+    arrays: dict[str, Wanted]  # by their roles in the format
 
     @property
     def size_bytes(self) -> int:
-        return sum(math.prod(like.shape) * like.dtype.itemsize for _, like in self.arrays)
+        return sum(math.prod(like.shape) * like.dtype.itemsize for *_, like in self.arrays.values())
 
 
-def fields_of(weights: QwenWeights) -> tuple[dict[str, Any], Any]:
-    """Each matrix or array by its path, and the structure that they unflatten into."""
-    leaves, structure = jax.tree.flatten_with_path(weights, is_leaf=lambda node: isinstance(node, Matrix))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}, structure
+def plan_batches(tensors: Mapping[str, Tensor], deployment: Deployment, mesh: Mesh) -> list[list[Piece]]:
+    """The vocabulary's tables come before the buffers for the stacks fill up.
 
-
-def plan_batches(stored: dict[str, StoredTensor], model: ModelSpec, shapes: QwenWeights) -> list[list[Piece]]:
-    """Raise ValueError unless `stored` is the model's.
-
-    The vocabulary's tables come before the buffers for the stacks fill up. Layers follow the files, so that reading
-    ahead pays. A batch is read at once. Small pieces share one, or each would wait out a bucket's latency alone;
-    together they are no larger than one layer of the largest matrix.
+    Layers follow the files, so that reading ahead pays. A batch is read at once. Small pieces share one, or each would
+    wait out a bucket's latency alone; together they are no larger than one layer of the largest matrix.
     """
-    sources = find_sources(model, stored, with_draft=shapes.draft is not None)
-    check_tensors(sources, stored)
-    pieces = [piece for path, shape in fields_of(shapes)[0].items() for piece in _pieces(path, sources, shape, model)]
-    pieces.sort(key=lambda piece: (piece.layer is not None, stored[piece.arrays[0].parts[0].name]))
+
+    def place(piece: Piece) -> tuple[bool, tuple]:
+        return piece.layer is not None, tensors.get(piece.arrays["values"].names[0], ())
+
+    shapes = Shapes(deployment, mesh)
+    pieces = sorted((piece for weight in deployment.weights for piece in pieces_of(weight, shapes)), key=place)
     most_bytes = max(piece.size_bytes for piece in pieces if piece.layer is not None)
     batches: list[list[Piece]] = []
     for piece in pieces:
@@ -78,36 +60,27 @@ def plan_batches(stored: dict[str, StoredTensor], model: ModelSpec, shapes: Qwen
     return batches
 
 
-def cut_for(path: str, stack: Any, model: ModelSpec) -> Cut | None:
-    sharding = stack.values.sharding
-    return cut_of(path, model, devices=sharding.mesh.shape["tp"]) if sharding.spec == SHARED_OUT else None
+def pieces_of(weight: WeightSpec, shapes: Shapes) -> list[Piece]:
+    quantization, layers = shapes.deployment.model.quantization, range(len(weight.layers))
+    if isinstance(weight, MatrixSpec):
+        return [_to_convert(weight, layer, quantization.encoding(weight.path, layer), shapes) for layer in layers]
+    if (encoding := quantization.encoding(weight.path, 0)) != UNQUANTISED:  # the head
+        return [_to_convert(weight, None, encoding, shapes)]
+    names, like = [name for layer in layers for name in weight.stored_names(layer)], shapes.weight(weight)
+    part = parts_of(weight, UNQUANTISED, method=None, dtype=like.dtype.name)["values"]
+    return [Piece(weight.path, None, UNQUANTISED, {"values": Wanted(names, part, like)})] if names else []
 
 
-def stored_layer(stack: Any, cut: Cut | None, format: Format) -> Any:
-    """The shapes of one layer of a `Matrix` of shapes, as a checkpoint has it."""
-    (inputs, outputs), sharding = stack.sides, stack.values.sharding
-    sides = [outputs, inputs]
-    if cut:
-        sides[cut.axis], sharding = cut.size, NamedSharding(sharding.mesh, PartitionSpec())
-    return _stored(format, (1, *stack.values.shape[1:-2]), *sides, like=stack.values.update(sharding=sharding))
+def _to_convert(weight: WeightSpec, layer: int | None, encoding: Encoding, shapes: Shapes) -> Piece:
+    """Each device is given its own experts, or else all of the matrix."""
+    deployment, names = shapes.deployment, weight.stored_names(layer or 0)
+    split = 1 if isinstance(weight, MatrixSpec) and weight.local_experts else None
 
+    def wanted(part: Part) -> Wanted:
+        like: Any = shapes.array(1, len(names), *part.array.shape, dtype=part.array.dtype, split=split)
+        return Wanted([part.name_in(name) for name in names], part, like)
 
-def stored_table(table: Any, format: Format) -> Any:
-    """The shapes of a 4-bit head. The scale of the whole tensor is a weight of its own."""
-    return replace(_stored(format, (), *table.shape, like=table), scales=None)
-
-
-def _stored(format: Format, stack: tuple[int, ...], outputs: int, inputs: int, *, like: Any) -> Any:
-    """A tensor's one scale is read into an element for each output."""
-    arrays = Form(format, like.dtype.name, takes_fp8=format is Format.FP8_TENSOR).arrays(inputs, outputs)
-    return matrix_of({name: like.update(shape=(*stack, *a.shape[::-1]), dtype=a.dtype) for name, a in arrays.items()})
-
-
-def _pieces(path: str, sources: Sources, shape: Any, model: ModelSpec) -> list[Piece]:
-    layers = sources[path]
-    if isinstance(shape, Matrix):
-        cut = cut_for(path, shape, model)
-        stored = {format: stored_layer(shape, cut, format) for format in {parts[0].format for parts in layers}}
-        return [Piece.of(path, layer, parts, stored[parts[0].format]) for layer, parts in enumerate(layers)]
-    parts = [part for parts in layers for part in parts]
-    return [Piece.of(path, None, parts, stored_table(shape, parts[0].format) if parts[0].groups else shape)]
+    parts = parts_of(
+        weight, encoding, method=deployment.model.quantization.method, dtype=weight.dtype or deployment.dtype
+    )
+    return Piece(weight.path, layer, encoding, {role: wanted(part) for role, part in parts.items()})

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ironwood.checkpoint.files import DTYPES, StoredTensor
+from vllm_ironwood.checkpoint.files import DTYPES
+from vllm_ironwood.checkpoint.names import Tensor
 from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import Piece, Wanted
 from vllm_ironwood.checkpoint.storage import Read, Storage
@@ -16,21 +17,26 @@ MOST_READ_BYTES = 2**23  # so that a large tensor is read in parallel
 SMALL_BYTES = 2**12  # half of an FP8 checkpoint's tensors are scales of 512 bytes, too small for a read each
 ALIGNMENT_BYTES = 64  # a simulated device copies memory that is not so aligned
 
-Shards = dict[int, np.ndarray]  # the devices' shares of an array, by their first element
+Shards = dict[int, np.ndarray]  # the devices' shards of an array, by their first element
 
 
 class _Run(NamedTuple):
     """Stored elements, and where they go."""
 
-    file: str
+    tensor: Tensor
     offset_bytes: int
     dtype: np.dtype
     out: np.ndarray  # flat
     part: Part
 
     @property
+    def file(self) -> str:
+        return self.tensor.file
+
+    @property
     def elements(self) -> int:
-        return 1 if self.part.fills else len(self.out)
+        """A single number fills all of `out`."""
+        return min(len(self.out), math.prod(self.tensor.shape))
 
     @property
     def end_bytes(self) -> int:
@@ -38,8 +44,8 @@ class _Run(NamedTuple):
 
 
 def read_batches(
-    storage: Storage, stored: Mapping[str, StoredTensor], batches: list[list[Piece]]
-) -> Iterator[list[list[Shards]]]:
+    storage: Storage, stored: Mapping[str, Tensor], batches: list[list[Piece]]
+) -> Iterator[list[dict[str, Shards]]]:
     """Yield the arrays of each piece of each batch. The batch after the next overwrites its matrices.
 
     Two buffers take turns, because fresh memory costs more than the reading does.
@@ -47,8 +53,10 @@ def read_batches(
     size_bytes = max(sum(piece.size_bytes for piece in batch if piece.layer is not None) for batch in batches)
     for batch, buffer in zip(batches, itertools.cycle([_aligned_buffer(size_bytes), _aligned_buffer(size_bytes)])):
         arrays = _lay_out(batch, buffer)
-        pairs = [pair for piece, own in zip(batch, arrays, strict=True) for pair in zip(piece.arrays, own, strict=True)]
-        _fill(storage, [run for wanted, shards in pairs for run in _runs(wanted, shards, stored)])
+        pairs = [(p.arrays[role], shards) for p, own in zip(batch, arrays, strict=True) for role, shards in own.items()]
+        runs = [run for wanted, shards in pairs for run in _runs(wanted, shards, stored)]
+        _fill(storage, runs)
+        _check_values(runs)
         yield arrays
 
 
@@ -57,7 +65,7 @@ def _aligned_buffer(size_bytes: int) -> np.ndarray:
     return buffer[-buffer.ctypes.data % ALIGNMENT_BYTES :]
 
 
-def _lay_out(batch: list[Piece], buffer: np.ndarray) -> list[list[Shards]]:
+def _lay_out(batch: list[Piece], buffer: np.ndarray) -> list[dict[str, Shards]]:
     """Only the layers of stacks borrow from `buffer`. A simulated device may keep the memory of any other array."""
 
     def borrow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -66,14 +74,17 @@ def _lay_out(batch: list[Piece], buffer: np.ndarray) -> list[list[Shards]]:
         buffer = buffer[array.nbytes :]
         return array
 
-    return [[_shards(wanted, np.zeros if p.layer is None else borrow) for wanted in p.arrays] for p in batch]
+    return [
+        {role: _shards(wanted, np.zeros if piece.layer is None else borrow) for role, wanted in piece.arrays.items()}
+        for piece in batch
+    ]
 
 
 def _fill(storage: Storage, runs: list[_Run]) -> None:
     """Most runs are read straight into place, and the rest are copied there."""
     reads, copied = [], []
     for run in runs:
-        if run.dtype == run.out.dtype and run.out.nbytes > SMALL_BYTES and not run.part.fills:
+        if run.dtype == run.out.dtype and run.out.nbytes > SMALL_BYTES and run.elements == len(run.out):
             reads.append(Read(run.file, run.offset_bytes, run.out.view(np.uint8)))
         else:
             copied.append(run)
@@ -82,12 +93,17 @@ def _fill(storage: Storage, runs: list[_Run]) -> None:
     storage.read([short for read in reads + spans for short in _shorten(read)])
     for group, span in zip(groups, spans, strict=True):
         for run in group:
-            found = np.frombuffer(span.out, run.dtype, run.elements, run.offset_bytes - span.offset_bytes)
-            run.out[:] = 1 / found.astype(np.float32) if run.part.divides else found
+            run.out[:] = np.frombuffer(span.out, run.dtype, run.elements, run.offset_bytes - span.offset_bytes)
+
+
+def _check_values(runs: list[_Run]) -> None:
+    for run in runs:
+        if (bounds := run.part.bounds) and not bounds.least <= run.out.min() <= run.out.max() <= bounds.most:
+            raise ValueError(f"{run.tensor.stored_name} {bounds.fault}.")
 
 
 def first_element(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> int:
-    """The key of the share that `index` picks."""
+    """The key of the shard that `index` picks."""
     return int(np.ravel_multi_index([axis.start or 0 for axis in index or ()], shape))
 
 
@@ -97,21 +113,20 @@ def _shards(wanted: Wanted, allocate: Callable[..., np.ndarray]) -> Shards:
     return {start: allocate(sharding.shard_shape(shape), wanted.like.dtype) for start in starts}
 
 
-def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, StoredTensor]) -> Iterator[_Run]:
-    flat, part_start = {start: shard.reshape(-1) for start, shard in shards.items()}, 0
-    for part in wanted.parts:
-        tensor, size = stored[part.name], (part.fills or math.prod(part.shape)) // part.of
-        dtype = DTYPES[tensor.dtype]
-        if dtype == np.uint8:  # raw bits: words of 4-bit values, or exponents
-            dtype, size = wanted.like.dtype, size // wanted.like.dtype.itemsize
-        part_end = part_start + size
-        for start, shard in flat.items():
-            if start < part_end and part_start < start + len(shard):
-                first = max(part_start, start)
-                skipped = 0 if part.fills else part.index * size + first - part_start
-                offset_bytes = tensor.offset_bytes + skipped * dtype.itemsize
-                yield _Run(tensor.file, offset_bytes, dtype, shard[first - start : part_end - start], part)
-        part_start = part_end
+def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, Tensor]) -> Iterator[_Run]:
+    """A tensor that is not stored has no run: its default is written here."""
+    part, size = wanted.part, math.prod(wanted.part.array.shape)
+    for start, shard in shards.items():
+        flat = shard.reshape(-1)
+        for index in range(start // size, min(-(-(start + len(flat)) // size), len(wanted.names))):
+            skipped = max(start - index * size, 0)
+            out = flat[index * size + skipped - start : (index + 1) * size - start]
+            if not (tensor := stored.get(wanted.names[index])):
+                out[:] = part.default
+                continue
+            is_raw = tensor.dtype == "U8" or out.dtype == np.uint32  # words of 4-bit values, or exponents
+            dtype = out.dtype if is_raw else DTYPES[tensor.dtype]
+            yield _Run(tensor, tensor.offset_bytes + skipped * dtype.itemsize, dtype, out, part)
 
 
 def _neighbours(runs: list[_Run]) -> list[list[_Run]]:

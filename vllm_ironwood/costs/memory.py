@@ -1,12 +1,14 @@
 """Where one device's HBM goes. It is arithmetic alone, so that programs can be compiled before a TPU is at hand."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from vllm_ironwood.costs.stacks import dense_stacks, expert_stacks
-from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes, tower_bytes
+from vllm_ironwood.costs.stacks import layer_weights
+from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.weight import WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
 SAMPLER_BYTES_PER_LOGIT = 10  # a count, a bias and two flags
@@ -83,39 +85,32 @@ def requests_that_fit(deployment: Deployment, plan: MemoryPlan, *, tokens: int) 
     return deployment.ranks * min(deployment.seats, (plan.pages - 1) // -(-tokens // deployment.paged.page_tokens))
 
 
-def weight_bytes(deployment: Deployment) -> int:
-    tables = (1 if deployment.model.tied_embeddings else 2) * table_bytes(deployment)
-    tables += 4 * deployment.padded_vocab // deployment.devices * deployment.model.quantization.scales_head
-    extras = tower_bytes(deployment) + (draft_bytes(deployment) if deployment.drafts else 0)
-    return tables + layer_bytes(deployment) + extras
+def held_bytes(deployment: Deployment, weights: Iterable[WeightSpec]) -> int:
+    return sum(array.nbytes for weight in weights for array in weight.arrays(deployment.form_of(weight)).values())
+
+
+def weight_bytes(deployment: Deployment, *, under: str = "") -> int:
+    """Of the weights whose paths start with `under`."""
+    return held_bytes(deployment, (weight for weight in deployment.weights if weight.path.startswith(under)))
 
 
 def draft_bytes(deployment: Deployment) -> int:
-    hidden = deployment.model.hidden
-    merge = 2 * hidden * (hidden * ITEM_BYTES[deployment.dtype] + 4)
-    return merge + layer_bytes(replace(deployment, model=deployment.model.draft_layer))
+    return weight_bytes(deployment, under="draft.")
 
 
 def layer_bytes(deployment: Deployment) -> int:
     """All layers and the final norm."""
-    model, delta_net = deployment.share, deployment.share.delta_net
-    delta_net_floats = delta_net.conv_taps * delta_net.qkv_width + 2 * delta_net.value_heads + delta_net.value_dim
-    floats = (
-        model.attention_layers * 2 * model.attention.head_dim
-        + model.delta_net_layers * delta_net_floats
-        + (2 * model.layers + 1) * model.hidden
-    )
-    return 4 * floats + sum(stack.size_bytes for stack in dense_stacks(deployment)) + expert_bytes(deployment)
+    return held_bytes(deployment, layer_weights(deployment))
 
 
 def expert_bytes(deployment: Deployment) -> int:
     """The routed experts of all layers."""
-    return sum(stack.size_bytes for stack in expert_stacks(deployment))
+    return weight_bytes(deployment, under="feed_forward.experts.")
 
 
 def table_bytes(deployment: Deployment) -> int:
     """The embedding, or the head."""
-    return deployment.padded_vocab // deployment.devices * deployment.model.hidden * ITEM_BYTES[deployment.dtype]
+    return weight_bytes(deployment, under="vocabulary.embedding")
 
 
 def seat_bytes(deployment: Deployment) -> int:

@@ -1,11 +1,12 @@
 """The stacks of matrices in one device's layers, and what each costs to hold and to multiply by."""
 
+import math
 from dataclasses import dataclass
 
 from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Form
-from vllm_ironwood.specs.quantization import EXPERTS, MLP
+from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 
 LOADING_ROWS = 128  # in Ironwood's schedules, a matrix takes as long to enter the matrix unit as this many tokens
 
@@ -31,35 +32,23 @@ class Stack:
         return max(LOADING_ROWS * self.token_seconds(chip) - self.size_bytes / chip.hbm_bytes_per_second, 0)
 
 
+def layer_weights(deployment: Deployment) -> list[WeightSpec]:
+    """Those of all layers, and the final norm."""
+    return [weight for weight in deployment.weights if not weight.path.startswith(("vocabulary.", "draft.", "vision."))]
+
+
 def dense_stacks(deployment: Deployment) -> list[Stack]:
-    model, form = deployment.share, deployment.form
-    hidden, attention, delta_net = model.hidden, model.attention, model.delta_net
-    query_width, kv_width = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    return [
-        Stack(form("q_proj"), model.attention_layers, hidden, 2 * query_width),
-        Stack(form("k_proj"), model.attention_layers, hidden, kv_width),
-        Stack(form("v_proj"), model.attention_layers, hidden, kv_width),
-        Stack(form("o_proj"), model.attention_layers, query_width, hidden),
-        Stack(form("in_proj_qkv"), model.delta_net_layers, hidden, delta_net.qkv_width),
-        Stack(form("in_proj_z"), model.delta_net_layers, hidden, delta_net.value_width),
-        Stack(form("in_proj_b"), model.delta_net_layers, hidden, 2 * delta_net.value_heads),
-        Stack(form("out_proj"), model.delta_net_layers, delta_net.value_width, hidden),
-        Stack(form("gate"), model.layers, hidden, model.experts.count + 1 if model.experts else 0),
-        *_swiglu(deployment, MLP, matrices=model.layers, width=model.mlp_width),
-    ]
+    return _stacks(deployment, of_experts=False)
 
 
 def expert_stacks(deployment: Deployment) -> list[Stack]:
-    if not (experts := deployment.model.experts):
-        return []
-    matrices = deployment.model.layers * experts.count // deployment.devices
-    return _swiglu(deployment, EXPERTS, matrices=matrices, width=experts.width)
+    return _stacks(deployment, of_experts=True)
 
 
-def _swiglu(deployment: Deployment, modules: tuple[str, ...], *, matrices: int, width: int) -> list[Stack]:
-    hidden, (gate, up, down) = deployment.model.hidden, map(deployment.form, modules)
+def _stacks(deployment: Deployment, *, of_experts: bool) -> list[Stack]:
+    """Nothing is multiplied by the few matrices that have a type of their own."""
     return [
-        Stack(gate, matrices, hidden, width),
-        Stack(up, matrices, hidden, width),
-        Stack(down, matrices, width, hidden),
+        Stack(deployment.form_of(weight), math.prod(weight.stack), *reversed(weight.sides))
+        for weight in layer_weights(deployment)
+        if isinstance(weight, MatrixSpec) and not weight.dtype and bool(weight.local_experts) == of_experts
     ]

@@ -15,17 +15,6 @@ def attention_tiles(queries: int, keys: int, *, item_bytes: int) -> tuple[int, i
     return largest_divisor(queries, step=LANES, limit=most), largest_divisor(keys, step=LANES, limit=most)
 
 
-def tower_bytes(deployment: Deployment) -> int:
-    """Every device holds the whole tower."""
-    if not (spec := deployment.model.vision):
-        return 0
-    merged = spec.token_patches * spec.hidden
-    matrices = spec.layers * spec.hidden * (4 * spec.hidden + 2 * spec.mlp_width)
-    matrices += spec.hidden * (spec.patch_values + spec.table_side**2) + merged * (merged + deployment.model.hidden)
-    vectors = spec.layers * (9 * spec.hidden + spec.mlp_width) + 3 * spec.hidden + merged + deployment.model.hidden
-    return matrices * ITEM_BYTES[deployment.dtype] + 4 * vectors
-
-
 def gallery_bytes(deployment: Deployment) -> int:
     """The tokens of the pictures that have been encoded."""
     return deployment.gallery_rows // deployment.devices * deployment.model.hidden * ITEM_BYTES[deployment.dtype]

@@ -51,7 +51,7 @@ class Noise:
                 arrays["groups"] = (size * self.uniform(*lead, *groups.shape, low=0.5, high=2)).astype(groups.dtype)
         if "scales" in specs:
             arrays["scales"] = self.uniform(*lead, *specs["scales"].shape, low=0.5, high=1.5) * inputs**-0.5 / spread
-        return matrix_of({name: stacked(array) for name, array in arrays.items()})
+        return matrix_of({name: stacked(array) for name, array in arrays.items()}, form)
 
     def words(self, *shape: int, below: int) -> np.ndarray:
         """Each of their bytes is below `below`."""

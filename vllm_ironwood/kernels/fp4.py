@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.matrix import FP8, Matrix
-from vllm_ironwood.specs.formats import STEPS_PER_WORD, VALUES_PER_WORD
+from vllm_ironwood.kernels.matrix import FP8, ChannelMatrix, Matrix
+from vllm_ironwood.specs.formats import STEPS_PER_WORD, VALUES_PER_WORD, Form
 
 MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # of the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
 SIGN = 8  # of a code; the three bits below it number the magnitude
@@ -63,9 +63,9 @@ class Fp4Matrix(Matrix):
         return self.unpacked().decode()
 
 
-def matrix_of(arrays: dict[str, Any]) -> Matrix:
+def matrix_of(arrays: dict[str, Any], form: Form) -> Matrix:
     """From arrays that are named as in `Form.arrays`."""
-    return Fp4Matrix(**arrays) if "groups" in arrays else Matrix(**arrays)
+    return (Fp4Matrix if form.format.group else ChannelMatrix if form.is_by_channel else Matrix)(**arrays)
 
 
 def in_steps(exact: Fp4Matrix) -> Fp4Matrix:

@@ -17,7 +17,7 @@ class Matrix:
 
     Three forms exist: plain values with no scales; FP8 with a checkpoint's 128 x 128 blocks, for activations of any
     type; and FP8 with one scale per column, for which the activations are rounded to FP8 too.
-    `Fp4Matrix` adds two more.
+    `ChannelMatrix` and `Fp4Matrix` add more.
     """
 
     values: Array  # [..., inputs, outputs]
@@ -53,7 +53,17 @@ class Matrix:
         return (blocks * self.scales[..., :, None, :, None]).reshape(values.shape)
 
 
-def round_to_fp8(x: Array, *, axis: int = -1) -> tuple[Array, Array]:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ChannelMatrix(Matrix):
+    """FP8 with one scale per column, for activations of any type. Only projections take it."""
+
+    @property
+    def takes_fp8(self) -> bool:
+        return False
+
+
+def round_to_fp8(x: Array, *, axis: int | tuple[int, ...] = -1) -> tuple[Array, Array]:
     """Return FP8 values and the float32 scales that multiply them, one for each vector along `axis`."""
     x = x.astype(jnp.float32)
     largest = jnp.max(jnp.abs(x), axis=axis, keepdims=True)

@@ -11,10 +11,8 @@ from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, StateSlots
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.norm import by_head, rms_norm
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import add_up, all_rows
-from vllm_ironwood.specs.model import ModelSpec
 
 
 @jax.tree_util.register_dataclass
@@ -28,20 +26,6 @@ class DeltaNetWeights:
     time_step_bias: Matrix
     log_decay_rate: Matrix
     out_norm: Array
-
-    @classmethod
-    def abstract(cls, model: ModelSpec, shapes: Shapes) -> "DeltaNetWeights":
-        layers, spec, shares = model.delta_net_layers, model.delta_net, shapes.shares()
-        return cls(
-            qkv=shares.matrix("in_proj_qkv", layers, model.hidden, spec.qkv_width),
-            gate=shares.matrix("in_proj_z", layers, model.hidden, spec.value_width),
-            out=shares.matrix("out_proj", layers, spec.value_width, model.hidden),
-            conv=Matrix(shares.float32(layers, spec.conv_taps, spec.qkv_width)),
-            beta_and_time_step=Matrix(shares.array(layers, model.hidden, 2 * spec.value_heads)),
-            time_step_bias=Matrix(shares.float32(layers, 1, spec.value_heads)),
-            log_decay_rate=Matrix(shares.float32(layers, 1, spec.value_heads)),
-            out_norm=shapes.float32(layers, spec.value_dim),
-        )
 
 
 def delta_net(

@@ -4,6 +4,7 @@ It is one attention layer, whose pages follow the model's own in the pool.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,10 @@ from jax import Array
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.attention import AttentionWeights, attention, keys_and_values
-from vllm_ironwood.model.feed_forward import FeedForwardWeights, abstract_feed_forward, feed_forward
+from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward, feed_forward_of
 from vllm_ironwood.model.norm import centred_norm
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import all_rows, own_rows
-from vllm_ironwood.specs.model import ModelSpec
 
 
 @jax.tree_util.register_dataclass
@@ -33,18 +32,9 @@ class DraftWeights:
     final_norm: Array
 
     @classmethod
-    def abstract(cls, model: ModelSpec, shapes: Shapes) -> "DraftWeights":
-        norm, shapes = shapes.float32(model.hidden), shapes.of_draft()
-        return cls(
-            embedding_norm=norm,
-            hidden_norm=norm,
-            merge=Matrix(shapes.array(1, 2 * model.hidden, model.hidden)),
-            mixer_norm=norm,
-            attention=AttentionWeights.abstract(model.draft_layer, shapes),
-            feed_forward_norm=norm,
-            feed_forward=abstract_feed_forward(model.draft_layer, shapes),
-            final_norm=norm,
-        )
+    def of(cls, fields: dict[str, Any]) -> "DraftWeights":
+        attention, feed_forward = AttentionWeights(**fields["attention"]), feed_forward_of(fields["feed_forward"])
+        return cls(**fields | {"attention": attention, "feed_forward": feed_forward})
 
 
 def draft_head(

@@ -1,19 +1,19 @@
 """The second half of a layer: a mixture of experts, or a dense model's MLP."""
 
+from typing import Any
+
 from jax import Array
 
 from vllm_ironwood.model.mlp import MlpWeights, mlp
 from vllm_ironwood.model.moe import MoeWeights, moe
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import add_up, all_rows
-from vllm_ironwood.specs.model import ModelSpec
 
 type FeedForwardWeights = MoeWeights | MlpWeights
 
 
-def abstract_feed_forward(model: ModelSpec, shapes: Shapes) -> FeedForwardWeights:
-    return (MoeWeights if model.experts else MlpWeights).abstract(model, shapes)
+def feed_forward_of(fields: dict[str, Any]) -> FeedForwardWeights:
+    return MoeWeights.of(fields) if "experts" in fields else MlpWeights(**fields)
 
 
 def feed_forward(weights: FeedForwardWeights, x: Array, *, layer: Array, step: Step) -> Array:

@@ -1,6 +1,7 @@
 """The mixture of experts: a few routed experts and one gated, shared one. Weights are stacked over all layers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,10 @@ from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.mlp import MlpWeights, mlp
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.experts import run_experts, run_own_experts
 from vllm_ironwood.parallel.rank import add_up, layout_here, own_rows
-from vllm_ironwood.specs.model import ExpertsSpec, ModelSpec
+from vllm_ironwood.specs.model import ExpertsSpec
 
 
 @jax.tree_util.register_dataclass
@@ -26,19 +26,8 @@ class MoeWeights:
     shared_gate: Array
 
     @classmethod
-    def abstract(cls, model: ModelSpec, shapes: Shapes) -> "MoeWeights":
-        assert model.experts
-        stack, width = (model.layers, model.experts.count), model.experts.width
-        return cls(
-            router=Matrix(shapes.array(model.layers, model.hidden, model.experts.count)),
-            experts=ExpertWeights(
-                gate=shapes.matrix("experts.gate_proj", *stack, model.hidden, width, split=1),
-                up=shapes.matrix("experts.up_proj", *stack, model.hidden, width, split=1),
-                down=shapes.matrix("experts.down_proj", *stack, width, model.hidden, split=1),
-            ),
-            shared=MlpWeights.abstract(model, shapes),
-            shared_gate=shapes.array(model.layers, model.hidden),
-        )
+    def of(cls, fields: dict[str, Any]) -> "MoeWeights":
+        return cls(**fields | {"experts": ExpertWeights(**fields["experts"]), "shared": MlpWeights(**fields["shared"])})
 
 
 def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:

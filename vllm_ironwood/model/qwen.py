@@ -1,7 +1,9 @@
 """The whole model. Layers run in a loop over stacked weights, so a program's size does not grow with the depth."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, StateSlots
 from vllm_ironwood.model.attention import AttentionWeights, attention
 from vllm_ironwood.model.delta_net import DeltaNetWeights, delta_net
 from vllm_ironwood.model.draft import DraftWeights
-from vllm_ironwood.model.feed_forward import FeedForwardWeights, abstract_feed_forward, feed_forward
+from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward, feed_forward_of
 from vllm_ironwood.model.norm import centred_norm
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
@@ -40,18 +42,25 @@ class QwenWeights:
 
     @classmethod
     def abstract(cls, deployment: Deployment, mesh: Mesh) -> "QwenWeights":
-        model, shapes = deployment.share, Shapes(deployment, mesh)
-        return cls(
-            vocabulary=VocabularyWeights.abstract(model, shapes),
-            mixer_norm=shapes.float32(model.layers, model.hidden),
-            delta_net=DeltaNetWeights.abstract(model, shapes),
-            attention=AttentionWeights.abstract(model, shapes),
-            feed_forward_norm=shapes.float32(model.layers, model.hidden),
-            feed_forward=abstract_feed_forward(model, shapes),
-            final_norm=shapes.float32(model.hidden),
-            draft=DraftWeights.abstract(model, shapes) if deployment.drafts else None,
-            vision=VisionWeights.abstract(model.vision, shapes) if model.vision else None,
-        )
+        shapes = Shapes(deployment, mesh)
+        return cls.of({weight.path: shapes.weight(weight) for weight in deployment.weights})
+
+    @classmethod
+    def of(cls, by_path: Mapping[str, Any]) -> "QwenWeights":
+        """From each matrix or array, by its path in `specs/weights.py`."""
+        fields: dict[str, Any] = {}
+        for path, weight in by_path.items():
+            *parents, name = path.split(".")
+            reduce(lambda node, parent: node.setdefault(parent, {}), parents, fields)[name] = weight
+        parts = {
+            "vocabulary": VocabularyWeights(**fields["vocabulary"]),
+            "delta_net": DeltaNetWeights(**fields["delta_net"]),
+            "attention": AttentionWeights(**fields["attention"]),
+            "feed_forward": feed_forward_of(fields["feed_forward"]),
+            "draft": DraftWeights.of(fields["draft"]) if "draft" in fields else None,
+            "vision": VisionWeights.of(fields["vision"]) if "vision" in fields else None,
+        }
+        return cls(**fields | parts)
 
 
 def decoder(

@@ -1,4 +1,4 @@
-"""Weights as shapes, types and shardings, with no data. Every weights class describes itself through this."""
+"""Arrays as shapes, types and shardings, with no data."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.kernels.fp4 import matrix_of
-from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.parallel.mesh import ALL_AXES
+from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Format
+from vllm_ironwood.specs.weight import MatrixSpec, TableSpec, WeightSpec
 
 SHARED_OUT = PartitionSpec("tp")
 
@@ -39,18 +39,17 @@ class Shapes:
     def float32(self, *shape: int, split: int | None = None) -> Any:
         return self.array(*shape, dtype=jnp.float32, split=split)
 
-    def of_draft(self) -> "Shapes":
-        """The draft head has formats of its own."""
-        return replace(self, deployment=replace(self.deployment, model=self.deployment.model.draft_layer))
-
-    def matrix(self, module: str, *shape: int, split: int | None = None) -> Matrix:
-        """A matrix that a checkpoint may quantise."""
-        *stack, inputs, outputs = shape
-        form = self.deployment.form(module)
-        if form.format is not Format.PLAIN and (inputs % SCALE_BLOCK or outputs % SCALE_BLOCK):
-            raise ValueError(
-                f"A {form.format} matrix of {inputs} x {outputs} is not made of whole {SCALE_BLOCK} x {SCALE_BLOCK} "
-                "blocks; use the model's BF16 checkpoint."
+    def weight(self, weight: WeightSpec) -> Any:
+        """A stand-in for one of the deployment's weights: a `Matrix`, or an array."""
+        form = self.deployment.form_of(weight)
+        if not isinstance(weight, MatrixSpec):
+            return self._of_all_devices(
+                weight.arrays(form)["values"], split=0 if isinstance(weight, TableSpec) else None
             )
-        arrays = form.arrays(inputs, outputs).items()
-        return matrix_of({name: self.array(*stack, *a.shape, dtype=a.dtype, split=split) for name, a in arrays})
+        shapes, split = self.shares() if weight.shard else self, 1 if weight.local_experts else None
+        arrays = weight.arrays(form).items()
+        return matrix_of({name: shapes._of_all_devices(own, split=split) for name, own in arrays}, form)
+
+    def _of_all_devices(self, own: ArraySpec, *, split: int | None) -> Any:
+        shape = [side * self.deployment.devices if axis == split else side for axis, side in enumerate(own.shape)]
+        return self.array(*shape, dtype=own.dtype, split=split)

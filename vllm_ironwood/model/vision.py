@@ -6,6 +6,7 @@ cross between devices, so one large image is worked on by all of them.
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,6 @@ from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.model.rotary import Rotation
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.specs.vision import VisionSpec
 
@@ -62,28 +62,9 @@ class VisionWeights:
     merge_down: Linear
 
     @classmethod
-    def abstract(cls, spec: VisionSpec, shapes: Shapes) -> "VisionWeights":
-        layers, hidden, merged = spec.layers, spec.hidden, spec.token_patches * spec.hidden
-
-        def linear(count: int, inputs: int, outputs: int) -> Linear:
-            return Linear(Matrix(shapes.array(count, inputs, outputs)), shapes.float32(count, outputs))
-
-        def norm(count: int) -> LayerNorm:
-            return LayerNorm(shapes.float32(count, hidden), shapes.float32(count, hidden))
-
-        return cls(
-            patch=linear(1, spec.patch_values, hidden),
-            positions=shapes.array(spec.table_side**2, hidden),
-            attention_norm=norm(layers),
-            qkv=linear(layers, hidden, 3 * hidden),
-            out=linear(layers, hidden, hidden),
-            mlp_norm=norm(layers),
-            up=linear(layers, hidden, spec.mlp_width),
-            down=linear(layers, spec.mlp_width, hidden),
-            merge_norm=norm(1),
-            merge_up=linear(1, merged, merged),
-            merge_down=linear(1, merged, shapes.deployment.model.hidden),
-        )
+    def of(cls, fields: dict[str, Any]) -> "VisionWeights":
+        modules = {name: own for name, own in fields.items() if isinstance(own, dict)}
+        return cls(**fields | {name: (LayerNorm if "norm" in name else Linear)(**own) for name, own in modules.items()})
 
 
 @jax.tree_util.register_dataclass

@@ -7,24 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.projection.reference import dot
-from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.parallel.rank import layout_here
-from vllm_ironwood.specs.model import ModelSpec
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class VocabularyWeights:
     embedding: Array
-    head: Array | None  # None when it is tied to the embedding
-    head_scales: Array | None  # of a quantised head's rows; multiplied in, they would round it
-
-    @classmethod
-    def abstract(cls, model: ModelSpec, shapes: Shapes) -> "VocabularyWeights":
-        table = shapes.array(shapes.deployment.padded_vocab, model.hidden, split=0)
-        scales = shapes.float32(table.shape[0], split=0) if model.quantization.scales_head else None
-        return cls(embedding=table, head=None if model.tied_embeddings else table, head_scales=scales)
+    head: Array | None = None  # None when it is tied to the embedding
+    head_scales: Array | None = None  # of a quantised head's rows; multiplied in, they would round it
 
 
 def embed(weights: VocabularyWeights, token_ids: Array, gallery: Array | None) -> Array:

@@ -1,39 +1,62 @@
 """The checkpoint that vLLM's flags name: what its files hold, and its weights."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 
 from jax.sharding import Mesh
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
+from vllm_ironwood.checkpoint.file_names import NoWeights
+from vllm_ironwood.checkpoint.files import Contents, find_contents
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
-from vllm_ironwood.checkpoint.hub import checkpoint_folder
+from vllm_ironwood.checkpoint.hub import Repository, open_repository
+from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.load import load_weights
 from vllm_ironwood.checkpoint.storage import Folder, Storage
 from vllm_ironwood.checkpoint.streamer import open_streamer
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.compiling import Compile
 from vllm_ironwood.plugin.model_config import model_spec
+from vllm_ironwood.plugin.settings import Settings
+from vllm_ironwood.specs.declared import disagreements, quantised_on_loading
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.quantization_config import check_quantization
+
+logger = init_logger("vllm.ironwood")
 
 
 def served_model(config: VllmConfig) -> ModelSpec:
-    flags, model = config.model_config, model_spec(config)
-    if flags.quantization and not model.quantization.method:
-        raise ValueError(
-            "vllm-ironwood does not quantise a checkpoint; remove --quantization, or serve a quantised one."
-        )
-    return model
+    """The config's model, as the headers correct it. Compiling needs no weights, so only `load` insists on them."""
+    contents = None
+    if config.load_config.load_format != "dummy":
+        try:
+            with _open_storage(config) as storage:
+                contents = find_contents(storage)
+        except NoWeights:
+            pass
+        except ValueError as error:
+            logger.warning("Only config.json says what the weights' formats are, because: %s", error)
+    return _model_in(contents, config)
 
 
 def load(config: VllmConfig, deployment: Deployment, mesh: Mesh, *, compile: Compile) -> QwenWeights:
-    model, loading, shapes = config.model_config, config.load_config, QwenWeights.abstract(deployment, mesh)
-    if loading.load_format == "dummy":
-        return dummy_weights(shapes, seed=model.seed, compile=compile)
+    """A checkpoint that does not fit the deployment is refused before any of it is downloaded."""
+    if config.load_config.load_format == "dummy":
+        return dummy_weights(QwenWeights.abstract(deployment, mesh), seed=config.model_config.seed, compile=compile)
     with _open_storage(config) as storage:
-        return load_weights(storage, deployment.model, shapes, show_progress=loading.use_tqdm_on_load, compile=compile)
+        contents = find_contents(storage)
+        if _model_in(contents, config) != deployment.model:
+            raise ValueError(f"The files of {storage.location} changed while the server started; start it again.")
+        if passed_over := contents.describe_passed_over():
+            logger.warning("%s", passed_over)
+        with _downloaded(storage, contents, config) as local:
+            show_progress = config.load_config.use_tqdm_on_load
+            return load_weights(local, deployment, mesh, show_progress=show_progress, compile=compile)
 
 
 def weights_fingerprint(config: VllmConfig) -> str:
@@ -43,10 +66,52 @@ def weights_fingerprint(config: VllmConfig) -> str:
         return fingerprint(storage)
 
 
+def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
+    model = model_spec(config)
+    if contents:
+        with_draft = bool(config.num_speculative_tokens)
+        if with_draft and contents.draft_fault:
+            raise ValueError(contents.draft_fault)
+        # vLLM unties the head on seeing its name in any file of a folder.
+        is_tied = model.tied_embeddings or config.model_config.word_embeddings_untied_by_checkpoint
+        declared = replace(model, tied_embeddings=is_tied)
+        model = as_stored(declared, contents.tensors, with_draft=with_draft)
+        if modules := ", ".join(disagreements(declared, model)):
+            logger.warning_once("The files decide the formats of %s: quantization_config gives others.", modules)
+    return _as_the_flag_asks(model, Settings.of(config).sizes.quantization)
+
+
+def _as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
+    if flag is None:
+        return model
+    method, quantization = check_quantization(flag), model.quantization
+    if method == "fp8" and not quantization.stored:
+        return quantised_on_loading(model)
+    if not quantization.stored:
+        raise ValueError(f"vllm-ironwood cannot quantise a checkpoint to {flag}; use --quantization fp8, or remove it.")
+    if method != quantization.method:
+        raise ValueError(f"The checkpoint is quantised by {quantization.method}; remove --quantization {flag}.")
+    return model
+
+
 def _open_storage(config: VllmConfig) -> AbstractContextManager[Storage]:
-    model, loading = config.model_config, config.load_config
+    """No weight is downloaded."""
+    model = config.model_config
     source = model.model_weights or model.model  # for a bucket, `model` is the local copy of its small files
     if is_cloud_storage(source):
         return open_streamer(source)
-    folder = checkpoint_folder(source, revision=model.revision, cache_dir=loading.download_dir, token=model.hf_token)
-    return open_streamer(str(folder)) if loading.load_format == "runai_streamer" else nullcontext(Folder(folder))
+    if Path(source).is_dir():
+        return _open_folder(Path(source), config)
+    cache_dir = config.load_config.download_dir
+    return nullcontext(open_repository(source, revision=model.revision, cache_dir=cache_dir, token=model.hf_token))
+
+
+def _open_folder(path: Path, config: VllmConfig) -> AbstractContextManager[Storage]:
+    is_streamed = config.load_config.load_format == "runai_streamer"
+    return open_streamer(str(path)) if is_streamed else nullcontext(Folder(path))
+
+
+def _downloaded(storage: Storage, contents: Contents, config: VllmConfig) -> AbstractContextManager[Storage]:
+    if isinstance(storage, Repository):
+        return _open_folder(storage.download(contents.files).path, config)
+    return nullcontext(storage)

@@ -1,59 +1,39 @@
-"""The quantisation methods, as vLLM sees them. Its own classes would refuse `--dtype float32`, which we can serve."""
+"""The quantisation methods, as vLLM sees them. Its own classes would hold a checkpoint to the limits of GPU kernels."""
 
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import (
-    ModelOptFp8Config,
-    ModelOptMixedPrecisionConfig,
-    ModelOptNvFp4Config,
-)
-from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_ironwood.specs.quantization_config import DIALECTS, OTHER_NAMES
 
 
-class _OurTypes:
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+class LoadedByUs(QuantizationConfig):
+    """It reads nothing, and quantises no torch layer: `specs/quantization_config.py` reads the config."""
+
+    def get_name(self) -> str:
+        return "ironwood"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float32]
 
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
 
-class BlockFp8(_OurTypes, Fp8Config):
-    """Qwen's own."""
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "LoadedByUs":
+        return cls()
 
-class ModelOptFp8(_OurTypes, ModelOptFp8Config):
-    """With a scale for each tensor."""
-
-
-class ModelOptFp4(_OurTypes, ModelOptNvFp4Config):
-    """NVFP4."""
-
-
-class ModelOptMixed(_OurTypes, ModelOptMixedPrecisionConfig):
-    """Either of those, module by module."""
-
-
-class CompressedTensors(_OurTypes, CompressedTensorsConfig):
-    """NVFP4 or MXFP4."""
-
-
-class Quark(_OurTypes, QuarkConfig):
-    """MXFP4."""
-
-
-METHODS: dict[str, Any] = {
-    "fp8": BlockFp8,
-    "modelopt": ModelOptFp8,
-    "modelopt_fp4": ModelOptFp4,
-    "modelopt_mixed": ModelOptMixed,
-    "compressed-tensors": CompressedTensors,
-    "quark": Quark,
-}
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> None:
+        return None
 
 
 def register_methods() -> None:
-    for name, method in METHODS.items():
-        register_quantization_config(name)(method)
+    for name in (*DIALECTS, *OTHER_NAMES):
+        register_quantization_config(name)(LoadedByUs)

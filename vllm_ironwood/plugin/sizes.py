@@ -1,4 +1,4 @@
-"""The parallel sizes and limits that the user gave. vLLM must not act on them, so they are set aside for the worker."""
+"""The parallel sizes, limits and formats that the user gave. vLLM must not act on them, so they are set aside."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -22,6 +22,7 @@ class Sizes:
     max_num_batched_tokens: int | None
     max_num_scheduled_tokens: int | None
     kv_cache_dtype: str  # vLLM replaces "auto" with what a ModelOpt checkpoint suggests
+    quantization: str | None  # and this with the checkpoint's method
 
     def layout(self, strategy: dict[str, Any]) -> Layout | None:
         """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
@@ -53,6 +54,7 @@ def set_sizes_aside(args: EngineArgs, *, headless: bool) -> None:
     if args.nnodes > 1 and headless != (args.node_rank > 0):
         raise ValueError("Only the host with --node-rank 0 takes requests; pass --headless on all the others.")
     args.additional_config = {KEY: asdict(sizes), **args.additional_config}
+    args.quantization = None
     args.data_parallel_size, args.data_parallel_size_local, args.tensor_parallel_size = 1, None, args.nnodes
     args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
     # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.

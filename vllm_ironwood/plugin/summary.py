@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
-from vllm_ironwood.costs.memory import MemoryPlan
+from vllm_ironwood.costs.memory import MemoryPlan, gib, held_bytes
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.quantization import HEAD
+from vllm_ironwood.specs.quantization import HEAD, is_expert
+from vllm_ironwood.specs.weight import WeightSpec
 
 
 def summarise(deployment: Deployment, memory: MemoryPlan, *, hardware: str, reason: str) -> str:
@@ -39,41 +40,50 @@ def summarise(deployment: Deployment, memory: MemoryPlan, *, hardware: str, reas
     return "\n".join(f"  {name + ':':19}{text}" for name, text in lines.items())
 
 
-def _parts(deployment: Deployment) -> list[Deployment]:
-    """The model, and its draft head if that is served."""
-    return [deployment, *[replace(deployment, model=deployment.model.draft_layer)] * bool(deployment.drafts)]
-
-
-def _decoded(deployment: Deployment) -> list[str]:
-    return list(dict.fromkeys(module for part in _parts(deployment) for module in part.model.quantization.decoded))
-
-
 def _weights(deployment: Deployment) -> str:
+    """The modules in each format, and what becomes of them."""
     quantization = deployment.model.quantization
-    if not quantization.method:
-        return deployment.dtype
-    modules: dict[str, dict[str, None]] = {}
-    for module, format in quantization.kept.items():
-        modules.setdefault(format, {})[module.partition(".")[0]] = None
-    modules[f"decoded to {deployment.dtype}"] = dict.fromkeys(_decoded(deployment))
-    text = "; ".join(f"{format}: {', '.join(names)}" for format, names in modules.items() if names)
-    if quantization.method == "fp8":
+    groups: dict[str, list[WeightSpec]] = {}
+    for weight in deployment.weights:
+        if fate := _fate(weight, deployment):
+            groups.setdefault(fate, []).append(weight)
+    lines = []
+    for fate, weights in groups.items():
+        cost = f" ({gib(held_bytes(deployment, weights))} per device)" if "widened" in fate else ""
+        lines.append(f"{fate}{cost}: {', '.join(dict.fromkeys(weight.module for weight in weights))}")
+    text = "; ".join(lines) or deployment.dtype
+    if quantization.method in (None, "fp8", "gptq", "awq"):
         return text
-    return f"{text}. The checkpoint's activation scales, KV scales and KV format are not used: the flags decide"
+    return f"{text}. The checkpoint's activation scales and KV format are not used: the flags decide"
+
+
+def _fate(weight: WeightSpec, deployment: Deployment) -> str | None:
+    """None for a weight that is never quantised."""
+    form, encodings = deployment.form_of(weight), deployment.model.quantization.stored.get(weight.path, ())
+    stored = " and ".join(sorted({encoding.format for encoding in encodings}))
+    if not stored:
+        return None if form.format is Format.PLAIN else f"quantised on loading to {form}"
+    if stored == form.format:
+        return stored
+    return f"{stored}, widened to {form.dtype if form.format is Format.PLAIN else 'FP8'}"
 
 
 def _shortcuts(deployment: Deployment) -> list[str]:
-    tp = deployment.layout.tp
-    forms = (
-        part.form(module) for part in _parts(deployment) for module in part.model.quantization.kept if module != HEAD
-    )
-    rounded = {form.format for form in forms if form.takes_fp8}
+    tp, quantization = deployment.layout.tp, deployment.model.quantization
+    forms = {weight.path: deployment.form_of(weight) for weight in deployment.weights}
+    stored = {path: form for path, form in forms.items() if path in quantization.stored}
+    rounded = {quantization.held(path) for path, form in stored.items() if form.takes_fp8}
+    is_decoded = any(form.format is Format.PLAIN and path != HEAD for path, form in stored.items())
+    is_decoded |= HEAD in stored and not quantization.scales_head and not quantization.encoding(HEAD, 0).format.group
+    takers = {"routed experts" if is_expert(path) else "projections" for path, form in forms.items() if form.takes_fp8}
+    where = " and ".join(sorted(takers))
+    scales = ", with the checkpoint's scales" if deployment.scales_pages else ""
     in_force = {
-        "FP8 weights are rescaled per column": Format.FP8_BLOCKS in rounded,
-        "4-bit experts are rounded to FP8 as they are widened": any(format.group for format in rounded),
-        "activations rounded to FP8 per token": bool(rounded),
-        "decoded weights are rounded to bfloat16": deployment.dtype == "bfloat16" and bool(_decoded(deployment)),
-        "keys and values are cached in FP8": deployment.paged.dtype == "float8_e4m3fn",
+        f"FP8 weights of the {where} are rescaled per column": Format.FP8_BLOCKS in rounded,
+        "4-bit weights are rounded to FP8 as they are widened": any(not format.is_fp8 for format in rounded),
+        f"activations rounded to FP8 per token for the {where}": bool(takers),
+        "decoded weights are rounded to bfloat16": deployment.dtype == "bfloat16" and is_decoded,
+        f"keys and values are cached in FP8{scales}": deployment.paged.dtype == "float8_e4m3fn",
         f"keys and values are cached as {deployment.paged.dtype}": deployment.paged.codec is not None,
         "recurrent states are stored in bfloat16": deployment.recurrent.state_dtype == "bfloat16",
         "partial sums cross devices in bfloat16": (

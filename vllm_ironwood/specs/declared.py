@@ -1,16 +1,87 @@
-"""The formats that a config declares for a model's matrices."""
+"""Gives a model's matrices the formats that its config declares, that its files hold, or that a flag asks for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm_ironwood.specs.formats import UNQUANTISED, Encoding, Format
+from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import Quantization
+from vllm_ironwood.specs.quantization import HEAD, Quantization, is_expert
+from vllm_ironwood.specs.quantization_config import read_config
+from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
+from vllm_ironwood.specs.weights import weights_of
+
+TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")  # a config may spell the path in any way
+GATES = "delta_net.beta_and_time_step"
 
 
 def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> ModelSpec:
-    """`config` is config.json's `quantization_config`. Raise ValueError for a format that we cannot load."""
-    kinds = ["full_attention" if model.has_attention(layer) else "linear_attention" for layer in range(model.layers)]
-    formats = Quantization.from_config(
-        config, layer_types=kinds, has_experts=bool(model.experts), has_head=not model.tied_embeddings
+    """`config` is config.json's `quantization_config`. Raise ValueError for a format that we cannot load.
+
+    Configs often fail to mention that the routers and the tower are left alone, so only the headers can say otherwise.
+    """
+    if not config:
+        return model
+    declaration = read_config(config)
+    stored = {
+        weight.path: tuple(declaration.encoding_of(_modules(layer + weight.names[0])) for layer in weight.layers)
+        for weight in _all_weights(model)
+        if _is_usually_quantised(weight)
+    }
+    quantization = Quantization(declaration.method, declaration.encodings, has_kv_scales=declaration.has_kv_scales)
+    return with_encodings(replace(model, quantization=quantization), stored)
+
+
+def _is_usually_quantised(weight: WeightSpec) -> bool:
+    return weight.path in (HEAD, GATES) or (isinstance(weight, MatrixSpec) and weight.has_kernel)
+
+
+def with_encodings(model: ModelSpec, stored: Mapping[str, tuple[Encoding, ...]]) -> ModelSpec:
+    """`stored` has each layer's encoding, by the matrix's path."""
+    formats = {
+        weight.path: {encoding.format for encoding in stored.get(weight.path, [UNQUANTISED])}
+        for weight in _kernel_matrices(model)
+    }
+    kept = {}
+    for path, own in formats.items():
+        if is_expert(path):  # one kernel takes all three of their matrices
+            siblings = [other for other in formats if other.rpartition(".")[0] == path.rpartition(".")[0]]
+            own = own.union(*(formats[other] for other in siblings))
+        if len(own) == 1 and own != {Format.PLAIN}:
+            (kept[path],) = own
+    quantised = {path: layers for path, layers in sorted(stored.items()) if set(layers) != {UNQUANTISED}}
+    return replace(model, quantization=replace(model.quantization, stored=quantised, kept=kept))
+
+
+def disagreements(declared: ModelSpec, found: ModelSpec) -> list[str]:
+    """The modules whose format in the files is not the config's."""
+    modules = (
+        weight.module
+        for weight in _all_weights(declared)
+        if _is_usually_quantised(weight)
+        and declared.quantization.stored.get(weight.path) != found.quantization.stored.get(weight.path)
     )
-    return replace(model, quantization=formats)
+    return list(dict.fromkeys(modules))
+
+
+def quantised_on_loading(model: ModelSpec) -> ModelSpec:
+    """For `--quantization fp8`: the matrices that Qwen's FP8 checkpoints quantise are held in their format."""
+    kept = {weight.path: Format.FP8_BLOCKS for weight in _kernel_matrices(model)}
+    if not kept:
+        raise ValueError("No matrix of this model is made of whole 128 x 128 blocks; remove --quantization.")
+    return replace(model, quantization=replace(model.quantization, method="fp8", stored={}, kept=kept))
+
+
+def _all_weights(model: ModelSpec) -> tuple[WeightSpec, ...]:
+    return weights_of(model, Layout(1), with_draft=True, with_kv_scales=False)
+
+
+def _kernel_matrices(model: ModelSpec) -> list[MatrixSpec]:
+    return [weight for weight in _all_weights(model) if isinstance(weight, MatrixSpec) and weight.can_stay_quantised]
+
+
+def _modules(name: str) -> list[str]:
+    """Each spelling of the module that holds a tensor."""
+    module = name.removesuffix(".weight")
+    return [module.replace("model.", root, 1) for root in TEXT_ROOTS] if module.startswith("model.") else [module]

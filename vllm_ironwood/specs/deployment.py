@@ -1,17 +1,19 @@
 """Everything, the pool sizes aside, that decides what the programs compute. The longest request is not among it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.formats import Form
+from vllm_ironwood.specs.formats import Form, Format
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
-from vllm_ironwood.specs.quantization import EXPERTS
+from vllm_ironwood.specs.quantization import EXPERTS, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.shares import share_of
+from vllm_ironwood.specs.shares import padded_vocab, share_of
 from vllm_ironwood.specs.tiles import LANES, round_up
+from vllm_ironwood.specs.weight import WeightSpec
+from vllm_ironwood.specs.weights import weights_of
 
 KernelsName = Literal["pallas", "reference", "interpret"]
 Precision = Literal["balanced", "fast", "checkpoint"]
@@ -73,17 +75,33 @@ class Deployment:
         """Whether tokens go to the routed experts in FP8."""
         return self.form(EXPERTS[0]).takes_fp8
 
-    def form(self, module: str) -> Form:
-        """Of the 4-bit matrices only the routed experts are many enough to be worth rounding."""
-        format = self.model.quantization.held(module)
-        can_round = format.is_fp8 or (format.group > 0 and module in EXPERTS)
-        may_round = self.precision == "fast" or (self.precision == "balanced" and module in EXPERTS)
-        return Form(format, self.dtype, takes_fp8=can_round and may_round)
+    @property
+    def scales_pages(self) -> bool:
+        """Whether keys and values are divided by the checkpoint's scales on their way into the pages."""
+        return self.model.quantization.has_kv_scales and self.paged.dtype == "float8_e4m3fn"
+
+    @property
+    def weights(self) -> tuple[WeightSpec, ...]:
+        return weights_of(self.model, self.layout, with_draft=bool(self.drafts), with_kv_scales=self.scales_pages)
+
+    def form(self, path: str) -> Form:
+        """How the devices hold the matrix at this path in `QwenWeights`."""
+        format, routed = self.model.quantization.held(path), is_expert(path)
+        may_round = self.precision == "fast" or (self.precision == "balanced" and routed)
+        if format.group:  # only the routed experts are many enough to be worth rounding
+            return Form(format, self.dtype, takes_fp8=may_round and routed)
+        if may_round and format is not Format.PLAIN:
+            return Form(Format.FP8_CHANNEL if format.is_integer else format, self.dtype, takes_fp8=True)
+        # The experts' kernel takes a scale for each column only with FP8 activations.
+        is_widened = format.is_integer or (routed and format is Format.FP8_CHANNEL)
+        return Form(Format.PLAIN if is_widened else format, self.dtype)
+
+    def form_of(self, weight: WeightSpec) -> Form:
+        return replace(self.form(weight.path), dtype=weight.dtype or self.dtype)
 
     @property
     def padded_vocab(self) -> int:
-        """Each device holds a whole number of vector registers of it."""
-        return round_up(self.model.vocab, self.devices * LANES)
+        return padded_vocab(self.model, self.layout)
 
     @property
     def page_table_columns(self) -> int:

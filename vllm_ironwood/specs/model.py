@@ -84,7 +84,7 @@ class ModelSpec:
     @property
     def draft_layer(self) -> "ModelSpec":
         """The draft head's one attention layer, as a model of its own."""
-        return replace(self, layers=1, block_layers=1, quantization=self.quantization.draft or Quantization())
+        return replace(self, layers=1, block_layers=1, quantization=self.quantization.of_draft)
 
     def has_attention(self, layer: int) -> bool:
         return (layer + 1) % self.block_layers == 0

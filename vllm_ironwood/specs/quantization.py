@@ -1,84 +1,42 @@
-"""Which of a model's matrices are in which format. A module is named as in a checkpoint, without its layer's path."""
+"""Which of a model's matrices are in which format. A matrix goes by the path of its field in `QwenWeights`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.quantization_config import FormatOf, read_config
+from vllm_ironwood.specs.formats import UNQUANTISED, Encoding, Format
 
-HEAD = "lm_head"
-ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-DELTA_NET = ("in_proj_qkv", "in_proj_z", "out_proj")
-DELTA_NET_GATES = ("in_proj_b", "in_proj_a")
-MLP = ("gate_proj", "up_proj", "down_proj")  # a dense model's, or the shared expert's
-EXPERTS = tuple(f"experts.{name}" for name in MLP)
-ROOTS = ("model.language_model.", "model.")  # checkpoints spell the text model's path either way
+HEAD = "vocabulary.head"
+MLP = tuple(f"feed_forward.{name}" for name in ("gate", "up", "down"))  # a dense model's
+EXPERTS = tuple(f"feed_forward.experts.{name}" for name in ("gate", "up", "down"))
+DRAFT = "draft."
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """A module's layers are one stack, in one format. If they differ in the checkpoint, they are decoded on loading."""
+    """A matrix's layers are one stack, in one format. If they differ in the checkpoint, they are decoded on loading."""
 
     method: str | None = None
-    kept: dict[str, Format] = field(default_factory=dict, hash=False)  # the modules that stay quantised
-    decoded: dict[str, dict[int, Format]] = field(default_factory=dict, hash=False)  # the others' formats, by layer
-    draft: "Quantization | None" = None
+    declared: tuple[Encoding, ...] = ()  # all that the config speaks of; the files may use no other
+    stored: dict[str, tuple[Encoding, ...]] = field(default_factory=dict, hash=False)  # by layer, if any is quantised
+    kept: dict[str, Format] = field(default_factory=dict, hash=False)  # of the stacks that have one format
+    has_kv_scales: bool = False
 
-    def held(self, module: str) -> Format:
-        return self.kept.get(module, Format.PLAIN)
+    def held(self, path: str) -> Format:
+        return self.kept.get(path, Format.PLAIN)
 
-    def stored(self, module: str, layer: int) -> Format:
-        return self.decoded[module][layer] if module in self.decoded else self.held(module)
+    def encoding(self, path: str, layer: int) -> Encoding:
+        return self.stored[path][layer] if path in self.stored else UNQUANTISED
 
     @property
     def scales_head(self) -> bool:
-        """Whether the head's tensor has one scale for all of it."""
-        return self.held(HEAD) in (Format.NVFP4, Format.FP8_TENSOR)
+        """Whether the head has a scale for all of it, or for each row."""
+        return self.encoding(HEAD, 0).format in (Format.NVFP4, Format.FP8_TENSOR, Format.FP8_CHANNEL)
 
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any] | None, *, layer_types: Sequence[str], has_experts: bool, has_head: bool
-    ) -> "Quantization":
-        """`config` is config.json's `quantization_config`. Raise ValueError for a format that we cannot load."""
-        if not config:
-            return cls()
-        method, format_of = read_config(config)
-        kept, decoded = _stacks(format_of, ROOTS, layer_types, has_experts=has_experts)
-        if has_head and (head := format_of([HEAD])) is not Format.PLAIN:
-            kept[HEAD] = head
-        draft = cls(method, *_stacks(format_of, ("mtp.",), ["full_attention"], has_experts=has_experts))
-        return cls(method, kept, decoded, draft)
+    @property
+    def of_draft(self) -> "Quantization":
+        """The formats of the draft head's layer, as those of a model of its own."""
+        kept = {path.removeprefix(DRAFT): format for path, format in self.kept.items() if path.startswith(DRAFT)}
+        return Quantization(self.method, kept=kept)
 
 
-def _stacks(
-    format_of: FormatOf, roots: Sequence[str], layer_types: Sequence[str], *, has_experts: bool
-) -> tuple[dict[str, Format], dict[str, dict[int, Format]]]:
-    stored: dict[str, dict[int, Format]] = {}
-    for layer, kind in enumerate(layer_types):
-        for module, path in _paths(has_attention=kind == "full_attention", has_experts=has_experts).items():
-            stored.setdefault(module, {})[layer] = format_of([f"{root}layers.{layer}.{path}" for root in roots])
-    if stored.get("in_proj_b") != stored.get("in_proj_a"):
-        raise ValueError("Cannot load in_proj_a and in_proj_b in different formats; quantise both alike, or neither.")
-
-    kept, decoded = {}, {}
-    for module, layers in stored.items():
-        # One kernel takes all three of the experts' matrices, and the gates are too narrow for any.
-        formats = {one for other in (EXPERTS if module in EXPERTS else [module]) for one in stored[other].values()}
-        if formats == {Format.PLAIN}:
-            continue
-        if len(formats) == 1 and module not in DELTA_NET_GATES:
-            (kept[module],) = formats
-        else:
-            decoded[module] = layers
-    return kept, decoded
-
-
-def _paths(*, has_attention: bool, has_experts: bool) -> dict[str, str]:
-    """Of the modules in a layer that may be quantised. The first expert stands for all."""
-    mixer, modules = ("self_attn", ATTENTION) if has_attention else ("linear_attn", DELTA_NET + DELTA_NET_GATES)
-    paths = {module: f"{mixer}.{module}" for module in modules}
-    if not has_experts:
-        return paths | {module: f"mlp.{module}" for module in MLP}
-    paths |= {module: f"mlp.shared_expert.{module}" for module in MLP}
-    return paths | {f"experts.{module}": f"mlp.experts.0.{module}" for module in MLP}
+def is_expert(path: str) -> bool:
+    return path.removeprefix(DRAFT) in EXPERTS

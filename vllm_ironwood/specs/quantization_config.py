@@ -3,38 +3,63 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Format
+from vllm_ironwood.specs.formats import SCALE_BLOCK, UNQUANTISED, Encoding, Format
 
-FormatOf = Callable[[Sequence[str]], Format]  # of a module, given each spelling of its path
-Rules = list[tuple[Iterable[str], Format]]  # a module has the format of the first rule with a pattern that fits it
+# A module has the encoding of the first rule with a pattern that fits it.
+Rules = list[tuple[Iterable[str], Encoding]]
 
 REMEDY = (
-    "use a checkpoint in BF16, fp8 (128 x 128 blocks), modelopt (NVFP4, per-tensor FP8 or a mix of them), "
-    "compressed-tensors (NVFP4 or MXFP4) or quark (MXFP4)"
+    "use a checkpoint in BF16, fp8 (128 x 128 blocks or per tensor), gptq or awq (4 bits), modelopt (NVFP4, per-tensor "
+    "FP8 or a mix of them), compressed-tensors (FP8, INT4, NVFP4 or MXFP4) or quark (MXFP4)"
 )
-MODELOPT_NAMES = ("modelopt", "modelopt_fp4", "modelopt_mixed")  # vLLM's, for one method
+OTHER_NAMES = {  # vLLM's, for the same methods
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "auto_gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "auto_awq": "awq",
+    "awq_marlin": "awq",
+}
 MODELOPT_FORMATS = {"NVFP4": Format.NVFP4, "W4A16_NVFP4": Format.NVFP4, "FP8": Format.FP8_TENSOR}
+GATES = ["*.in_proj_[ab]", "*.in_proj_ba"]  # too narrow for blocks, and for the GPU kernels of GPTQ and AWQ
+KV_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quant_config")
 
 
-def read_config(config: dict[str, Any]) -> tuple[str, FormatOf]:
-    """Return the method and its formats, or raise ValueError."""
-    method = check_quantization(config.get("quant_method") or config.get("producer", {}).get("name", "unnamed"))
-    rules = [(_matcher(patterns), format) for patterns, format in DIALECTS[method](config)]
+@dataclass(frozen=True)
+class Declaration:
+    method: str
+    rules: list[tuple[Callable[[str], bool], Encoding]]
+    has_kv_scales: bool
 
-    def format_of(paths: Sequence[str]) -> Format:
+    @property
+    def encodings(self) -> tuple[Encoding, ...]:
+        return tuple(sorted({encoding for _, encoding in self.rules} - {UNQUANTISED}))
+
+    def encoding_of(self, paths: Sequence[str]) -> Encoding:
+        """Of a module, given each spelling of its path."""
         # What is said of a module holds for all inside it. But llm-compressor "ignores" parents of what it quantises.
-        inherits = method != "compressed-tensors"
+        inherits = self.method != "compressed-tensors"
         names = [path.rsplit(".", depth)[0] for path in paths for depth in range(inherits * path.count(".") + 1)]
-        return next((format for fits, format in rules if any(map(fits, names))), Format.PLAIN)
+        return next((encoding for fits, encoding in self.rules if any(map(fits, names))), UNQUANTISED)
 
-    return method, format_of
+
+def read_config(config: dict[str, Any]) -> Declaration:
+    """Raise ValueError for a format that we cannot load."""
+    try:
+        method = check_quantization(config.get("quant_method") or config.get("producer", {}).get("name", "unnamed"))
+        config = config.get("quantization", config)  # as hf_quant_config.json has it
+        rules = [(_matcher(patterns), encoding) for patterns, encoding in DIALECTS[method](config)]
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"quantization_config has a value of the wrong type ({error}); correct config.json.") from None
+    return Declaration(method, rules, has_kv_scales=any(map(config.get, KV_KEYS)))
 
 
 def check_quantization(name: str) -> str:
     """Return the method of this name."""
-    method = "modelopt" if name in MODELOPT_NAMES else name
+    method = OTHER_NAMES.get(name.lower(), name.lower())
     if method not in DIALECTS:
         raise _refusal(repr(name))
     return method
@@ -55,59 +80,125 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in names or bool(expression.match(name))
 
 
+def _left_alone(config: dict[str, Any]) -> Rules:
+    """transformers' list, in which a name may also be the end of a module's path."""
+    names = [*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())]
+    ends = [f"*.{name}" for name in names if not name.startswith(("model.", "mtp.", "visual.", "re:"))]
+    return [([*names, *ends, *GATES, *["lm_head"] * (not config.get("lm_head"))], UNQUANTISED)]
+
+
+def _integers(format: Format, *, bits: Any, group: Any, symmetric: bool = False) -> Encoding:
+    """A `group` of -1 or None is all of a matrix's inputs."""
+    if bits != 4 or not (group is None or (type(group) is int and (group == -1 or group > 0))):
+        raise _refusal(f"{format} with {bits} bits in groups of {group}")
+    return Encoding(format, max(group or 0, 0), symmetric)
+
+
 def _fp8(config: dict[str, Any]) -> Rules:
-    blocks, scheme = config.get("weight_block_size"), config.get("activation_scheme", "dynamic")
-    if blocks != [SCALE_BLOCK, SCALE_BLOCK] or scheme != "dynamic":
-        raise _refusal(f"'fp8' with weight_block_size {blocks} and {scheme} activation scales")
-    return [(["lm_head", "*.in_proj_[ab]"], Format.PLAIN), (["*"], Format.FP8_BLOCKS)]
+    blocks = config.get("weight_block_size")
+    if blocks is not None and list(blocks) != [SCALE_BLOCK, SCALE_BLOCK]:
+        raise _refusal(f"'fp8' with weight_block_size {blocks}")
+    return [*_left_alone(config), (["*"], Encoding(Format.FP8_BLOCKS if blocks else Format.FP8_TENSOR))]
+
+
+def _gptq(config: dict[str, Any]) -> Rules:
+    layouts = {str(config[key]).lower() for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
+    layouts |= {"marlin"} if config.get("is_marlin_format") else set()
+    if layouts not in ({"gptq"}, {"gptq_v2"}):
+        raise _refusal(f"'gptq' with the checkpoint_format {' and '.join(sorted(layouts))}")
+    if config.get("rotation") or config.get("adapter"):
+        raise _refusal("'gptq' with a rotation or an adapter")
+    format = Format.GPTQ if layouts == {"gptq"} else Format.GPTQ_V2
+
+    def encoding_of(own: dict[str, Any]) -> Encoding:
+        own = {"group_size": 128} | config | own
+        return _integers(format, bits=own.get("bits"), group=own["group_size"], symmetric=bool(own.get("sym")))
+
+    dynamic: Rules = [
+        ([f"re:{pattern[2:]}"], UNQUANTISED)
+        if pattern.startswith("-:")
+        else ([f"re:{pattern.removeprefix('+:')}"], encoding_of(own))
+        for pattern, own in (config.get("dynamic") or {}).items()
+    ]
+    return [*_left_alone(config), *dynamic, (["*"], encoding_of({}))]
+
+
+def _awq(config: dict[str, Any]) -> Rules:
+    layouts = {str(config[key]).lower() for key in ("version", "format", "checkpoint_format") if config.get(key)}
+    if others := layouts - {"gemm"}:
+        raise _refusal(f"'awq' of the version {min(others)}, which is not gemm")
+    if config.get("backend") == "llm-awq" or config.get("zero_point") is False:
+        raise _refusal("'awq' from llm-awq, or with no zero_point")
+    bits, group = config.get("bits", config.get("w_bit")), config.get("group_size", config.get("q_group_size", 128))
+    return [*_left_alone(config), (["*"], _integers(Format.AWQ, bits=bits, group=group))]
 
 
 def _modelopt(config: dict[str, Any]) -> Rules:
-    config = config.get("quantization", config)  # as hf_quant_config.json has it
-
-    def format_of(entry: dict[str, Any]) -> Format:
+    def encoding_of(entry: dict[str, Any]) -> Encoding:
         algorithm, group = str(entry.get("quant_algo")).upper(), entry.get("group_size")
         format = MODELOPT_FORMATS.get(algorithm)
         if format is None or (format.group and group not in (None, format.group)):
             raise _refusal(f"'modelopt' with {algorithm}" + (f" in groups of {group}" if group else ""))
-        return format
+        return Encoding(format)
 
-    rules: Rules = [(config.get("ignore") or config.get("exclude_modules") or (), Format.PLAIN)]
+    rules: Rules = [(config.get("ignore") or config.get("exclude_modules") or (), UNQUANTISED)]
     if str(config.get("quant_algo")).upper() != "MIXED_PRECISION":
-        return [*rules, (["*"], format_of(config))]
-    formats = {name: format_of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
-    return rules + [([name for name in formats if formats[name] is format], format) for format in Format]
+        return [*rules, (["*"], encoding_of(config))]
+    table = {name: encoding_of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
+    return rules + [([name for name in table if table[name] == one], one) for one in sorted(set(table.values()))]
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Rules:
     if extras := [key for key in ("transform_config", "sparsity_config") if config.get(key)]:
         raise _refusal(f"'compressed-tensors' with a {extras[0]}")
-    named: Rules = [(config.get("ignore") or (), Format.PLAIN)]
+    named: Rules = [(config.get("ignore") or (), UNQUANTISED)]
     others: Rules = []
     for scheme in (config.get("config_groups") or {}).values():
-        weights, targets = scheme.get("weights") or {}, scheme.get("targets") or ()
-        bits, kind, group = (weights.get(key) for key in ("num_bits", "type", "group_size"))
-        format = {Format.NVFP4.group: Format.NVFP4, Format.MXFP4.group: Format.MXFP4}.get(group or 0)
-        if (bits, kind) != (4, "float") or format is None:
-            raise _refusal(f"'compressed-tensors' with {bits}-bit {kind} weights and group_size {group}")
-        named.append((targets, format))
-        others.append((["*"] * ("Linear" in targets), format))
+        targets = scheme.get("targets") or ()
+        encoding = _compressed_weights(scheme["weights"]) if scheme.get("weights") else UNQUANTISED
+        named.append((targets, encoding))
+        others.append((["*"] * ("Linear" in targets), encoding))
     return named + others
 
 
+def _compressed_weights(weights: dict[str, Any]) -> Encoding:
+    bits, kind, group, strategy = (weights.get(key) for key in ("num_bits", "type", "group_size", "strategy"))
+    if (bits, kind) == (4, "int") and strategy != "tensor":
+        return _integers(Format.INT4, bits=bits, group=group, symmetric=weights.get("symmetric", True))
+    formats: dict[tuple[Any, Any], Format] = {
+        (4, Format.NVFP4.group): Format.NVFP4,
+        (4, Format.MXFP4.group): Format.MXFP4,
+        (8, "tensor"): Format.FP8_TENSOR,
+        (8, "channel"): Format.FP8_CHANNEL,
+        (8, f"block {[SCALE_BLOCK] * 2}"): Format.FP8_BLOCKS,
+    }
+    scaled_by = f"block {weights.get('block_structure')}" if strategy == "block" else strategy or "tensor"
+    scaled_by = group if group and group > 0 else scaled_by
+    if kind != "float" or (bits, scaled_by) not in formats:
+        raise _refusal(f"'compressed-tensors' with {bits}-bit {kind} weights, scaled by {scaled_by}")
+    return Encoding(formats[bits, scaled_by])
+
+
 def _quark(config: dict[str, Any]) -> Rules:
-    def format_of(scheme: dict[str, Any] | None) -> Format:
+    def encoding_of(scheme: dict[str, Any] | None) -> Encoding:
         if not (weight := (scheme or {}).get("weight")):
-            return Format.PLAIN
+            return UNQUANTISED
         found = [weight.get(key) for key in ("dtype", "group_size", "scale_format")] if type(weight) is dict else []
         if found != ["fp4", Format.MXFP4.group, "e8m0"]:
             raise _refusal(f"'quark' with weights whose dtype, group_size and scale_format are {found or 'staged'}")
-        return Format.MXFP4
+        return Encoding(Format.MXFP4)
 
     if config.get("layer_type_quant_config"):
         raise _refusal("'quark' with a layer_type_quant_config")
     schemes = [*(config.get("layer_quant_config") or {}).items(), ("*", config.get("global_quant_config"))]
-    return [(config.get("exclude") or (), Format.PLAIN), *(([name], format_of(scheme)) for name, scheme in schemes)]
+    return [(config.get("exclude") or (), UNQUANTISED), *(([name], encoding_of(scheme)) for name, scheme in schemes)]
 
 
-DIALECTS = {"fp8": _fp8, "modelopt": _modelopt, "compressed-tensors": _compressed_tensors, "quark": _quark}
+DIALECTS = {
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "awq": _awq,
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+    "quark": _quark,
+}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm_ironwood.specs.formats import SCALE_BLOCK
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.tiles import round_up
+from vllm_ironwood.specs.tiles import LANES, round_up
 
 
 class Units(NamedTuple):
@@ -15,6 +15,10 @@ class Units(NamedTuple):
     number: int
     width: int
 
+    @property
+    def size(self) -> int:
+        return self.number * self.width
+
     def each(self, devices: int) -> int:
         return max(self.number // devices, 1)
 
@@ -22,6 +26,11 @@ class Units(NamedTuple):
 def mlp_blocks(model: ModelSpec, devices: int) -> Units:
     """Zeros fill up the width, so that no device gets part of an FP8 scale's block, or of a vector register."""
     return Units(round_up(model.mlp_width, devices * SCALE_BLOCK) // SCALE_BLOCK, SCALE_BLOCK)
+
+
+def padded_vocab(model: ModelSpec, layout: Layout) -> int:
+    """Each device holds a whole number of vector registers of it."""
+    return round_up(model.vocab, layout.devices * LANES)
 
 
 def share_of(model: ModelSpec, layout: Layout) -> ModelSpec:

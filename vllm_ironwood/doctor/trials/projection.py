@@ -10,12 +10,12 @@ from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Form, Format
-from vllm_ironwood.specs.quantization import ATTENTION, DELTA_NET, MLP
+from vllm_ironwood.specs.quantization import is_expert
 
 
 def kernel_form(deployment: Deployment) -> Form | None:
     """None if XLA makes all the projections."""
-    forms = (deployment.form(module) for module in (*ATTENTION, *DELTA_NET, *MLP))
+    forms = (deployment.form_of(weight) for weight in deployment.weights if not is_expert(weight.path))
     in_kernel = (form for form in forms if form.format is not Format.PLAIN and not form.takes_fp8)
     return min(in_kernel, key=lambda form: form.weight_bytes, default=None)
 

@@ -1,4 +1,4 @@
-"""A projection by 4-bit weights, or FP8 ones with block scales, which XLA would first decode into a copy in HBM.
+"""A projection by 4-bit weights, or FP8 ones with their stored scales, which XLA would first decode into a copy.
 
 The grid is (token tiles, output tiles, input tiles), and Pallas double-buffers the tiles of both operands. The float32
 sum stays in VMEM over the last axis. Values are widened without loss, and a scale that would round them multiplies
@@ -41,7 +41,9 @@ def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:
     tiles = jax.tree.map(tile_of, matrix)
     if not is_fp4:
         assert matrix.scales is not None
-        column_scales = jnp.repeat(matrix.scales[layer], SCALE_BLOCK, axis=1).reshape(inputs // depth, -1, outputs)
+        by_column = jnp.repeat(matrix.scales[layer], outputs // matrix.scales.shape[2], axis=1)
+        by_block = jnp.broadcast_to(by_column, (inputs // SCALE_BLOCK, outputs))
+        column_scales = by_block.reshape(inputs // depth, -1, outputs)
         scales_tile: Any = pl.BlockSpec((None, depth // SCALE_BLOCK, columns), lambda t, o, i, layer: (i, 0, o))
         matrix, tiles = Matrix(matrix.values, column_scales), Matrix(tiles.values, scales_tile)
     return pl.pallas_call(
