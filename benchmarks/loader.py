@@ -24,21 +24,24 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from tabulate import tabulate
 
 from benchmarks.flagship import flagship_config
 from vllm_ironwood.checkpoint.files import DTYPES, INDEX_FILE, list_tensors
+from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
 from vllm_ironwood.checkpoint.load import load_weights
-from vllm_ironwood.checkpoint.names import Part, expected_tensors, find_sources
+from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
-from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
 from vllm_ironwood.plugin.devices import find_devices
 from vllm_ironwood.specs.config import read_model
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.weights import weights_of
 
 RANKS = 8
 PUBLISHED_TENSORS = 189_042
@@ -84,7 +87,8 @@ def small_config(layers: int) -> dict[str, Any]:
 
 
 def tensors_of(config: dict[str, Any]) -> dict[str, Part]:
-    return expected_tensors(find_sources(read_model(config), stored_names=()))
+    model = read_model(config)
+    return dict(expected_tensors(model, weights_of(model, Layout(1), with_draft=False, with_kv_scales=False)))
 
 
 def shard_of(name: str) -> str:
@@ -96,12 +100,12 @@ def write_shards(folder: Path, tensors: dict[str, Part], *, sparse: bool) -> Non
     """One to a layer, each in the order that the safetensors library uses: by type, then by name."""
     headers: dict[str, dict[str, Any]] = {}
     sizes: dict[str, int] = {}
-    for part in sorted(tensors.values(), key=lambda part: ("F8_E4M3" in part.dtypes, part.name)):
-        file, dtype = shard_of(part.name), part.dtypes[0]
+    for name, part in sorted(tensors.items(), key=lambda item: ("F8_E4M3" in item[1].dtypes, item[0])):
+        file, dtype = shard_of(name), part.dtypes[0]
         start = sizes.get(file, 0)
         sizes[file] = start + math.prod(part.shape) * DTYPES[dtype].itemsize
         entry = {"dtype": dtype, "shape": part.shape, "data_offsets": (start, sizes[file])}
-        headers.setdefault(file, {})[part.name] = entry
+        headers.setdefault(file, {})[name] = entry
     noise = np.random.default_rng(0).integers(0x30, 0x40, BLOCK_BYTES, np.uint8)  # ordinary numbers in both types
     for file, header in headers.items():
         text = json.dumps(header).encode()
@@ -112,12 +116,11 @@ def write_shards(folder: Path, tensors: dict[str, Part], *, sparse: bool) -> Non
             shard.truncate(8 + len(text) + sizes[file])
 
 
-def describe(folder: Path, config: dict[str, Any], names: Sequence[str], *flags: str) -> tuple[ModelSpec, QwenWeights]:
+def describe(folder: Path, config: dict[str, Any], names: Sequence[str], *flags: str) -> tuple[Deployment, Mesh]:
     """Write the config and the index, which may leave the shards of further layers out."""
     (folder / "config.json").write_text(json.dumps(config))
     (folder / INDEX_FILE).write_text(json.dumps({"weight_map": {name: shard_of(name) for name in names}}))
-    deployment, mesh = deploy(serve_config(str(folder), ["-dp", str(RANKS), *flags]), find_devices(RANKS))
-    return deployment.model, QwenWeights.abstract(deployment, mesh)
+    return deploy(serve_config(str(folder), ["-dp", str(RANKS), *flags]), find_devices(RANKS))
 
 
 def evict(folder: Path) -> None:
@@ -141,34 +144,36 @@ def read_plainly(folder: Path) -> None:
                 pass
 
 
-def read_for_devices(folder: Path, model: ModelSpec, shapes: QwenWeights) -> None:
+def read_for_devices(folder: Path, deployment: Deployment, mesh: Mesh) -> None:
     """`load_weights` without its devices."""
     storage = Folder(folder)
-    stored = list_tensors(storage)
-    for _ in read_batches(storage, stored, plan_batches(stored, model, shapes)):
+    tensors = find_tensors(list_tensors(storage), deployment.model, deployment.weights)
+    for _ in read_batches(storage, tensors, plan_batches(tensors, deployment, mesh)):
         pass
 
 
 def time_index(folder: Path) -> None:
     tensors = tensors_of(flagship_config())
     unused = [f"mtp.placeholder.{number}.weight" for number in range(PUBLISHED_TENSORS - len(tensors))]
-    tensors |= {name: Part(name, (128,)) for name in unused}
+    tensors |= dict.fromkeys(unused, tensors["model.norm.weight"])
     write_shards(folder, tensors, sparse=True)
-    model, shapes = describe(folder, flagship_config(), list(tensors))
+    deployment, mesh = describe(folder, flagship_config(), list(tensors))
     evict(folder)
-    stored, batches, counts = {}, [], []
+    stored, found, batches, counts = {}, {}, [], []
 
     class Unread(Folder):
         def read(self, reads: Sequence[Read]) -> None:
             counts.append(len(reads))
 
     def prepare_reads() -> None:
-        for _ in read_batches(Unread(folder), stored, batches):
+        for _ in read_batches(Unread(folder), found, batches):
             pass
 
     steps = {
         "read the index and the headers": lambda: stored.update(list_tensors(Folder(folder))),
-        "check every tensor, and plan": lambda: batches.extend(plan_batches(stored, model, shapes)),
+        "find the formats": lambda: as_stored(deployment.model, stored, with_draft=False),
+        "check every tensor": lambda: found.update(find_tensors(stored, deployment.model, deployment.weights)),
+        "plan": lambda: batches.extend(plan_batches(found, deployment, mesh)),
         "prepare every read, during the load": prepare_reads,
     }
     rows = [(name, *measure(step)[:2]) for name, step in steps.items()]
@@ -201,12 +206,14 @@ def time_loading(folder: Path) -> None:
     rows = []
     for precision, layers in itertools.product(("checkpoint", "fast"), LAYER_COUNTS):
         config = small_config(layers)
-        model, shapes = describe(folder, config, list(tensors_of(config)), "--additional-config.precision", precision)
+        deployment, mesh = describe(
+            folder, config, list(tensors_of(config)), "--additional-config.precision", precision
+        )
         evict(folder)
         plain = measure(partial(read_plainly, folder))
         evict(folder)
         jax.clear_caches()
-        cost = measure(partial(load_weights, Folder(folder), model, shapes, show_progress=False))
+        cost = measure(partial(load_weights, Folder(folder), deployment, mesh, show_progress=False))
         size_gb = sum(path.stat().st_size for path in shards_in(folder)) / 1e9
         rows.append((precision, layers, size_gb, *cost, *plain[:2], cost.seconds / plain.seconds))
     headers = ("whole load, cold", "layers", "GB", "seconds", "CPU s", "held, GB", "plain read, s", "CPU s", "ratio")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks.flagship import FP8_CONFIG
 from tests.small import small_config, write_tokenizer
@@ -18,8 +18,9 @@ from training.export import one_tensor_per_expert
 # A right float32 run is within about 1e-5 of transformers.
 FLOAT32_LIMIT = 1e-4
 BLOCK = 128
-QUANTISED = re.compile(r"(in_proj_qkv|in_proj_z|out_proj|[qkvo]_proj|gate_proj|up_proj|down_proj)\.weight$")
+QUANTISED = re.compile(r"(in_proj_qkvz?|in_proj_z|out_proj|[qkvo]_proj|gate_proj|up_proj|down_proj)\.weight$")
 DENSE = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "intermediate_size": 384}
+NEXT = {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class DraftHead(torch.nn.Module):
 def write_checkpoint(folder, *, fp8=False, recipe=None, with_vision=False, with_draft=False, **changes):
     """`with_vision` uses the ForConditionalGeneration config and names, with a token vision tower and draft head.
 
-    `recipe` is one of `four_bits.RECIPES`.
+    `recipe` is one of `recipes.RECIPES`.
     """
     torch.manual_seed(0)
     config = small_config() | changes
@@ -117,6 +118,10 @@ def conditional_generation(text):
         "tie_word_embeddings": text["tie_word_embeddings"],
         "text_config": {key: value for key, value in text.items() if key != "architectures"},
     }
+
+
+def read_shards(folder):
+    return {name: tensor.clone() for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def write_shards(stored, folder):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental import pallas as pl
-
 from tests.four_bits import compress
+
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood
 from vllm_ironwood.kernels.fp4 import MOST_STEPS, Fp4Matrix, in_steps, matrix_of
 from vllm_ironwood.kernels.matrix import FP8

@@ -7,8 +7,8 @@ import transformers
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextTopKRouter
 
 from tests.engines import Engine, chosen_logprobs, greedy, tokens
-from tests.four_bits import RECIPES
 from tests.oracle import DENSE, FLOAT32_LIMIT, write_checkpoint
+from tests.recipes import RECIPES
 from tests.small import small_config
 from vllm_ironwood.model.rotary import Rotation
 from vllm_ironwood.specs.config import read_model

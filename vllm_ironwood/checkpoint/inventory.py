@@ -128,7 +128,7 @@ def _remedy_for_extra(name: str) -> str:
     if ".lora_" in name:
         return "the weights hold an adapter that is not merged, so save the result of PEFT's merge_and_unload()"
     if OF_A_FORMAT.fullmatch(name):
-        return "it is of no format that fits both its matrix and quantization_config, so quantise or export the model again"
+        return "no format fits it, its matrix and quantization_config, so quantise or export the model again"
     return ONE_MODEL
 
 

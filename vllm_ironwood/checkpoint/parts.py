@@ -121,9 +121,7 @@ def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
         }
     # A checkpoint that is labelled with the wrong version of GPTQ would be off by one in every weight.
     middle = EIGHTS - ONES if format is Format.GPTQ else EIGHTS
-    fault = (
-        "does not hold the zero points of symmetric weights; correct sym or checkpoint_format in quantization_config"
-    )
+    fault = "has other zero points than symmetric weights do; correct sym or checkpoint_format in quantization_config"
     symmetric = Bounds(middle, middle, fault) if encoding.symmetric else None
     shape = (inputs, output_words) if format is Format.AWQ else (input_words, outputs)
     return {

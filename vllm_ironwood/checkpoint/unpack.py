@@ -61,5 +61,5 @@ def _integers(arrays: Mapping[str, Array], format: Format, *, outputs: int) -> A
 
 def _nibbles(words: Array, places: tuple[int, ...]) -> Array:
     """Each word on the last axis becomes eight numbers."""
-    nibbles = words[..., None] >> 4 * np.uint32(places) & 15
+    nibbles = words[..., None] >> 4 * np.array(places, np.uint32) & 15
     return nibbles.astype(jnp.int8).reshape(*words.shape[:-1], -1)

@@ -52,9 +52,7 @@ def compile_deployment(
             raise ValueError(f"This deployment has no program {only!r}; choose from {', '.join(steps)}.")
         steps = {only: steps[only]}
     elif out:
-        start_up = (
-            check_programs(deployment, mesh) | loading_programs(deployment.model, shapes.weights) | define_state(shapes)
-        )
+        start_up = check_programs(deployment, mesh) | loading_programs(deployment, mesh) | define_state(shapes)
     cache, start = _writable_cache(out, deployment, mesh, memory) if out else None, time.monotonic()
     built = _build(steps | start_up, cache)
     seconds = time.monotonic() - start

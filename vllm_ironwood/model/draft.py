@@ -33,8 +33,11 @@ class DraftWeights:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "DraftWeights":
-        attention, feed_forward = AttentionWeights(**fields["attention"]), feed_forward_of(fields["feed_forward"])
-        return cls(**fields | {"attention": attention, "feed_forward": feed_forward})
+        parts: dict[str, Any] = {
+            "attention": AttentionWeights(**fields["attention"]),
+            "feed_forward": feed_forward_of(fields["feed_forward"]),
+        }
+        return cls(**fields | parts)
 
 
 def draft_head(

@@ -27,7 +27,11 @@ class MoeWeights:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "MoeWeights":
-        return cls(**fields | {"experts": ExpertWeights(**fields["experts"]), "shared": MlpWeights(**fields["shared"])})
+        parts: dict[str, Any] = {
+            "experts": ExpertWeights(**fields["experts"]),
+            "shared": MlpWeights(**fields["shared"]),
+        }
+        return cls(**fields | parts)
 
 
 def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:

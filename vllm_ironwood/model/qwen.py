@@ -52,7 +52,7 @@ class QwenWeights:
         for path, weight in by_path.items():
             *parents, name = path.split(".")
             reduce(lambda node, parent: node.setdefault(parent, {}), parents, fields)[name] = weight
-        parts = {
+        parts: dict[str, Any] = {
             "vocabulary": VocabularyWeights(**fields["vocabulary"]),
             "delta_net": DeltaNetWeights(**fields["delta_net"]),
             "attention": AttentionWeights(**fields["attention"]),

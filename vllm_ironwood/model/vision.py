@@ -64,7 +64,10 @@ class VisionWeights:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "VisionWeights":
         modules = {name: own for name, own in fields.items() if isinstance(own, dict)}
-        return cls(**fields | {name: (LayerNorm if "norm" in name else Linear)(**own) for name, own in modules.items()})
+        parts: dict[str, Any] = {
+            name: (LayerNorm if "norm" in name else Linear)(**own) for name, own in modules.items()
+        }
+        return cls(**fields | parts)
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.formats import SCALE_BLOCK, Form
@@ -14,7 +14,7 @@ OUTPUTS, INPUTS = -2, -1  # the axes of a matrix as it is stored
 class ShardSpec(NamedTuple):
     """Each of a rank's devices takes its part of each of the `runs`, which lie end to end on `axis`."""
 
-    axis: Literal[-2, -1]
+    axis: int
     runs: tuple[Units, ...]
     devices: int
 

@@ -63,7 +63,7 @@ def _vocabulary(model: ModelSpec, layout: Layout) -> list[WeightSpec]:
         table("vocabulary.embedding", names=(EMBEDDING_NAME,), shape=(model.vocab, model.hidden))
     ]
     if not model.tied_embeddings:
-        weights.append(table(HEAD, names=(HEAD_NAME,), shape=(model.vocab, model.hidden)))
+        weights.append(table(HEAD, names=(HEAD_NAME,), shape=shape))
     if model.quantization.scales_head:  # these come with the head
         weights.append(table(HEAD_SCALES, names=(), shape=(model.vocab,), dtype="float32"))
     return weights

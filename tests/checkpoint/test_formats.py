@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 import torch
+from tests.four_bits import RECIPES, compressed_tensors, modelopt_mixed
 
 from tests.deployments import deployment_of
-from tests.four_bits import RECIPES, compressed_tensors, modelopt_mixed
 from tests.oracle import write_checkpoint
 from tests.small import small_config
 from vllm_ironwood.checkpoint.dummy import dummy_weights
