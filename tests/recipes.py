@@ -1,4 +1,4 @@
-"""Writes quantised matrices as each tool does. compressed-tensors and vLLM round, pack and decode them, not our code."""
+"""Writes quantised matrices as each tool does. compressed-tensors and vLLM round, pack and decode them."""
 
 import re
 from dataclasses import dataclass
@@ -98,6 +98,14 @@ def compress(weight, preset):
     compressor = FloatQuantizationCompressor if args.type == "float" else PackedQuantizationCompressor
     tensors = compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
     return tensors, compressor.decompress(tensors, scheme)["weight"]
+
+
+def round_to_blocks(model):
+    """Make a transformers model what compressed-tensors' block-scaled FP8 copy of it decodes to."""
+    for name, weight in model.named_parameters():
+        if re.search(PROJECTIONS, name.removesuffix(".weight")):
+            for matrix in weight.data.view(-1, *weight.shape[-2:]):
+                matrix.copy_(compress(matrix, "FP8_BLOCK")[1])
 
 
 def compress_fp4(weight, format):

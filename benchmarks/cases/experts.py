@@ -99,7 +99,7 @@ def _pack(x: Array, expert_ids: Array, shares: Array, *, as_fp8: bool) -> Routed
 
 def _matrix(form: Form, inputs: int, outputs: int) -> Matrix:
     arrays = form.arrays(inputs, outputs).items()
-    return matrix_of({name: ShapeDtypeStruct((LAYERS, LOCAL_EXPERTS, *a.shape), a.dtype) for name, a in arrays})
+    return matrix_of({name: ShapeDtypeStruct((LAYERS, LOCAL_EXPERTS, *a.shape), a.dtype) for name, a in arrays}, form)
 
 
 def _route(tokens: int, *, skew: float) -> np.ndarray:

@@ -9,31 +9,32 @@ import jax
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from benchmarks.flagship import flagship_config
+from tests.checkpoint.loaded import configure, load
 from tests.deployments import deployment_of
 from tests.kernels.instruments import ironwood_devices
-from tests.oracle import write_checkpoint, write_shards
+from tests.oracle import read_shards, write_checkpoint, write_shards
+from tests.recipes import RECIPES
 from vllm_ironwood.checkpoint.dummy import dummy_weights
-from vllm_ironwood.checkpoint.hub import checkpoint_folder
-from vllm_ironwood.checkpoint.load import load_weights, place_layer
-from vllm_ironwood.checkpoint.names import expected_tensors, find_sources
+from vllm_ironwood.checkpoint.files import StoredTensor
+from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
+from vllm_ironwood.checkpoint.load import load_weights, loading_programs
+from vllm_ironwood.checkpoint.place import placing_programs
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.costs.memory import weight_bytes
-from vllm_ironwood.kernels.matrix import FP8, Matrix
+from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.model.qwen import QwenWeights
+from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.specs.config import read_model
-from vllm_ironwood.specs.flagship import VISION_CONFIG
+from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG
+from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.quantization import EXPERTS
+from vllm_ironwood.specs.slice import describe_slice
+from vllm_ironwood.specs.weights import weights_of
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"
 LAYER = "model.language_model.layers.1."
-
-
-def loader(folder, config, flags=""):
-    deployment, mesh = deployment_of(folder, config, flags)
-    shapes = QwenWeights.abstract(deployment, mesh)
-    return lambda: load_weights(Folder(folder), deployment.model, shapes, show_progress=False)
 
 
 @pytest.fixture
@@ -42,21 +43,21 @@ def folder(checkpoint, tmp_path):
 
 
 def rewrite(folder, change):
-    stored = {name: t.clone() for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+    stored = read_shards(folder)
     change(stored)
     write_shards(stored, folder)
 
 
-def flagship_tensors(*, fp8, with_draft=False, with_vision=False):
-    fused = {f"model.language_model.layers.{layer}.mlp.experts.gate_up_proj" for layer in range(60)}
-    config = flagship_config(fp8=fp8) | {"vision_config": VISION_CONFIG}
-    model, names = read_model(config, with_vision=with_vision), {"mtp.fc.weight"} | (set() if fp8 else fused)
-    return expected_tensors(find_sources(model, names, with_draft=with_draft))
+def flagship_tensors(*, fp8):
+    model = read_model(flagship_config(fp8=fp8))
+    return dict(expected_tensors(model, weights_of(model, Layout(1), with_draft=False, with_kv_scales=False)))
 
 
-@pytest.mark.parametrize(("fp8", "count", "size"), [(True, 185_613, 398_581_114_752), (False, 1_038, 792_692_717_952)])
+@pytest.mark.parametrize(
+    ("fp8", "count", "size"), [(True, 185_613, 398_581_114_752), (False, 1_038 + 60 * (3 * 512 - 2), 792_692_717_952)]
+)
 def test_the_397b_has_the_published_number_of_tensors_and_bytes(fp8, count, size):
-    """The published totals, less those of the vision tower and the draft head."""
+    """The published totals, less those of the vision tower and the draft head. Stacked experts count one by one."""
     tensors = flagship_tensors(fp8=fp8)
     item_bytes = {name: 4 if name.endswith(("A_log", "linear_attn.norm.weight")) else 2 for name in tensors}
     assert len(tensors) == count
@@ -76,18 +77,18 @@ def test_the_397b_has_the_published_names_and_shapes(model):
         names = [entry["name"]]
         for key in re.findall(r"{([LAGEV])}", entry["name"]):
             names = [name.replace(f"{{{key}}}", str(number)) for name in names for number in spans[key]]
-        published |= dict.fromkeys(names, (tuple(entry["shape"]), entry["dtype"] == "F8_E4M3"))
-    fp8 = model.endswith("FP8")
-    assert read_model(json.loads((PUBLISHED / model / "config.json").read_text())) == read_model(
-        flagship_config(fp8=fp8)
-    )
-    expected = flagship_tensors(fp8=fp8, with_draft=True, with_vision=True)
-    assert {name: (part.shape, "F8_E4M3" in part.dtypes) for name, part in expected.items()} == published
+        published |= dict.fromkeys(names, StoredTensor("", 0, entry["dtype"], tuple(entry["shape"])))
+    config = json.loads((PUBLISHED / model / "config.json").read_text())
+    assert read_model(config) == read_model(flagship_config(fp8=model.endswith("FP8")))
+    declared = read_model(config, with_vision=True)
+    assert as_stored(declared, published, with_draft=True) == declared
+    weights = weights_of(declared, Layout(1), with_draft=True, with_kv_scales=False)
+    assert {tensor.stored_name for tensor in find_tensors(published, declared, weights).values()} == published.keys()
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("checkpoint", 0), ("fast", 2**-4)])
 def test_fp8_stays_fp8_on_the_devices_and_each_holds_only_its_own_experts(checkpoint, folder, precision, tolerance):
-    weights = loader(folder, checkpoint.config, f"-dp 8 --additional-config.precision {precision}")()
+    _, weights = load(folder, f"-dp 8 --additional-config.precision {precision}")
     down = weights.feed_forward.experts.down
     assert (down.values.dtype, down.takes_fp8) == (FP8, precision == "fast")
     assert {shard.data.shape[1] for shard in down.values.addressable_shards} == {2}
@@ -103,19 +104,21 @@ def test_dummy_weights_take_the_bytes_that_the_arithmetic_says(checkpoint, tmp_p
     assert all(0 < np.abs(np.float32(leaf)).max() < 1 for leaf in leaves)
 
 
-def test_drafts_are_refused_for_a_checkpoint_without_a_draft_head(checkpoint, folder):
+def test_drafts_are_refused_for_a_checkpoint_without_a_draft_head(folder):
     rewrite(folder, lambda stored: [stored.pop(name) for name in list(stored) if name.startswith("mtp.")])
-    with pytest.raises(ValueError, match=r"no mtp\.\* tensors to draft with; remove --speculative-config"):
-        loader(folder, checkpoint.config, "--spec-method mtp --spec-tokens 1")()
+    with pytest.raises(ValueError, match=r"lacks the tensor mtp\..*; remove --speculative-config, or copy"):
+        load(folder, "--spec-method mtp --spec-tokens 1")
 
 
-def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path):
+@pytest.mark.parametrize("stored_as", [{}, {"recipe": RECIPES["gptq"]}], ids=["bf16", "gptq"])
+def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path, stored_as):
     shape = {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4, "num_experts": 64}
-    load = loader(tmp_path, write_checkpoint(tmp_path, **shape).config, "-dp 2")
-    load()  # compiling allocates too
+    write_checkpoint(tmp_path, **shape, **stored_as)
+    _, deployment, mesh = configure(tmp_path, "-dp 2 --quantization " + ("gptq" if stored_as else "fp8"))
+    programs = {name: lower().compile() for name, lower in loading_programs(deployment, mesh).items()}
     tracemalloc.start()
     try:
-        load()
+        load_weights(Folder(tmp_path), deployment, mesh, compile=lambda name, _: programs[name])
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -126,21 +129,26 @@ def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path):
 @pytest.mark.compiler
 def test_a_layer_of_experts_is_placed_on_a_tpu_with_no_copy_of_the_stack_and_no_collective(tmp_path):
     deployment, mesh = deployment_of(tmp_path, flagship_config(), devices=ironwood_devices())
-    stack = QwenWeights.abstract(deployment, mesh).feed_forward.experts.gate
-    stored = Matrix(stack.values.update(shape=(1, 512, 1024, 4096)), stack.scales.update(shape=(1, 512, 8, 32)))
-    program, layer_bytes = place_layer.lower(stack, stored, 0).compile(), 64 * 1024 * 4096
+    ((_, lower),) = [one for (path, _), one in placing_programs(Shapes(deployment, mesh)).items() if path == EXPERTS[0]]
+    program, layer_bytes = lower().compile(), 64 * 1024 * 4096
     assert program.memory_analysis().alias_size_in_bytes >= 60 * layer_bytes
     assert program.memory_analysis().temp_size_in_bytes < 60 * layer_bytes / 4
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", program.as_text())
 
 
-def test_a_hub_name_finds_its_snapshot(folder, tmp_path):
-    repository, commit = tmp_path / "cache" / "models--Example--Small", "0" * 40
-    shutil.copytree(folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    found = checkpoint_folder("Example/Small", revision=None, cache_dir=str(tmp_path / "cache"), token=None)
-    assert found == repository / "snapshots" / commit
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [(None, "--quantization fp8"), *((RECIPES[name].config, "") for name in ("gptq", "awq", "compressed_channel"))],
+    ids=["on_loading", "gptq", "awq", "compressed_channel"],
+)
+def test_the_397bs_loading_programs_lower_for_a_tpu_and_update_their_stacks_in_place(tmp_path, config, flags):
+    config = FLAGSHIP_CONFIG | ({"quantization_config": config} if config else {})
+    deployment, mesh = deployment_of(tmp_path, config, f"-dp 4 -tp 2 {flags}", devices=describe_slice())
+    for name, lower in loading_programs(deployment, mesh.abstract_mesh).items():
+        text = lower().as_text()
+        assert not re.search("all_gather|all_reduce|all_to_all|collective_permute", text)
+        assert ("jax.buffer_donor" in text or "tf.aliasing_output" in text) == name.startswith("place")
 
 
 def cut(path, length):
@@ -161,8 +169,11 @@ FAULTS = {
     r"dt_bias has the shape \[5\], not \[4\]": lambda f: rewrite(
         f, lambda stored: stored.update({LAYER + "linear_attn.dt_bias": torch.zeros(5)})
     ),
-    "out_proj.weight is stored as F32, not F8_E4M3": lambda f: rewrite(
+    "no place for the tensor .*out_proj.weight_scale_inv; no format fits": lambda f: rewrite(
         f, lambda stored: stored.update({LAYER + "linear_attn.out_proj.weight": torch.zeros(256, 512)})
+    ),
+    "experts.3.up_proj.weight is stored as F32, not F8_E4M3.* must share a format": lambda f: rewrite(
+        f, lambda stored: stored.update({LAYER + "mlp.experts.3.up_proj.weight": torch.zeros(128, 256)})
     ),
     "no place for the tensor .*conv1d.bias": lambda f: rewrite(
         f, lambda stored: stored.update({LAYER + "linear_attn.conv1d.bias": torch.zeros(1)})
@@ -171,8 +182,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-def test_a_faulty_checkpoint_is_refused_with_its_fault(checkpoint, folder, message):
-    load = loader(folder, checkpoint.config)
+def test_a_faulty_checkpoint_is_refused_with_its_fault(folder, message):
     FAULTS[message](folder)
     with pytest.raises(ValueError, match=message):
-        load()
+        load(folder)

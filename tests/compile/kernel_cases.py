@@ -75,7 +75,7 @@ def ragged_batch(decode_tokens):
 
 def stack_of(form, inputs, outputs, *, leading):
     arrays = form.arrays(inputs, outputs)
-    return matrix_of({name: jax.ShapeDtypeStruct((*leading, *a.shape), a.dtype) for name, a in arrays.items()})
+    return matrix_of({name: jax.ShapeDtypeStruct((*leading, *a.shape), a.dtype) for name, a in arrays.items()}, form)
 
 
 def gated_delta_case(dtype, state_dtype, *, tokens=1024, decode_tokens=1):

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.compile.kernel_cases import stack_of
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood, ironwood_devices
 from vllm_ironwood.costs.experts import pick_tiles, sparse_core_tiles
 from vllm_ironwood.doctor.noise import Noise
@@ -15,7 +16,6 @@ from vllm_ironwood.kernels.experts.plan import Routing, find_members
 from vllm_ironwood.kernels.experts.stream import WeightStream
 from vllm_ironwood.kernels.experts.tokens import pack_tokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
-from vllm_ironwood.kernels.fp4 import matrix_of
 from vllm_ironwood.kernels.matrix import FP8, Matrix, round_to_fp8
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.formats import Form, Format
@@ -268,8 +268,7 @@ def test_the_kernel_compiles_for_the_397b_and_copies_no_weights(form, dtype, tok
 )
 def test_the_kernel_compiles_for_the_397b_in_4_bits_and_widens_nothing_in_hbm(format, takes_fp8):
     def matrix(*sides):
-        arrays = Form(format, "bfloat16", takes_fp8).arrays(*sides).items()
-        return matrix_of({name: jax.ShapeDtypeStruct((6, 64, *a.shape), a.dtype) for name, a in arrays})
+        return stack_of(Form(format, "bfloat16", takes_fp8), *sides, leading=(6, 64))
 
     weights = ExpertWeights(matrix(4096, 1024), matrix(4096, 1024), matrix(1024, 4096))
     _, tokens = large_shapes("columns" if takes_fp8 else "blocks", jnp.bfloat16, tokens=512)

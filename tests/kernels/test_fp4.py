@@ -8,8 +8,9 @@ import torch
 from jax.experimental import pallas as pl
 from tests.four_bits import compress
 
+from tests.compile.kernel_cases import stack_of
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood
-from vllm_ironwood.kernels.fp4 import MOST_STEPS, Fp4Matrix, in_steps, matrix_of
+from vllm_ironwood.kernels.fp4 import MOST_STEPS, Fp4Matrix, in_steps
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.kernels.projection import pallas, reference
 from vllm_ironwood.kernels.target import Target
@@ -85,8 +86,7 @@ def test_the_projection_matches_its_reference_and_the_librarys_numbers(format, i
 @pytest.mark.compiler
 @pytest.mark.parametrize(("format", "inputs", "outputs"), [(Format.NVFP4, 4096, 12288), (Format.MXFP4, 128, 4096)])
 def test_the_projection_compiles_for_the_397b_and_copies_no_weights(format, inputs, outputs):
-    arrays = Form(format, "bfloat16").arrays(inputs, outputs).items()
-    matrix = matrix_of({name: jax.ShapeDtypeStruct((45, *a.shape), a.dtype) for name, a in arrays})
+    matrix = stack_of(Form(format, "bfloat16"), inputs, outputs, leading=(45,))
 
     def call(matrix, x, layer):
         return pallas.project(matrix, x, layer=layer, target=Target())

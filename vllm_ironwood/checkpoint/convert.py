@@ -17,9 +17,8 @@ from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec,
 
 def convert_layer(arrays: Mapping[str, Array], *, weight: MatrixSpec, format: Format, form: Form) -> Matrix:
     """Each of `arrays` is [1, the weight's names, ...]. Call it inside `shard_map`."""
-    matrix = (
-        packed(arrays, format) if format is form.format else Matrix(decoded(arrays, format, outputs=weight.shape[0]))
-    )
+    is_kept = format is form.format
+    matrix = packed(arrays, format) if is_kept else Matrix(decoded(arrays, format, outputs=weight.shape[0]))
     if not weight.local_experts:
         matrix = jax.tree.map(lambda array: array.reshape(1, -1, array.shape[-1]), matrix)
     if rows := weight.interleaved:

@@ -64,7 +64,5 @@ def _unstack(
     for expert in range(experts):
         for index, name in enumerate(names):
             offset_bytes = tensor.offset_bytes + (expert * runs + index % runs) * run_bytes
-            yield (
-                f"{prefix}{expert}.{name}_proj.weight{suffix}",
-                tensor._replace(offset_bytes=offset_bytes, shape=shape),
-            )
+            own = tensor._replace(offset_bytes=offset_bytes, shape=shape)
+            yield f"{prefix}{expert}.{name}_proj.weight{suffix}", own

@@ -54,9 +54,8 @@ def _lower_placing(weight: MatrixSpec, piece: Piece, shapes: Shapes) -> Lowered:
         """Transpose one layer into its stack."""
         converted = convert_layer(arrays, weight=weight, format=piece.encoding.format, form=form)
         insert = partial(lax.platform_dependent, cpu=_insert_on_cpu, default=_insert)
-        return replace(
-            stack, **jax.tree.map(lambda whole, part: insert(whole, part, layer), vars(stack), vars(converted))
-        )
+        filled = jax.tree.map(lambda whole, part: insert(whole, part, layer), vars(stack), vars(converted))
+        return replace(stack, **filled)
 
     takes = (*partitions((stack, _likes(piece))), jax.P())
     mapped = jax.shard_map(place_layer, mesh=shapes.mesh, in_specs=takes, out_specs=takes[0], check_vma=False)

@@ -19,11 +19,9 @@ AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in its word each of eight outputs
 def packed(arrays: Mapping[str, Array], format: Format) -> Matrix:
     """For the formats that the kernels take."""
     scales = 1 / arrays["divisors"] if "divisors" in arrays else arrays.get("scales")
-    return (
-        Fp4Matrix(arrays["values"], scales, groups=arrays["groups"])
-        if format.group
-        else Matrix(arrays["values"], scales)
-    )
+    if format.group:
+        return Fp4Matrix(arrays["values"], scales, groups=arrays["groups"])
+    return Matrix(arrays["values"], scales)
 
 
 def decoded(arrays: Mapping[str, Array], format: Format, *, outputs: int) -> Array:

@@ -43,10 +43,10 @@ class Shapes:
         """A stand-in for one of the deployment's weights: a `Matrix`, or an array."""
         form = self.deployment.form_of(weight)
         if not isinstance(weight, MatrixSpec):
-            return self._of_all_devices(
-                weight.arrays(form)["values"], split=0 if isinstance(weight, TableSpec) else None
-            )
-        shapes, split = self.shares() if weight.shard else self, 1 if weight.local_experts else None
+            split = 0 if isinstance(weight, TableSpec) else None
+            return self._of_all_devices(weight.arrays(form)["values"], split=split)
+        shapes = self.shares() if weight.shard else self
+        split = 1 if weight.local_experts else None
         arrays = weight.arrays(form).items()
         return matrix_of({name: shapes._of_all_devices(own, split=split) for name, own in arrays}, form)
 

@@ -59,9 +59,8 @@ class _Group:
 
 def _vocabulary(model: ModelSpec, layout: Layout) -> list[WeightSpec]:
     table = functools.partial(TableSpec, layers=("",), rows=padded_vocab(model, layout) // layout.devices)
-    weights: list[WeightSpec] = [
-        table("vocabulary.embedding", names=(EMBEDDING_NAME,), shape=(model.vocab, model.hidden))
-    ]
+    shape = model.vocab, model.hidden
+    weights: list[WeightSpec] = [table("vocabulary.embedding", names=(EMBEDDING_NAME,), shape=shape)]
     if not model.tied_embeddings:
         weights.append(table(HEAD, names=(HEAD_NAME,), shape=shape))
     if model.quantization.scales_head:  # these come with the head
@@ -114,11 +113,9 @@ def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
     spec, hidden = model.delta_net, model.hidden
     keys, values = Units(spec.key_heads, spec.key_dim), Units(spec.value_heads, spec.value_dim)
     gates = Units(spec.value_heads, 1)
-    by_qkv, by_value, by_gates = (
-        group.by_output(keys, keys, values),
-        group.by_output(values),
-        group.by_output(gates, gates),
-    )
+    by_qkv = group.by_output(keys, keys, values)
+    by_value = group.by_output(values)
+    by_gates = group.by_output(gates, gates)
     if model.fused_projections:
         # Each key head has its query, its key, and its value heads' values and gates; likewise their betas and steps.
         served = spec.value_heads // spec.key_heads
