@@ -145,7 +145,7 @@ def test_a_layer_of_experts_is_placed_on_a_tpu_with_no_copy_of_the_stack_and_no_
 def test_the_397bs_loading_programs_lower_for_a_tpu_and_update_their_stacks_in_place(tmp_path, config, flags):
     config = FLAGSHIP_CONFIG | ({"quantization_config": config} if config else {})
     deployment, mesh = deployment_of(tmp_path, config, f"-dp 4 -tp 2 {flags}", devices=describe_slice())
-    for name, lower in loading_programs(deployment, mesh.abstract_mesh).items():
+    for name, lower in dict(placing_programs(Shapes(deployment, mesh.abstract_mesh)).values()).items():
         text = lower().as_text()
         assert not re.search("all_gather|all_reduce|all_to_all|collective_permute", text)
         assert ("jax.buffer_donor" in text or "tf.aliasing_output" in text) == name.startswith("place")

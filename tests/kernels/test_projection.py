@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood
-from vllm_ironwood.kernels.matrix import FP8, Matrix, round_to_fp8
+from vllm_ironwood.kernels.matrix import FP8, ChannelMatrix, Matrix, round_to_fp8
 from vllm_ironwood.kernels.projection import pallas, reference
 from vllm_ironwood.kernels.target import Target
 
@@ -34,6 +34,14 @@ def test_block_scaled_weights_are_used_exactly(project, dtype, rounding):
     result = project(matrix, x, layer=jnp.int32(1))
     assert result.dtype == dtype
     np.testing.assert_allclose(np.float64(result), np.float64(x) @ decoded, rtol=rounding, atol=1e-5)
+
+
+@pytest.mark.parametrize("project", [reference.project, partial(pallas.project, target=INTERPRETER)])
+def test_weights_with_a_scale_for_each_channel_are_used_exactly(project):
+    values, x = block_scaled()[0].values, inputs(jnp.float32)[:16]
+    scales = np.random.default_rng(2).uniform(1e-4, 1e-3, size=(2, 1, OUTPUTS)).astype(np.float32)
+    result = project(ChannelMatrix(values, jnp.asarray(scales)), x, layer=jnp.int32(1))
+    np.testing.assert_allclose(np.float64(result), np.float64(x) @ (np.float64(values[1]) * scales[1]), atol=1e-5)
 
 
 def test_column_scales_and_fp8_activations_cost_a_few_percent():

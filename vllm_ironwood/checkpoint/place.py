@@ -15,7 +15,7 @@ from vllm_ironwood.checkpoint.pieces import Piece, pieces_of
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import partitions
-from vllm_ironwood.parallel.compiling import Lower
+from vllm_ironwood.parallel.compiling import Lower, lower_for
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
 from vllm_ironwood.specs.quantization import HEAD
 from vllm_ironwood.specs.weight import MatrixSpec, TableSpec
@@ -59,7 +59,7 @@ def _lower_placing(weight: MatrixSpec, piece: Piece, shapes: Shapes) -> Lowered:
 
     takes = (*partitions((stack, _likes(piece))), jax.P())
     mapped = jax.shard_map(place_layer, mesh=shapes.mesh, in_specs=takes, out_specs=takes[0], check_vma=False)
-    return jax.jit(mapped, donate_argnums=0).lower(stack, _likes(piece), 0)
+    return lower_for(shapes.mesh, jax.jit(mapped, donate_argnums=0), stack, _likes(piece), 0)
 
 
 def _lower_unpacking(weight: TableSpec, piece: Piece, shapes: Shapes) -> Lowered:
@@ -74,7 +74,7 @@ def _lower_unpacking(weight: TableSpec, piece: Piece, shapes: Shapes) -> Lowered
         return {path: padded(array, table) for (path, table), array in zip(tables.items(), found, strict=True)}
 
     shardings = {path: table.sharding for path, table in tables.items()}
-    return jax.jit(unpack_head, out_shardings=shardings).lower(_likes(piece))
+    return lower_for(shapes.mesh, jax.jit(unpack_head, out_shardings=shardings), _likes(piece))
 
 
 def _insert(whole: Array, part: Array, layer: Array) -> Array:
