@@ -75,7 +75,7 @@ def pack_integers(weight, config):
     if config["quant_method"] == "awq":
         values, zeros = (quant_utils.awq_pack(array, 4, *array.shape) for array in (values, zeros))
         return {"qweight": values, "qzeros": zeros, "scales": scales}, decoded
-    zeros = quant_utils.pack_cols(zeros - (config["checkpoint_format"] == "gptq"), 4, *zeros.shape)
+    zeros = quant_utils.pack_cols(zeros - int(config["checkpoint_format"] == "gptq"), 4, *zeros.shape)
     groups = (order.argsort() // (inputs if group == -1 else group)).int()
     values = quant_utils.gptq_pack(values, 4, inputs, outputs)
     return {"qweight": values, "qzeros": zeros, "scales": scales, "g_idx": groups}, decoded

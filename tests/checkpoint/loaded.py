@@ -62,15 +62,16 @@ def numbers(weight):
     return np.asarray(whole.values if len(jax.tree.leaves(whole)) == 1 else jax.jit(type(whole).decode)(whole))
 
 
-def assert_same_weights(found, expected, *, rtol=0.0):
-    def by_path(weights):
-        leaves = jax.tree.leaves_with_path(weights, is_leaf=lambda node: isinstance(node, Matrix))
-        arrays = {jax.tree_util.keystr(path): numbers(leaf) for path, leaf in leaves}
-        if (scales := arrays.pop(".vocabulary.head_scales", None)) is not None:
-            arrays[".vocabulary.head"] = arrays[".vocabulary.head"] * scales[:, None]
-        return arrays
+def numbers_by_path(weights):
+    leaves = jax.tree.leaves_with_path(weights, is_leaf=lambda node: isinstance(node, Matrix))
+    arrays = {jax.tree_util.keystr(path): np.float32(numbers(leaf)) for path, leaf in leaves}
+    if (scales := arrays.pop(".vocabulary.head_scales", None)) is not None:
+        arrays[".vocabulary.head"] = arrays[".vocabulary.head"] * scales[:, None]
+    return arrays
 
-    found, expected = by_path(found), by_path(expected)
+
+def assert_same_weights(found, expected, *, rtol=0.0):
+    found, expected = numbers_by_path(found), numbers_by_path(expected)
     assert found.keys() == expected.keys()
     for path, array in expected.items():
-        np.testing.assert_allclose(np.float32(found[path]), np.float32(array), rtol=rtol, err_msg=path)
+        np.testing.assert_allclose(found[path], array, rtol=rtol, err_msg=path)

@@ -7,7 +7,7 @@ import pytest
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, save_float32
+from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, numbers_by_path, save_float32
 from tests.deployments import deployment_of
 from tests.oracle import DENSE, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
@@ -80,7 +80,7 @@ def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_d
         (weights.feed_forward.down, 1, second.mlp.down_proj.weight),
         (weights.attention.key, 0, second.self_attn.k_proj.weight),
         (weights.delta_net.qkv, 0, first.linear_attn.in_proj_qkv.weight),
-        (weights.attention.value_scale, 0, second.self_attn.v_scale[:, None]),
+        (weights.attention.value_scale, 0, read_shards(tmp_path)["model.layers.1.self_attn.v_scale"][:, None]),
     ]:
         np.testing.assert_array_equal(numbers(matrix)[layer], true.detach().mT)
 
@@ -110,13 +110,17 @@ def test_the_397b_fits_one_host_from_gptq_and_from_bf16_with_the_flag(tmp_path):
     assert "GPTQ, widened to FP8 (45.09 GiB per device): experts" in summary
 
 
-def test_quantising_on_loading_gives_the_blocks_that_compressed_tensors_would_store(tmp_path):
-    checkpoint = write_checkpoint(tmp_path, **SMALLEST)
-    deployment, weights = load(tmp_path, "-tp 2 --dtype float32 --quantization fp8")
+def test_quantising_on_loading_moves_each_weight_as_far_as_compressed_tensors_blocks_do(tmp_path):
+    """Only a weight that lies midway between two FP8 numbers may go the other way."""
+    checkpoint, flags = write_checkpoint(tmp_path, **SMALLEST), "-tp 2 --dtype float32"
+    deployment, weights = load(tmp_path, f"{flags} --quantization fp8")
     assert "quantised on loading to FP8 in blocks: q_proj" in summary_of(deployment)
     assert weights.feed_forward.experts.up.values.dtype == weights.attention.key.values.dtype == FP8
     round_to_blocks(checkpoint.model)
-    assert_same_weights(weights, load(save_float32(checkpoint), "-tp 2 --dtype float32")[1], rtol=2**-22)
+    ours, theirs = numbers_by_path(weights), numbers_by_path(load(save_float32(checkpoint), flags)[1])
+    for path, original in numbers_by_path(load(tmp_path, flags)[1]).items():
+        gap = np.abs(np.abs(ours[path] - original) - np.abs(theirs[path] - original))
+        assert (gap <= 2**-21 * np.abs(original)).all(), path
 
 
 @pytest.mark.parametrize(

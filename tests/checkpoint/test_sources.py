@@ -11,11 +11,11 @@ import pytest
 
 from tests.checkpoint import stand_ins
 from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.inventory import find_tensors
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.checkpoint.streamer import open_streamer
-from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.compiling import lower_and_compile
 from vllm_ironwood.plugin import checkpoint as served
 from vllm_ironwood.plugin.command_line import serve_config
@@ -56,17 +56,22 @@ def test_the_streamer_gives_the_same_weights_from_a_bucket_and_from_a_folder(fol
             assert np.asarray(ours).tobytes() == np.asarray(true).tobytes()
 
 
+def test_a_head_that_was_trained_apart_from_a_tied_embedding_is_served_from_a_bucket(checkpoint, folder):
+    (folder / "config.json").write_text(json.dumps(checkpoint.config | {"tie_word_embeddings": True}))
+    assert not deploy(serve_config(URL, ["--language-model-only"]), jax.devices())[0].model.tied_embeddings
+
+
 def test_scales_share_their_reads(folder):
     deployment, mesh = deploy(serve_config(str(folder), ["--language-model-only"]), jax.devices())
-    stored, reads = list_tensors(Folder(folder)), []
+    stored, reads = find_tensors(list_tensors(Folder(folder)), deployment.model, deployment.weights), []
 
     class Counting:
         read = staticmethod(reads.extend)
 
-    batches = plan_batches(stored, deployment.model, QwenWeights.abstract(deployment, mesh))
+    batches = plan_batches(stored, deployment, mesh)
     (piece,) = [p for batch in batches for p in batch if (p.path, p.layer) == ("feed_forward.experts.up", 0)]
     next(read_batches(Counting, stored, [[piece]]))
-    assert len(piece.arrays[1].parts) == 16
+    assert len(piece.arrays["scales"].names) == 16
     assert len(reads) <= 16 + 3  # the experts' values, and their scales in each of the three files
 
 

@@ -101,18 +101,6 @@ def open_repository(
     return Repository(location, model, commit, sizes, snapshot, cache, token)
 
 
-def checkpoint_folder(model: str, *, revision: str | None, cache_dir: str | None, token: bool | str | None) -> Path:
-    """`model` is a folder, or the name of a model on the Hugging Face hub, whose weights are then downloaded."""
-    if Path(model).is_dir():
-        return Path(model)
-    patterns = ["*.safetensors", "*.safetensors.index.json"]
-    return Path(
-        huggingface_hub.snapshot_download(
-            model, revision=revision, cache_dir=cache_dir, token=token, allow_patterns=patterns
-        )
-    )
-
-
 def _fill(read: Read, chunks: Iterator[bytes], *, skip_bytes: int) -> None:
     """Take no more chunks than `read` needs."""
     body = bytearray()
