@@ -55,14 +55,14 @@ def through(name, k, v, **settings):
 
 
 @contextlib.contextmanager
-def in_transformers(name):
-    """Within this, every key and value that a transformers model attends to has been through the codec."""
+def in_transformers(restore):
+    """Within this, every key and value that a transformers model attends to has been through `restore(k, v)`."""
     import torch
 
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def attend_to_restored(q, k, v, **settings):
-        return attend(q, *(torch.from_numpy(x).float() for x in through(name, k.numpy(), v.numpy())), **settings)
+        return attend(q, *(torch.from_numpy(x).float() for x in restore(k.numpy(), v.numpy())), **settings)
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", attend_to_restored):
         yield

@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, numbers_by_path, save_float32
 from tests.deployments import deployment_of
-from tests.oracle import DENSE, write_checkpoint, write_shards
+from tests.oracle import DENSE, read_shards, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
 from tests.small import small_config
 from vllm_ironwood.checkpoint.dummy import dummy_weights

@@ -110,15 +110,16 @@ def test_drafts_are_refused_for_a_checkpoint_without_a_draft_head(folder):
         load(folder, "--spec-method mtp --spec-tokens 1")
 
 
-@pytest.mark.parametrize("stored_as", [{}, {"recipe": RECIPES["gptq"]}], ids=["bf16", "gptq"])
+@pytest.mark.parametrize("stored_as", [{}, pytest.param({"recipe": RECIPES["gptq"]}, marks=pytest.mark.thorough)])
 def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path, stored_as):
-    shape = {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4, "num_experts": 64}
+    shape = {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4}
+    shape |= {"num_experts": 8, "moe_intermediate_size": 1024}
     write_checkpoint(tmp_path, **shape, **stored_as)
     _, deployment, mesh = configure(tmp_path, "-dp 2 --quantization " + ("gptq" if stored_as else "fp8"))
     programs = {name: lower().compile() for name, lower in loading_programs(deployment, mesh).items()}
     tracemalloc.start()
     try:
-        load_weights(Folder(tmp_path), deployment, mesh, compile=lambda name, _: programs[name])
+        load_weights(Folder(tmp_path), deployment, mesh, compile=lambda name, _: programs[name], show_progress=False)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from tests.checkpoint.loaded import SMALLEST
-from tests.engines import Engine, assert_right, chosen_logprobs, greedy, tokens
+from tests.engines import Engine, assert_right, greedy, tokens
 from tests.oracle import NEXT, read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES
+from tests.turboquant import in_transformers
+from vllm_ironwood.kernels.matrix import FP8
 
 
 def answers(engine, *, lengths=(1, 21), max_tokens=6):
@@ -31,7 +33,14 @@ def test_qwen3_next_matches_transformers(tmp_path, stored_as, flags):
     assert_right(checkpoint, answers(Engine(tmp_path, **flags)))
 
 
-def test_stored_scales_keep_keys_and_values_within_fp8s_range(tmp_path):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"tensor_parallel_size": 2},
+        pytest.param({"drafts": 1, "additional_config": {"kernels": "interpret"}}, marks=pytest.mark.thorough),
+    ],
+)
+def test_stored_scales_keep_keys_and_values_within_fp8s_range(tmp_path, flags):
     """Without them the keys here would be clipped, and the first head's values clipped and the second's lost."""
     checkpoint = write_checkpoint(tmp_path, with_draft=True, **SMALLEST | {"num_key_value_heads": 2})
     stored, attention, sizes = read_shards(tmp_path), "model.layers.1.self_attn.", torch.tensor([2.0**12, 2.0**-14])
@@ -42,7 +51,7 @@ def test_stored_scales_keep_keys_and_values_within_fp8s_range(tmp_path):
         stored[f"{attention}{norm}.weight"] = (1 + stored[f"{attention}{norm}.weight"].double()) * size - 1
     write_shards(stored | {attention + "k_scale": torch.tensor(2.0**10), attention + "v_scale": sizes}, tmp_path)
 
-    outputs = answers(Engine(tmp_path, kv_cache_dtype="fp8", tensor_parallel_size=2))
-    errors = [checkpoint.errors(o.prompt_token_ids, o.outputs[0].token_ids, chosen_logprobs(o)) for o in outputs]
-    print(errors)
-    assert np.concatenate(errors).max() < 0.02
+    outputs = answers(Engine(tmp_path, kv_cache_dtype="fp8", **flags))
+    # The sizes are powers of two, so the pages hold what the original model's keys and values round to.
+    with in_transformers(lambda *vectors: [np.float32(x.astype(FP8)) for x in vectors]):
+        assert_right(checkpoint, outputs)

@@ -1,10 +1,12 @@
 """Each TurboQuant format through the engine, against transformers with a NumPy form of the codec."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from tests.engines import Engine, chosen_logprobs, greedy, tokens
-from tests.turboquant import FORMATS, in_transformers
+from tests.turboquant import FORMATS, in_transformers, through
 
 LAYOUTS = [{"data_parallel_size": 2}, {"tensor_parallel_size": 4}, {"data_parallel_size": 2, "tensor_parallel_size": 2}]
 
@@ -14,7 +16,7 @@ def assert_matches(name, checkpoint, outputs):
         scored = [(out.prompt_token_ids, out.outputs[0].token_ids, chosen_logprobs(out)) for out in outputs]
         return np.concatenate([checkpoint.errors(*request) for request in scored]).mean()
 
-    with in_transformers(name):
+    with in_transformers(partial(through, name)):
         error = mean_error()
     print(f"{name}: {error:.2g} from the codec, and {(plain := mean_error()):.2g} from floats")
     assert error < min(1e-2, plain / 10)
