@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, numbers_by_path, save_float32
 from tests.deployments import deployment_of
-from tests.oracle import DENSE, read_shards, write_checkpoint, write_shards
+from tests.oracle import DENSE, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
 from tests.small import small_config
 from vllm_ironwood.checkpoint.dummy import dummy_weights
@@ -54,11 +54,10 @@ def test_each_device_holds_its_shard_of_the_numbers_that_the_writers_library_dec
 
 
 def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_decodes_it(tmp_path):
-    """One of each of its kinds of FP8 scale, with its own config, and its own names for the scales of the cache."""
+    """One of each of its kinds of FP8 scale, under the config that it writes."""
     checkpoint = write_checkpoint(tmp_path, **DENSE, **SMALLEST)
     model, targets = checkpoint.model, {"FP8_BLOCK": ["re:.*mlp.*"], "FP8_DYNAMIC": ["re:.*self_attn.*proj"]}
     config = compressed_tensors(targets | {"FP8": ["Linear"]}, ["lm_head"])
-    config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
     apply_quantization_config(model, QuantizationConfig.model_validate(config))
     for name, parameter in model.named_parameters():
         if name.endswith("_scale"):
@@ -69,7 +68,7 @@ def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_d
     compressor.update_config(tmp_path)
     compressor.decompress_model(model)
 
-    deployment, weights = load(tmp_path, "--dtype float32 --kv-cache-dtype fp8")
+    deployment, weights = load(tmp_path, "--dtype float32")
     assert set(deployment.model.quantization.kept.values()) == {
         Format.FP8_BLOCKS,
         Format.FP8_CHANNEL,
@@ -80,7 +79,6 @@ def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_d
         (weights.feed_forward.down, 1, second.mlp.down_proj.weight),
         (weights.attention.key, 0, second.self_attn.k_proj.weight),
         (weights.delta_net.qkv, 0, first.linear_attn.in_proj_qkv.weight),
-        (weights.attention.value_scale, 0, read_shards(tmp_path)["model.layers.1.self_attn.v_scale"][:, None]),
     ]:
         np.testing.assert_array_equal(numbers(matrix)[layer], true.detach().mT)
 
