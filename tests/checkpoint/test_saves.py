@@ -104,6 +104,21 @@ def test_a_scale_that_was_never_calibrated_is_refused_for_fp8_pages_and_harms_no
         load(folder, "--kv-cache-dtype fp8")
 
 
+def test_scales_for_a_4_bit_cache_are_not_applied_to_fp8_pages(source, save):
+    stored = read_shards(source.folder) | {ATTENTION + "k_scale": torch.tensor(0.01)}
+    for bits in (4, 8):
+        config = source.config["quantization_config"] | {"kv_cache_scheme": {"type": "float", "num_bits": bits}}
+        assert configure(save(stored, quantization_config=config), "--kv-cache-dtype fp8")[1].scales_pages == (
+            bits == 8
+        )
+
+
+def test_a_conversion_by_mlx_is_known_by_its_convolution_and_refused(source, headers):
+    name = "model.layers.0.linear_attn.conv1d.weight"
+    with pytest.raises(ValueError, match=r"has the shape \[1024, 4, 1\], not \[1024, 1, 4\]; MLX converted"):
+        places(read_model(source.config), headers | {name: headers[name]._replace(shape=(1024, 4, 1))})
+
+
 @pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
 def test_a_tied_head_is_the_stored_one_if_both_are_stored_and_else_whichever_is(source, save, names):
     stored = read_shards(source.folder)

@@ -35,7 +35,8 @@ def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draf
         if isinstance(weight, MatrixSpec) or weight.path == HEAD
     }
     has_kv_scales = any(name.endswith((".k_scale", ".v_scale")) for name in tensors)
-    model = replace(model, quantization=replace(model.quantization, has_kv_scales=has_kv_scales))
+    kv_format = (model.quantization.kv_format or "FP8") if has_kv_scales else None
+    model = replace(model, quantization=replace(model.quantization, kv_format=kv_format))
     model = with_encodings(model, model.quantization.stored | found)
     find_tensors(stored, model, weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False))
     return model
@@ -96,6 +97,8 @@ def _fault(
         return f"The checkpoint lacks {_some([other for other in faulty if other not in tensors])}{instead}; {remedy}."
     if tensor.dtype not in part.dtypes:
         return f"{tensor.stored_name} is stored as {tensor.dtype}, not {' or '.join(part.dtypes)}; {remedy}."
+    if "conv1d" in name and tensor.shape[-1:] == (1,):  # MLX also adds one to the norms' weights
+        remedy = "MLX converted these weights, so serve the checkpoint that they were made from"
     whose = "gives each expert" if ".experts." in name and not re.search(r"experts\.\d", tensor.stored_name) else "has"
     return f"{tensor.stored_name} {whose} the shape {list(tensor.shape)}, not {list(part.shape)}; {remedy}."
 

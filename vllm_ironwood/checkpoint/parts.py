@@ -26,7 +26,7 @@ class Bounds(NamedTuple):
 @dataclass(frozen=True)
 class Part:
     suffix: str  # takes the place of "weight" in the unquantised tensor's name
-    shape: tuple[int, ...]  # as stored, axes of one aside
+    shape: tuple[int, ...]  # as stored
     dtypes: tuple[str, ...]  # that it may have
     array: ArraySpec  # that it is read into; a single number fills it
     may_be_single: bool = False
@@ -37,10 +37,11 @@ class Part:
         return unquantised if self.suffix == "weight" else unquantised.removesuffix("weight") + self.suffix
 
     def has_shape_of(self, tensor: Tensor) -> bool:
+        """A vector may have any axes of one."""
         if tensor.shape == self.shape:
             return True
         sides = _long_sides(tensor.shape)
-        return sides == _long_sides(self.shape) or (self.may_be_single and not sides)
+        return (len(sides) < 2 and sides == _long_sides(self.shape)) or (self.may_be_single and not sides)
 
     def fits(self, tensor: Tensor | None) -> bool:
         return self.default is not None if tensor is None else tensor.dtype in self.dtypes and self.has_shape_of(tensor)

@@ -29,7 +29,7 @@ def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> Mo
         for weight in _all_weights(model)
         if _is_usually_quantised(weight)
     }
-    quantization = Quantization(declaration.method, declaration.encodings, has_kv_scales=declaration.has_kv_scales)
+    quantization = Quantization(declaration.method, declaration.encodings, kv_format=declaration.kv_format)
     return with_encodings(replace(model, quantization=quantization), stored)
 
 

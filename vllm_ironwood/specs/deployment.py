@@ -78,7 +78,7 @@ class Deployment:
     @property
     def scales_pages(self) -> bool:
         """Whether keys and values are divided by the checkpoint's scales on their way into the pages."""
-        return self.model.quantization.has_kv_scales and self.paged.dtype == "float8_e4m3fn"
+        return self.model.quantization.kv_format == "FP8" and self.paged.dtype == "float8_e4m3fn"
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:

@@ -18,7 +18,7 @@ class Quantization:
     declared: tuple[Encoding, ...] = ()  # all that the config speaks of; the files may use no other
     stored: dict[str, tuple[Encoding, ...]] = field(default_factory=dict, hash=False)  # by layer, if any is quantised
     kept: dict[str, Format] = field(default_factory=dict, hash=False)  # of the stacks that have one format
-    has_kv_scales: bool = False
+    kv_format: str | None = None  # of the cache that stored scales for keys and values were calibrated for
 
     def held(self, path: str) -> Format:
         return self.kept.get(path, Format.PLAIN)

@@ -25,14 +25,13 @@ OTHER_NAMES = {  # vLLM's, for the same methods
 }
 MODELOPT_FORMATS = {"NVFP4": Format.NVFP4, "W4A16_NVFP4": Format.NVFP4, "FP8": Format.FP8_TENSOR}
 GATES = ["*.in_proj_[ab]", "*.in_proj_ba"]  # too narrow for blocks, and for the GPU kernels of GPTQ and AWQ
-KV_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quant_config")
 
 
 @dataclass(frozen=True)
 class Declaration:
     method: str
     rules: list[tuple[Callable[[str], bool], Encoding]]
-    has_kv_scales: bool
+    kv_format: str | None
 
     @property
     def encodings(self) -> tuple[Encoding, ...]:
@@ -48,13 +47,10 @@ class Declaration:
 
 def read_config(config: dict[str, Any]) -> Declaration:
     """Raise ValueError for a format that we cannot load."""
-    try:
-        method = check_quantization(config.get("quant_method") or config.get("producer", {}).get("name", "unnamed"))
-        config = config.get("quantization", config)  # as hf_quant_config.json has it
-        rules = [(_matcher(patterns), encoding) for patterns, encoding in DIALECTS[method](config)]
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"quantization_config has a value of the wrong type ({error}); correct config.json.") from None
-    return Declaration(method, rules, has_kv_scales=any(map(config.get, KV_KEYS)))
+    method = check_quantization(config.get("quant_method") or config.get("producer", {}).get("name", "unnamed"))
+    config = config.get("quantization", config)  # as hf_quant_config.json has it
+    rules = [(_matcher(patterns), encoding) for patterns, encoding in DIALECTS[method](config)]
+    return Declaration(method, rules, _kv_format(config))
 
 
 def check_quantization(name: str) -> str:
@@ -67,6 +63,13 @@ def check_quantization(name: str) -> str:
 
 def _refusal(what: str) -> ValueError:
     return ValueError(f"Cannot load the quantisation {what}; {REMEDY}.")
+
+
+def _kv_format(config: dict[str, Any]) -> str | None:
+    scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return f"{'FP' if scheme.get('type') == 'float' else 'INT'}{scheme.get('num_bits', 8)}"
+    return str(scheme).upper() if scheme else "FP8" if config.get("kv_cache_quant_config") else None
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
