@@ -7,7 +7,7 @@ import pytest
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, numbers_by_path, save_float32
+from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, save_float32
 from tests.deployments import deployment_of
 from tests.oracle import DENSE, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
@@ -108,17 +108,13 @@ def test_the_397b_fits_one_host_from_gptq_and_from_bf16_with_the_flag(tmp_path):
     assert "GPTQ, widened to FP8 (45.09 GiB per device): experts" in summary
 
 
-def test_quantising_on_loading_moves_each_weight_as_far_as_compressed_tensors_blocks_do(tmp_path):
-    """Only a weight that lies midway between two FP8 numbers may go the other way."""
+def test_quantising_on_loading_gives_the_very_numbers_that_compressed_tensors_would_store(tmp_path):
     checkpoint, flags = write_checkpoint(tmp_path, **SMALLEST), "-tp 2 --dtype float32"
     deployment, weights = load(tmp_path, f"{flags} --quantization fp8")
     assert "quantised on loading to FP8 in blocks: q_proj" in summary_of(deployment)
     assert weights.feed_forward.experts.up.values.dtype == weights.attention.key.values.dtype == FP8
     round_to_blocks(checkpoint.model)
-    ours, theirs = numbers_by_path(weights), numbers_by_path(load(save_float32(checkpoint), flags)[1])
-    for path, original in numbers_by_path(load(tmp_path, flags)[1]).items():
-        gap = np.abs(np.abs(ours[path] - original) - np.abs(theirs[path] - original))
-        assert (gap <= 2**-21 * np.abs(original)).all(), path
+    assert_same_weights(weights, load(save_float32(checkpoint), flags)[1])
 
 
 @pytest.mark.parametrize(

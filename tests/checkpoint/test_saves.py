@@ -13,6 +13,7 @@ from tests.oracle import read_shards, write_checkpoint, write_shards
 from vllm_ironwood.checkpoint.files import StoredTensor, list_tensors
 from vllm_ironwood.checkpoint.inventory import as_stored, find_tensors
 from vllm_ironwood.checkpoint.storage import Folder
+from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.quantization import EXPERTS
@@ -150,7 +151,11 @@ def test_stacked_experts_and_matrices_left_unquantised_load_as_the_same_numbers(
                 own = [[stored.pop(f"{experts}{e}.{part}_proj.weight{suffix}") for part in parts] for e in range(4)]
                 stored[experts + stack + suffix] = torch.stack(list(map(torch.cat, own)))
     flags = f"-dp 2 --dtype float32 {DRAFTS}"
-    deployment, weights = load(save(stored), flags)
+    folder = save(stored)
+    deployment, weights = load(folder, flags)
     assert set(deployment.model.quantization.kept) == {*EXPERTS, "delta_net.qkv", "delta_net.gate", "delta_net.out"}
+    assert (
+        read_checkpoint(str(folder), with_vision=False, with_draft=True).model == deployment.model
+    )  # as a plan sees it
     assert_same_weights(weights, load(source.folder, flags)[1])
     assert numbers(weights.draft.feed_forward.experts.up).any()

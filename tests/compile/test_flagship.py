@@ -14,9 +14,9 @@ from benchmarks.flagship import FAST, flagship_config
 from benchmarks.overlap import overlaps
 from tests.deployments import WITH_TOWER, config_folder, deployment_of
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
-from vllm_ironwood.costs.memory import plan_memory
+from vllm_ironwood.costs.memory import plan_memory, weight_bytes
 from vllm_ironwood.costs.step import decode_step_bytes
-from vllm_ironwood.costs.vision import encoding_bytes, tower_bytes
+from vllm_ironwood.costs.vision import encoding_bytes
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy, size_pools
 from vllm_ironwood.runner.hlo import parse, walk
@@ -125,8 +125,8 @@ def test_the_largest_image_compiles_and_fits_beside_the_397b(tmp_path):
     compiled = define_programs(deployment, mesh, shapes)["encode_65536"]().compile()
     check_room([compiled], plan, TPU7X)
     assert compiled.memory_analysis().temp_size_in_bytes < encoding_bytes(deployment)
-    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes.weights.vision)) == tower_bytes(
-        deployment
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes.weights.vision)) == weight_bytes(
+        deployment, under="vision."
     )
 
 

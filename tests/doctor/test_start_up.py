@@ -97,7 +97,8 @@ def test_a_draft_heads_experts_are_checked_too_if_their_format_is_not_the_models
     replace_kernels(monkeypatch, routed_experts=wrong_if_unquantised)
     monkeypatch.setattr(start_up, "kernels_of", lambda _: ["routed_experts"])
     (deployment, mesh), model = small, small[0].model
-    model = replace(model, quantization=replace(model.quantization, draft=None))
+    kept = {path: format for path, format in model.quantization.kept.items() if not path.startswith("draft.")}
+    model = replace(model, quantization=replace(model.quantization, kept=kept))
     assert len(check_programs(replace(deployment, drafts=1), mesh)) == 2
     assert len(check_programs(replace(deployment, model=model, drafts=1), mesh)) == 4
     with pytest.raises(ValueError, match="The routed_experts kernel disagrees"):

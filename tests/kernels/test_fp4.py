@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental import pallas as pl
-from tests.four_bits import compress
 
 from tests.compile.kernel_cases import stack_of
 from tests.kernels.instruments import INTERPRETER, compile_for_ironwood
+from tests.recipes import compress_fp4
 from vllm_ironwood.kernels.fp4 import MOST_STEPS, Fp4Matrix, in_steps
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.kernels.projection import pallas, reference
@@ -22,7 +22,7 @@ decode, stepped = jax.jit(Fp4Matrix.decode), jax.jit(in_steps)
 
 def packed(weights, format):
     """Return the library's packing of `weights`, [outputs, inputs], and the numbers that it decodes that to."""
-    tensors, numbers = compress(weights, format)
+    tensors, numbers = compress_fp4(weights, format)
     groups = tensors["weight_scale"].view(torch.uint8).numpy().view(FP8 if format == "NVFP4" else jnp.float8_e8m0fnu)
     scales = np.full((1, len(weights)), 1 / tensors["weight_global_scale"].item(), "f") if format == "NVFP4" else None
     return Fp4Matrix(tensors["weight_packed"].numpy().view(np.uint32).T, scales, groups=groups.T), numbers.numpy().T

@@ -75,6 +75,7 @@ def as_served(command):
         (SEEING, "--concurrency 512"),
         (SEEING, "--concurrency 64 --language-model-only --precision checkpoint --gpu-memory-utilization 0.85"),
         (NVFP4, "--precision fast --drafts 3 --cache-hit-rate 90% --kv-cache-dtype turboquant_3bit_qjl"),
+        (FLAGSHIP_CONFIG, "--quantization fp8 --kv-cache-dtype fp8"),
         (MXFP4, "--kv-cache-dtype auto --gpu-memory-utilization 0.38 --concurrency 8"),
     ],
 )

@@ -47,7 +47,7 @@ def start(tmp_path):
 def test_each_spelling_of_one_host_gives_eight_ranks_with_our_defaults(start, flags):
     deployment, memory = start(flags)
     assert (deployment.ranks, deployment.seats, deployment.max_tokens) == (8, 64, 1024)
-    assert (deployment.kernels, deployment.precision) == ("pallas", "fast")
+    assert (deployment.kernels, deployment.precision) == ("pallas", "balanced")
     assert (memory.pages - 1) * 256 >= 262144
 
 
@@ -149,7 +149,7 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("--moe-backend triton", "Remove --moe-backend"),
         ("--load-format npcache", "use auto, safetensors, runai_streamer, dummy"),
         ("--model-loader-extra-config.concurrency 4", "Remove --model-loader-extra-config: .* RUNAI_STREAMER_"),
-        ("--quantization awq", "Cannot load the quantisation 'awq'"),
+        ("--quantization torchao", "Cannot load the quantisation 'torchao'"),
         ("--dtype float16", "float16"),
         ("--kv-cache-dtype fp8_e5m2", "choose from auto, bfloat16, fp8"),
         ("--kv-cache-dtype turboquant_5bit", "choose from auto, .*turboquant_2p5bit"),
@@ -174,9 +174,9 @@ def test_a_flag_that_cannot_be_honoured_stops_the_start_with_the_remedy(start, f
     ("changes", "message"),
     [
         ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "LlamaForCausalLM is not in it"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "Cannot load the quantisation"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "Cannot load the quantisation"),
         ({"quantization_config": {"quant_method": "novel"}}, "Cannot load the quantisation 'novel'"),
-        ({"quantization_config": FP8_CONFIG | {"weight_block_size": None}}, "128 x 128 blocks"),
+        ({"quantization_config": FP8_CONFIG | {"weight_block_size": [1, 128]}}, "128 x 128 blocks"),
         ({"attention_bias": True}, "attention_bias is True"),
         ({"layer_types": ["full_attention", "linear_attention"] * 2}, "Cannot serve these layer_types"),
     ],

@@ -23,7 +23,7 @@ from vllm_ironwood.plugin.connector.metrics import Prometheus
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.plugin.pools import StatePool, TwoPools
 from vllm_ironwood.plugin.profiler import JaxProfiler
-from vllm_ironwood.plugin.quantization import METHODS
+from vllm_ironwood.plugin.quantization import LoadedByUs
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.steps import PendingOutputs
@@ -43,7 +43,7 @@ OUR_OWN = """
         (IronwoodWorker, Worker),  # vLLM calls some of a worker's methods by name, without declaring them
         (DataParallelScheduler, Scheduler),
         *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, StatePool, JaxProfiler)),
-        *(method.__bases__ for method in METHODS.values()),
+        (LoadedByUs, LoadedByUs.__base__),
         *((ours, ours.__base__) for ours in (PendingOutputs, RankScheduler, AsyncRankScheduler)),
         (QuickAllocator, KVCacheManager),
         (IronwoodConnector, IronwoodConnector.__mro__[1]),

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from vllm_ironwood.checkpoint.unpack import decoded, packed, transposed
 from vllm_ironwood.kernels.fp4 import Fp4Matrix, in_steps
-from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
+from vllm_ironwood.kernels.matrix import FP8, FP8_MAX, Matrix, round_to_fp8
 from vllm_ironwood.specs.formats import SCALE_BLOCK, Form, Format
 from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec
 
@@ -89,5 +89,8 @@ def _is_scaled_by_output(matrix: Matrix) -> bool:
 def _round_to_blocks(values: Array) -> Matrix:
     *stack, outputs, inputs = values.shape
     blocks = values.reshape(*stack, outputs // SCALE_BLOCK, SCALE_BLOCK, inputs // SCALE_BLOCK, SCALE_BLOCK)
-    rounded, scales = round_to_fp8(blocks, axis=(-3, -1))
+    largest = jnp.abs(blocks).max(axis=(-3, -1), keepdims=True).astype(jnp.float32)
+    # XLA would multiply by the reciprocal. Weights midway between two FP8 numbers would then not go as other tools' do.
+    scales = jnp.where(largest > 0, largest / lax.optimization_barrier(jnp.full_like(largest, FP8_MAX)), 1.0)
+    rounded = jnp.clip(blocks / scales, -FP8_MAX, FP8_MAX).astype(FP8)
     return Matrix(rounded.reshape(values.shape), scales[..., 0, :, 0])

@@ -81,8 +81,9 @@ def run_plan(args: argparse.Namespace) -> None:
 
 def _question(args: argparse.Namespace) -> Question:
     acceptance = args.acceptance_length or ACCEPTANCE_LENGTHS[args.drafts]
+    served = {"with_vision": not args.language_model_only, "with_draft": bool(args.drafts)}
     return Question(
-        checkpoints=[read_checkpoint(name, with_vision=not args.language_model_only) for name in args.models],
+        checkpoints=[read_checkpoint(name, **served, quantization=args.quantization) for name in args.models],
         load=Load(args.input_tokens, args.output_tokens, args.concurrency, args.cache_hit_rate, acceptance),
         chips=args.chips,
         dollars_per_chip_hour=args.price,

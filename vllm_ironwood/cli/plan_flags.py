@@ -48,6 +48,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="default: the server's, as a rule balanced",
     )
+    add("--quantization", choices=["fp8"], help="quantise a BF16 checkpoint while it loads")
     add("--drafts", type=int, choices=ACCEPTANCE_LENGTHS, default=0, help="in each step; default: 0")
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
     add("--gpu-memory-utilization", metavar="SHARE", type=share, default=DEFAULT_MEMORY_SHARE, help="as in vllm serve")

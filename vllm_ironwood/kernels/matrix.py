@@ -63,7 +63,7 @@ class ChannelMatrix(Matrix):
         return False
 
 
-def round_to_fp8(x: Array, *, axis: int | tuple[int, ...] = -1) -> tuple[Array, Array]:
+def round_to_fp8(x: Array, *, axis: int = -1) -> tuple[Array, Array]:
     """Return FP8 values and the float32 scales that multiply them, one for each vector along `axis`."""
     x = x.astype(jnp.float32)
     largest = jnp.max(jnp.abs(x), axis=axis, keepdims=True)

@@ -6,7 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm_ironwood.checkpoint.files import StoredTensor, list_tensors
+from vllm_ironwood.checkpoint.inventory import as_stored
+from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.specs.config import draft_fault, read_model
+from vllm_ironwood.specs.declared import as_the_flag_asks
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import EXPERTS, MLP
 from vllm_ironwood.specs.standard_config import standard_config, text_of
@@ -19,6 +23,7 @@ class Checkpoint:
     dtype: str = "bfloat16"  # as config.json has it, as is the next
     state_dtype: str = "float32"
     draft_layers: int = 1  # that we can draft with
+    quantization: str | None = None  # the flag, which `model` has followed
 
     @property
     def weights(self) -> str:
@@ -27,20 +32,34 @@ class Checkpoint:
         return str(quantization.kept.get(EXPERTS[0] if self.model.experts else MLP[0], "BF16"))
 
 
-def read_checkpoint(name: str, *, with_vision: bool) -> Checkpoint:
+def read_checkpoint(
+    name: str, *, with_vision: bool, with_draft: bool = False, quantization: str | None = None
+) -> Checkpoint:
     """`name` may also be the path of a config.json."""
     if Path(name).name == "config.json" and Path(name).is_file():
         name = str(Path(name).parent)
     if (config := _read(name, "config.json")) is None:
         raise OSError(f"{name} has no config.json; give a checkpoint's folder, or its name on the Hugging Face hub.")
     config = standard_config(config, read_file=partial(_read, name))
+    model = read_model(config, with_vision=with_vision and "vision_config" in config)
+    if tensors := _tensors_in(Path(name)):
+        model = as_stored(model, tensors, with_draft=with_draft)
     return Checkpoint(
         name,
-        read_model(config, with_vision=with_vision and "vision_config" in config),
+        as_the_flag_asks(model, quantization),
         dtype=config.get("dtype") or "",
         state_dtype=text_of(config).string("mamba_ssm_dtype", "float32"),
         draft_layers=0 if draft_fault(config) else 1,
+        quantization=quantization,
     )
+
+
+def _tensors_in(folder: Path) -> dict[str, StoredTensor]:
+    """The headers have the last word on formats. A plan does without them, unless a folder holds all the weights."""
+    try:
+        return list_tensors(Folder(folder)) if folder.is_dir() else {}
+    except ValueError:
+        return {}
 
 
 def _read(name: str, file: str) -> dict[str, Any] | None:

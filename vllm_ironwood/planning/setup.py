@@ -93,6 +93,7 @@ class Setup:
             "--max-num-seqs": seats,
             "--max-model-len": pool_tokens < model.max_positions and pool_tokens,
             "--dtype": self.checkpoint.dtype != DTYPE and DTYPE,
+            "--quantization": self.checkpoint.quantization,
             "--kv-cache-dtype": self.kv_cache_dtype != "auto" and self.kv_cache_dtype,
             "--gpu-memory-utilization": self.memory_share != DEFAULT_MEMORY_SHARE and self.memory_share,
             "--speculative-config": self.drafts

@@ -22,10 +22,9 @@ from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.compiling import Compile
 from vllm_ironwood.plugin.model_config import model_spec
 from vllm_ironwood.plugin.settings import Settings
-from vllm_ironwood.specs.declared import disagreements, quantised_on_loading
+from vllm_ironwood.specs.declared import as_the_flag_asks, disagreements
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization_config import check_quantization
 
 logger = init_logger("vllm.ironwood")
 
@@ -78,20 +77,7 @@ def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
         model = as_stored(declared, contents.tensors, with_draft=with_draft)
         if modules := ", ".join(disagreements(declared, model)):
             logger.warning_once("The files decide the formats of %s: quantization_config gives others.", modules)
-    return _as_the_flag_asks(model, Settings.of(config).sizes.quantization)
-
-
-def _as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
-    if flag is None:
-        return model
-    method, quantization = check_quantization(flag), model.quantization
-    if method == "fp8" and not quantization.stored:
-        return quantised_on_loading(model)
-    if not quantization.stored:
-        raise ValueError(f"vllm-ironwood cannot quantise a checkpoint to {flag}; use --quantization fp8, or remove it.")
-    if method != quantization.method:
-        raise ValueError(f"The checkpoint is quantised by {quantization.method}; remove --quantization {flag}.")
-    return model
+    return as_the_flag_asks(model, Settings.of(config).sizes.quantization)
 
 
 def _open_storage(config: VllmConfig) -> AbstractContextManager[Storage]:

@@ -8,7 +8,7 @@ from vllm_ironwood.specs.formats import UNQUANTISED, Encoding, Format
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import HEAD, Quantization, is_expert
-from vllm_ironwood.specs.quantization_config import read_config
+from vllm_ironwood.specs.quantization_config import check_quantization, read_config
 from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 
@@ -65,12 +65,21 @@ def disagreements(declared: ModelSpec, found: ModelSpec) -> list[str]:
     return list(dict.fromkeys(modules))
 
 
-def quantised_on_loading(model: ModelSpec) -> ModelSpec:
-    """For `--quantization fp8`: the matrices that Qwen's FP8 checkpoints quantise are held in their format."""
+def as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
+    """`flag` is `--quantization`. With fp8, an unquantised checkpoint is held as Qwen's FP8 ones are."""
+    if flag is None:
+        return model
+    method, quantization = check_quantization(flag), model.quantization
+    if quantization.stored:
+        if method != quantization.method:
+            raise ValueError(f"The checkpoint is quantised by {quantization.method}; remove --quantization {flag}.")
+        return model
+    if method != "fp8":
+        raise ValueError(f"vllm-ironwood cannot quantise a checkpoint to {flag}; use --quantization fp8, or remove it.")
     kept = {weight.path: Format.FP8_BLOCKS for weight in _kernel_matrices(model)}
     if not kept:
         raise ValueError("No matrix of this model is made of whole 128 x 128 blocks; remove --quantization.")
-    return replace(model, quantization=replace(model.quantization, method="fp8", stored={}, kept=kept))
+    return replace(model, quantization=replace(quantization, method=method, kept=kept))
 
 
 def _all_weights(model: ModelSpec) -> tuple[WeightSpec, ...]:
