@@ -53,5 +53,6 @@ def test_with_default_flags_decode_and_prefill_lower_and_their_experts_fit_vmem(
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.slots)
     text = define_programs(deployment, mesh, shapes)[forward_name(bucket)]().as_text()
     assert {"routed_experts", "attention", exchange} <= set(re.findall(r'kernel_name = "(\w+)"', text))
+    assert "block_scaled_projection" not in text  # only the routed experts are quantised
     # Gate and up's buffers alone are a quarter of VMEM, so less would be a miscount.
     assert TPU7X.vmem_bytes // 4 < min(peaks) <= max(peaks) <= TPU7X.vmem_bytes - SPILL_BYTES

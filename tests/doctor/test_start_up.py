@@ -17,6 +17,8 @@ from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.kernels.reduce_scatter import pallas
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.runner.program_cache import ProgramCache
+from vllm_ironwood.specs.formats import Format
+from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.slice import describe_slice
 
 WAY_ON = '{"kernels": "reference"} to --additional-config'
@@ -70,6 +72,15 @@ def test_a_wrong_block_scaled_projection_stops_a_server_at_the_default_precision
     replace_kernels(monkeypatch, project=lambda right, matrix, x, layer: 1.02 * right(matrix, x, layer=layer))
     with pytest.raises(ValueError, match="The project kernel disagrees"):
         check_kernels(*small)
+
+
+def test_each_format_of_a_mixed_checkpoints_projections_is_checked(small, monkeypatch):
+    monkeypatch.setattr(start_up, "kernels_of", lambda _: ["project"])
+    deployment, mesh = small
+    kept = {"attention.key": Format.NVFP4, "attention.out": Format.FP8_CHANNEL, EXPERTS[0]: Format.MXFP4}
+    mixed = replace(deployment.model, quantization=Quantization("compressed-tensors", kept=kept))
+    names = check_programs(replace(deployment, model=mixed), mesh)
+    assert {name.partition("_project")[0] for name in names} == {"check_nvfp4", "check_fp8_channel"}
 
 
 def test_a_kernel_that_raises_is_named_with_the_way_on(small, monkeypatch):

@@ -40,7 +40,7 @@ def test_a_dense_model_whose_width_is_no_multiple_of_a_block_matches_transformer
 @pytest.mark.thorough
 def test_shares_that_are_rescaled_for_fp8_activations_stay_near_transformers(tmp_path):
     checkpoint = write_checkpoint(tmp_path, fp8=True, **TWO_LAYERS)
-    engine = Engine(tmp_path, dtype="bfloat16", tensor_parallel_size=4)
+    engine = Engine(tmp_path, dtype="bfloat16", tensor_parallel_size=4, additional_config={"precision": "fast"})
     assert engine.runner.weights.attention.out.takes_fp8
     assert errors(engine, checkpoint, (1, 40, 19), max_tokens=20).mean() < 0.2
 

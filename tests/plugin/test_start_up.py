@@ -163,6 +163,7 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("""--additional-config '{"kernels": "interpret"}'""", 'cannot run on a TPU; use "pallas"'),
         ("""--additional-config '{"sharding": {"strategy": {}}}'""", "Unknown key 'strategy' in 'sharding'"),
         ("""--additional-config '{"precision": "fast"}' --dtype float32""", "rounds nothing to FP8"),
+        ("""--additional-config '{"precision": "balanced"}' --dtype float32""", "rounds nothing to FP8"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_stops_the_start_with_the_remedy(start, flags, message):

@@ -55,7 +55,7 @@ class Case:
     deployment: Deployment
     mesh: Mesh
     workload: Workload
-    of_draft: bool = False
+    label: str = ""  # tells apart the programs of two cases of one kernel
 
     @cached_property
     def trial(self) -> Trial:
@@ -68,7 +68,7 @@ class Case:
     def programs(self) -> dict[str, Lower]:
         """The deployment's own form and then the reference, each by name with a function that lowers it."""
         forms: tuple[KernelsName, ...] = self.deployment.kernels, "reference"
-        name = f"check_{'draft_' * self.of_draft}{self.kernel}_{self.workload.bucket}"
+        name = f"check_{self.label}{self.kernel}_{self.workload.bucket}"
         return {f"{name}_{form}": partial(self._lower, form) for form in forms}
 
     def compile(self, compile: Compile = lower_and_compile) -> list[Callable]:

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from vllm_ironwood.doctor.case import Case, kernels_of
 from vllm_ironwood.doctor.trials.experts import form
+from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.specs.deployment import Deployment
@@ -44,6 +45,9 @@ def check_programs(deployment: Deployment, mesh: Mesh) -> dict[str, Lower]:
 
 def _cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
     for kernel in kernels_of(deployment) if deployment.kernels in CHECKED else ():
+        if kernel == "project":
+            yield from _projection_cases(deployment, mesh)
+            continue
         if kernel != "routed_experts":
             yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
             continue
@@ -51,16 +55,24 @@ def _cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
         draft = replace(deployment, model=deployment.model.draft_layer)
         if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
             # The head's experts see one token for each seat.
-            yield from _expert_cases(draft, mesh, [draft.padded(draft.seats)], of_draft=True)
+            yield from _expert_cases(draft, mesh, [draft.padded(draft.seats)], label="draft_")
 
 
-def _expert_cases(
-    deployment: Deployment, mesh: Mesh, buckets: Sequence[int], *, of_draft: bool = False
-) -> Iterator[Case]:
+def _projection_cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
+    """One for each format that goes through a kernel."""
+    quantization = deployment.model.quantization
+    for format in sorted(set(quantization.kept.values())):
+        kept = {path: own for path, own in quantization.kept.items() if own is format}
+        alone = replace(deployment, model=replace(deployment.model, quantization=replace(quantization, kept=kept)))
+        if kernel_form(alone):
+            yield Case("project", alone, mesh, Workload.mixed(deployment), label=f"{format.name.lower()}_")
+
+
+def _expert_cases(deployment: Deployment, mesh: Mesh, buckets: Sequence[int], *, label: str = "") -> Iterator[Case]:
     """Each form that the buckets take is checked, at the largest of them."""
     workloads = (Workload.mixed(deployment, bucket=bucket) for bucket in buckets)
     for workload in {form(deployment, workload): workload for workload in workloads}.values():
-        yield Case("routed_experts", _with_few_experts(deployment, workload), mesh, workload, of_draft)
+        yield Case("routed_experts", _with_few_experts(deployment, workload), mesh, workload, label)
 
 
 def _with_few_experts(deployment: Deployment, workload: Workload) -> Deployment:
