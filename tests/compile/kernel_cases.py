@@ -159,7 +159,6 @@ KERNEL_CASES = {
     "experts/mxfp4_fast": experts_case(Format.MXFP4, takes_fp8=True),
     "projection/fp8": projection_case(Format.FP8_BLOCKS, tokens=1024),
     "projection/fp8_float32_tokens": projection_case(Format.FP8_BLOCKS, dtype=F32, tokens=16),
-    "projection/fp8_by_channel": projection_case(Format.FP8_CHANNEL, tokens=1024),
     "projection/nvfp4": projection_case(Format.NVFP4),
     "projection/mxfp4": projection_case(Format.MXFP4, inputs=128, outputs=HIDDEN),
     "row_sum/bfloat16": KernelCase(

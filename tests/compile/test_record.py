@@ -9,10 +9,11 @@ import pytest
 
 import vllm_ironwood.kernels
 from tests.compile import record
-from tests.compile.kernel_cases import KERNEL_CASES
+from tests.compile.kernel_cases import KERNEL_CASES, projection_case
 from tests.compile.program_cases import PROGRAM_CASES, PROGRAMS, programs_of
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.parallel.topology import compile_only_devices
+from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.slice import describe_slice
 
 REPOSITORY = Path(__file__).parents[2]
@@ -81,3 +82,7 @@ def test_the_docs_say_what_has_not_been_compiled():
     first_screen = " ".join((REPOSITORY / "README.md").read_text().partition("```")[0].replace("\n>", " ").split())
     for cases, words in [(KERNEL_CASES, "kernel cases"), (PROGRAM_CASES, "programs")]:
         assert f"{len(cases.keys() - not_compiled)} of {len(cases)} {words}" in first_screen
+
+
+def test_a_projection_by_channel_is_the_very_kernel_of_one_in_blocks():
+    assert projection_case(Format.FP8_CHANNEL, tokens=1024).hash() == KERNEL_CASES["projection/fp8"].hash()
