@@ -66,7 +66,7 @@ class Recipe:
 def pack_integers(weight, config):
     """Return GPTQ's or AWQ's tensors, and the float32 numbers that they stand for."""
     outputs, inputs = weight.shape
-    group, is_symmetric = config["group_size"], config.get("sym", False)
+    group, is_symmetric = config["group_size"], config.get("sym", not config.get("zero_point"))
     order = torch.randperm(inputs) if config.get("desc_act") else torch.arange(inputs)
     kind = scalar_types.uint4b8 if is_symmetric else scalar_types.uint4
     decoded, values, scales, zeros = quant_utils.quantize_weights(weight.T[order], kind, group, not is_symmetric)
@@ -75,7 +75,7 @@ def pack_integers(weight, config):
     if config["quant_method"] == "awq":
         values, zeros = (quant_utils.awq_pack(array, 4, *array.shape) for array in (values, zeros))
         return {"qweight": values, "qzeros": zeros, "scales": scales}, decoded
-    zeros = quant_utils.pack_cols(zeros - int(config["checkpoint_format"] == "gptq"), 4, *zeros.shape)
+    zeros = quant_utils.pack_cols(zeros - int(config.get("checkpoint_format") == "gptq"), 4, *zeros.shape)
     groups = (order.argsort() // (inputs if group == -1 else group)).int()
     values = quant_utils.gptq_pack(values, 4, inputs, outputs)
     return {"qweight": values, "qzeros": zeros, "scales": scales, "g_idx": groups}, decoded
@@ -171,14 +171,28 @@ RECIPES = {
     "compressed_mixed": Recipe(
         compressed_tensors({preset: [f"re:.*{pattern}"] for pattern, preset in MIXED.items()}, []), MIXED
     ),
-    # As in Qwen's own GPTQ-Int4 checkpoints.
+    # As in Qwen's own GPTQ-Int4 checkpoints, which name no version and store the second's zero points.
     "gptq": Recipe(
-        GPTQ | {"dynamic": {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}},
+        GPTQ
+        | {
+            "checkpoint_format": None,
+            "dynamic": {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")},
+        },
         {ROUTED: "GPTQ"},
     ),
     "gptq_ordered": Recipe(
         GPTQ | {"sym": False, "desc_act": True, "group_size": 32, "lm_head": True}, {PROJECTIONS + "|^lm_head": "GPTQ"}
     ),
+    "gptq_symmetric": Recipe(GPTQ, {PROJECTIONS: "GPTQ"}),
     "gptq_v2": Recipe(GPTQ | {"sym": False, "group_size": -1, "checkpoint_format": "gptq_v2"}, {PROJECTIONS: "GPTQ"}),
+    # As in QuantTrio's, which leave the first layer's experts alone.
+    "awq_later_experts": Recipe(
+        AWQ
+        | {
+            "zero_point": False,
+            "modules_to_not_convert": ["linear_attn", "self_attn", "shared_expert", "model.layers.0.", "mtp"],
+        },
+        {r"^model.*layers\.[^0].*\.experts\.": "AWQ"},
+    ),
     "awq": Recipe(AWQ | {"modules_to_not_convert": ["mtp"]}, {f"^model.*{PROJECTIONS}": "AWQ"}),
 }

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -17,6 +18,7 @@ from benchmarks.pretrained.metrics import Scores, mean_and_margin, score, summar
 from benchmarks.pretrained.recordings import Recording, check_against_original, original_logprobs
 from benchmarks.pretrained.text import OTHER, PLACES, PROSE, Document, make_documents
 from training.export import IN_FP8, one_tensor_per_expert, quantise
+from vllm_ironwood.costs.precision import USUAL_PRECISION
 from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.config import read_model
@@ -177,6 +179,12 @@ def test_a_variant_is_compared_with_float32_and_with_its_own_weights_in_float32(
     exact, weights, fast = measure(recordings, documents, llama)
     assert exact["kl"] == fast["same_weights_kl"] == 0
     assert fast["kl"] == weights["kl"] > 0.1
+
+
+def test_the_recorded_default_is_within_one_and_a_half_times_the_kl_of_cudas_arithmetic():
+    results = json.loads(Path(__file__).parents[2].joinpath("benchmarks/results/pretrained.json").read_text())
+    kl = {row["case"]: row["same_weights_kl"] for row in results}
+    assert kl[USUAL_PRECISION] < 1.5 * kl["cuda_emulation"] < kl["fast"]
 
 
 def test_saving_one_variant_keeps_the_others(tmp_path):

@@ -290,6 +290,19 @@ def test_without_processor_files_text_is_served_with_a_warning_unless_images_wer
         serve(nested(), processor=False, limit_mm_per_prompt={"image": 2})
 
 
+def test_routing_and_section_keys_count_outside_their_usual_places(read):
+    config = nested()
+    rope = config["text_config"]["rope_parameters"]
+    config["text_config"]["rope_parameters"] = {key: value for key, value in rope.items() if key != "mrope_section"}
+    model = read(config | {"norm_topk_prob": False, "mrope_section": [8, 12, 12]})
+    assert (model.experts.renormalises, model.attention.rope_sections) == (False, (8, 12, 12))
+
+
+def test_a_folder_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"Cannot read the config of .*absent; give a checkpoint's folder"):
+        EngineArgs(model=str(tmp_path / "absent")).create_engine_config()
+
+
 def test_qwen3_next_is_read_as_transformers_reads_it_and_can_draft(read):
     config = qwen3_next(norm_topk_prob=False)
     model = read(config, speculative_config=MTP | {"method": "qwen3_next_mtp"})

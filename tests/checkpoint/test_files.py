@@ -182,6 +182,11 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
+def test_a_head_that_was_saved_apart_from_a_model_without_one_is_refused_with_both_files(tmp_path):
+    with pytest.raises(ValueError, match=f"an lm_head in head.safetensors, and a model without one in {WHOLE}"):
+        find_contents(write(tmp_path, {WHOLE: [A], "head.safetensors": [B]}))
+
+
 def test_the_hub_gives_every_header_and_sends_no_weights(hub):
     assert find_contents(hub.open()) == hub.contents
     assert 0 < sum(length for path, length in hub.sent if path.endswith(".safetensors")) < 1000  # a tensor has 4,000

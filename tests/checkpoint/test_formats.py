@@ -9,7 +9,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, save_float32
 from tests.deployments import deployment_of
-from tests.oracle import DENSE, write_checkpoint, write_shards
+from tests.oracle import DENSE, read_shards, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
 from tests.small import small_config
 from vllm_ironwood.checkpoint.dummy import dummy_weights
@@ -48,7 +48,7 @@ def test_each_device_holds_its_shard_of_the_numbers_that_the_writers_library_dec
     # NVFP4's two scales are multiplied in another order.
     assert_same_weights(weights, load(save_float32(checkpoint), "-tp 2 --dtype float32")[1], rtol=2**-22)
     # Programs that were compiled from the config alone must serve the files.
-    assert read_model(checkpoint.config).quantization.kept == deployment.model.quantization.kept
+    assert repr(read_model(checkpoint.config)) == repr(deployment.model)
     if deployment.model.quantization.held(EXPERTS[2]).group:
         assert weights.feed_forward.experts.down.values.nbytes == 2 * 4 * 128 * 256 // 2
 
@@ -105,6 +105,7 @@ def test_the_397b_fits_one_host_from_gptq_and_from_bf16_with_the_flag(tmp_path):
     assert held({}, "--quantization fp8")[0] == fp8_bytes < held({})[0] / 1.9
     gptq_bytes, summary = held({"quantization_config": RECIPES["gptq"].config}, "--quantization gptq_marlin")
     assert fp8_bytes < gptq_bytes < 1.2 * fp8_bytes
+    assert held({"quantization_config": RECIPES["awq_later_experts"].config})[0] == gptq_bytes
     assert "GPTQ, widened to FP8 (45.09 GiB per device): experts" in summary
 
 
@@ -129,7 +130,9 @@ def test_a_flag_that_the_checkpoint_cannot_follow_is_refused(tmp_path, config, f
 @pytest.mark.parametrize(
     ("recipe", "change", "message"),
     [
-        ("gptq", {"checkpoint_format": "gptq_v2"}, "qzeros has other zero points .* correct sym or checkpoint_format"),
+        ("gptq_v2", {"sym": True}, "qzeros has other zero points than symmetric weights do"),
+        ("gptq_ordered", {"checkpoint_format": "gptq_v2"}, "qzeros has the zero points of GPTQ v1; set"),
+        ("gptq_v2", {"checkpoint_format": "gptq"}, 'qzeros has the zero points of GPTQ v2; set .*: "gptq_v2"'),
         ("gptq", {"group_size": 64}, r"has the shape .* declares GPTQ in groups of 64"),
         ("gptq", AWQ | {"checkpoint_format": None, "group_size": 128}, "qweight has the shape .* declares AWQ"),
         ("compressed_nvfp4", RECIPES["compressed_mxfp4"].config, "weight_scale is stored as F8_E4M3, not U8"),
@@ -147,11 +150,36 @@ def test_weights_under_another_formats_config_are_refused(tmp_path, recipe, chan
         load(tmp_path)
 
 
+def test_a_g_idx_that_is_only_a_placeholder_is_refused(tmp_path):
+    write_checkpoint(tmp_path, recipe=RECIPES["gptq"], **SMALLEST)
+    write_shards({name: 0 * t if "g_idx" in name else t for name, t in read_shards(tmp_path).items()}, tmp_path)
+    with pytest.raises(ValueError, match="g_idx does not deal the inputs evenly"):
+        load(tmp_path)
+
+
+def test_experts_that_are_quantised_in_only_some_layers_are_all_held_in_fp8_by_default(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, recipe=RECIPES["awq_later_experts"], **SMALLEST)
+    deployment, weights = load(tmp_path)
+    down = weights.feed_forward.experts.down
+    assert (down.values.dtype, down.takes_fp8) == (FP8, True)
+    true = np.stack([layer.mlp.experts.down_proj.detach().mT for layer in checkpoint.model.model.layers])
+    np.testing.assert_allclose(numbers(down), true, rtol=2**-4, atol=1e-6)
+    assert "matrices whose layers differ in format are rounded to FP8" in summary_of(deployment)
+
+
+def test_the_flag_quantises_a_merged_checkpoint_that_kept_its_bases_config(tmp_path):
+    config = write_checkpoint(tmp_path, **SMALLEST).config | {"quantization_config": FP8_CONFIG}
+    forms = [deployment_of(tmp_path, config, flags)[0].form("attention.key") for flags in ("", "-q fp8")]
+    assert [form.format for form in forms] == [Format.PLAIN, Format.FP8_BLOCKS]
+
+
 def test_the_published_list_of_what_is_not_converted_is_honoured_without_any_weights():
     names = ["self_attn", "mtp", "model.language_model.layers.0.linear_attn.out_proj", "mlp.gate"]
     kept = quantization_of(FP8_CONFIG | {"modules_to_not_convert": names}).kept
     shared = {f"feed_forward.shared.{name}" for name in ("gate", "up", "down")}
-    assert set(kept) == {"delta_net.qkv", "delta_net.gate", *shared, *EXPERTS}
+    assert kept == dict.fromkeys(["delta_net.qkv", "delta_net.gate", *shared, *EXPERTS], Format.FP8_BLOCKS) | {
+        "delta_net.out": Format.MIXED
+    }
 
 
 def test_ignoring_a_parent_in_compressed_tensors_leaves_its_projections_quantised():
@@ -187,9 +215,9 @@ def test_a_mixed_table_that_is_only_in_its_own_file_is_found(tmp_path):
         assert deployment_of(tmp_path, small_config() | config)[0].model.quantization == quantization_of(whole)
 
 
-def test_experts_that_differ_in_one_layer_or_matrix_are_all_decoded():
+def test_experts_that_differ_in_one_layer_or_matrix_are_all_of_mixed_formats():
     quantization = quantization_of(NVFP4_CONFIG | {"ignore": [*NVFP4_CONFIG["ignore"], "*.2.mlp.experts.*.up_proj"]})
-    assert (quantization.kept, set(quantization.stored)) == ({}, set(EXPERTS))
+    assert (quantization.kept, set(quantization.stored)) == (dict.fromkeys(EXPERTS, Format.MIXED), set(EXPERTS))
     assert [quantization.encoding(EXPERTS[1], layer).format for layer in (1, 2)] == [Format.NVFP4, Format.PLAIN]
 
 

@@ -9,12 +9,16 @@ import pytest
 import torch
 
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, configure, load, numbers
-from tests.oracle import read_shards, write_checkpoint, write_shards
+from tests.deployments import config_folder
+from tests.oracle import conditional_generation, read_shards, write_checkpoint, write_shards
 from vllm_ironwood.checkpoint.files import StoredTensor, list_tensors
 from vllm_ironwood.checkpoint.inventory import as_stored, find_tensors
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.planning.checkpoint import read_checkpoint
+from vllm_ironwood.plugin.checkpoint import served_model
+from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.specs.config import read_model
+from vllm_ironwood.specs.flagship import FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.weights import weights_of
@@ -114,6 +118,20 @@ def test_scales_for_a_4_bit_cache_are_not_applied_to_fp8_pages(source, save):
         )
 
 
+def test_nothing_about_a_tower_or_a_draft_head_matters_unless_it_is_served(source, headers):
+    odd = ("mtp.layers.0.mlp.experts.down_proj", "vision_tower.merger.norm.weight")
+    model = read_model(source.config)
+    assert as_stored(model, headers | dict.fromkeys(odd, StoredTensor("b", 0, "BF16", (7,))), with_draft=False) == model
+
+
+def test_transposed_experts_and_another_models_sizes_are_named_as_such(source, headers):
+    model, stack = read_model(source.config), StoredTensor("b", 0, "BF16", (4, 128, 256))
+    with pytest.raises(ValueError, match="down_proj is transposed"):
+        places(model, headers | {"model.layers.0.mlp.experts.down_proj": stack})
+    with pytest.raises(ValueError, match=r"has the shape \[128, 256\], not \[256, 256\]; check that .* of one model"):
+        places(replace(model, experts=replace(model.experts, width=256)), headers)
+
+
 def test_a_conversion_by_mlx_is_known_by_its_convolution_and_refused(source, headers):
     name = "model.layers.0.linear_attn.conv1d.weight"
     with pytest.raises(ValueError, match=r"has the shape \[1024, 4, 1\], not \[1024, 1, 4\]; MLX converted"):
@@ -138,6 +156,13 @@ def test_a_head_that_is_neither_stored_nor_tied_is_refused(source, headers):
     assert HEAD not in places(replace(read_model(source.config), tied_embeddings=True), without)
 
 
+def test_a_save_with_no_tower_and_no_processor_is_compiled_and_planned_as_it_is_served(source, tmp_path):
+    config = conditional_generation(source.config) | {"quantization_config": FP8_CONFIG, "vision_config": VISION_CONFIG}
+    write_shards(read_shards(source.folder), tmp_path)
+    compiled = served_model(serve_config(config_folder(tmp_path, config), []))
+    assert compiled == read_checkpoint(str(tmp_path), with_vision=True).model == read_model(config)
+
+
 def test_stacked_experts_and_matrices_left_unquantised_load_as_the_same_numbers(source, save):
     """The config is not told of the draft head, of one layer's shared expert, or of the attention."""
     stored = read_shards(source.folder)
@@ -153,7 +178,8 @@ def test_stacked_experts_and_matrices_left_unquantised_load_as_the_same_numbers(
     flags = f"-dp 2 --dtype float32 {DRAFTS}"
     folder = save(stored)
     deployment, weights = load(folder, flags)
-    assert set(deployment.model.quantization.kept) == {*EXPERTS, "delta_net.qkv", "delta_net.gate", "delta_net.out"}
+    in_fp8 = {weight.path for weight in deployment.weights if deployment.form_of(weight).format.is_fp8}
+    assert in_fp8 == {*EXPERTS, "delta_net.qkv", "delta_net.gate", "delta_net.out"}
     assert (
         read_checkpoint(str(folder), with_vision=False, with_draft=True).model == deployment.model
     )  # as a plan sees it

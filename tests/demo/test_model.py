@@ -5,7 +5,6 @@ from random import Random
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from training import loop
 from training.batches import IGNORED, Lesson, draw_batch
@@ -13,7 +12,9 @@ from training.evaluate import answers_exactly, draft_acceptance
 from training.export import write_checkpoint
 from training.model import Model
 from training.reference import Reference, read_weights
-from vllm_ironwood.checkpoint.names import expected_tensors, find_sources
+from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.inventory import as_stored
+from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.demo.chats import Chat, copying, recall
 from vllm_ironwood.specs.config import read_model
@@ -33,14 +34,9 @@ def model():
 
 def test_the_checkpoint_is_small_and_has_the_tensors_that_we_serve():
     assert sum(file.stat().st_size for file in MODEL_FOLDER.iterdir()) < 8e6
-    stored = load_file(MODEL_FOLDER / "model.safetensors")
     spec = read_model(json.loads((MODEL_FOLDER / "config.json").read_text()))
     assert spec.quantization.method == "fp8"
-    for name, part in expected_tensors(find_sources(spec, stored)).items():
-        assert (stored[name].shape, stored[name].dtype == torch.float8_e4m3fn) == (
-            part.shape,
-            "F8_E4M3" in part.dtypes,
-        ), name
+    assert as_stored(spec, list_tensors(Folder(MODEL_FOLDER)), with_draft=True) == spec
 
 
 def test_it_recalls_facts_up_to_2000_tokens_back(reference):

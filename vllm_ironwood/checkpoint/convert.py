@@ -11,14 +11,14 @@ from jax import Array, lax
 from vllm_ironwood.checkpoint.unpack import decoded, packed, transposed
 from vllm_ironwood.kernels.fp4 import Fp4Matrix, in_steps
 from vllm_ironwood.kernels.matrix import FP8, FP8_MAX, Matrix, round_to_fp8
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Form, Format
+from vllm_ironwood.specs.formats import SCALE_BLOCK, Encoding, Form, Format
 from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec
 
 
-def convert_layer(arrays: Mapping[str, Array], *, weight: MatrixSpec, format: Format, form: Form) -> Matrix:
+def convert_layer(arrays: Mapping[str, Array], *, weight: MatrixSpec, encoding: Encoding, form: Form) -> Matrix:
     """Each of `arrays` is [1, the weight's names, ...]. Call it inside `shard_map`."""
-    is_kept = format is form.format
-    matrix = packed(arrays, format) if is_kept else Matrix(decoded(arrays, format, outputs=weight.shape[0]))
+    is_kept = encoding.format is form.format
+    matrix = packed(arrays, encoding.format) if is_kept else Matrix(decoded(arrays, encoding, outputs=weight.shape[0]))
     if not weight.local_experts:
         matrix = jax.tree.map(lambda array: array.reshape(1, -1, array.shape[-1]), matrix)
     if rows := weight.interleaved:
@@ -28,11 +28,13 @@ def convert_layer(arrays: Mapping[str, Array], *, weight: MatrixSpec, format: Fo
     return _in_form(matrix, form)
 
 
-def convert_head(arrays: Mapping[str, Array], *, weight: TableSpec, format: Format, scales_apart: bool) -> list[Array]:
+def convert_head(
+    arrays: Mapping[str, Array], *, weight: TableSpec, encoding: Encoding, scales_apart: bool
+) -> list[Array]:
     """A quantised head's rows, and their scales if those stay apart. The rows then lose nothing in bfloat16."""
     if not scales_apart:
-        return [decoded(arrays, format, outputs=weight.shape[0])[0, 0]]
-    matrix = transposed(transposed(packed(arrays, format)).unpacked())
+        return [decoded(arrays, encoding, outputs=weight.shape[0])[0, 0]]
+    matrix = transposed(transposed(packed(arrays, encoding.format)).unpacked())
     assert matrix.scales is not None
     return [matrix.values[0, 0], matrix.scales[0, 0, :, 0]]
 

@@ -24,6 +24,7 @@ from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Storage, is_weights_fi
 __all__ = ["DTYPES", "INDEX_FILE", "Contents", "NoWeights", "StoredTensor", "find_contents", "list_tensors"]
 
 DRAFT_TENSOR = re.compile(r"(?:^|\.)mtp\.")
+HEAD_TENSOR = re.compile(r"(?:^|\.)lm_head\.")
 MOST_NAMED = 8  # in the line that says what was passed over
 
 
@@ -53,6 +54,8 @@ def find_contents(storage: Storage) -> Contents:
     contents = _with_index(storage, sizes, weight_map) if weight_map else _without_index(storage, sizes)
     if not any(map(DRAFT_TENSOR.search, contents.tensors)):
         contents = _add_draft_head(storage, sizes, contents)
+    if not any(map(HEAD_TENSOR.search, contents.tensors)):
+        _refuse_stray_head(storage, sizes, contents)
     unused = sorted(sizes.keys() - contents.files, key=lambda file: (file.count("/"), file))
     return replace(contents, passed_over=contents.passed_over + unused)
 
@@ -174,6 +177,20 @@ def _add_draft_head(storage: Storage, sizes: Mapping[str, int], contents: Conten
     except ValueError as clash:
         return replace(contents, draft_fault=str(clash))
     return Contents(tensors, [*contents.files, *heads], contents.passed_over + passed_over)
+
+
+def _refuse_stray_head(storage: Storage, sizes: Mapping[str, int], contents: Contents) -> None:
+    """A tied model would be served with its embedding in place of a head that someone saved apart."""
+    for file in sorted(set(model_files(sizes)) - set(contents.files)):
+        try:
+            header = read_headers(storage, {file: sizes[file]})[file]
+        except (ValueError, OSError):
+            continue
+        if any(map(HEAD_TENSOR.search, header)) and not any(".layers." in name for name in header):
+            raise ValueError(
+                f"{storage.location} holds an lm_head in {file}, and a model without one in {contents.files[-1]}; "
+                f"list both files in {INDEX_FILE}, or move the head out of the folder."
+            )
 
 
 def _merge(storage: Storage, headers: Iterable[Header]) -> Header:

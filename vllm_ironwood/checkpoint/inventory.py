@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from vllm_ironwood.checkpoint.files import StoredTensor
 from vllm_ironwood.checkpoint.names import Tensor, rename
-from vllm_ironwood.checkpoint.parts import FLOATS, Part, parts_of
+from vllm_ironwood.checkpoint.parts import Part, parts_of
 from vllm_ironwood.specs.declared import with_encodings
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import HEAD, Quantization
+from vllm_ironwood.specs.quantization import DRAFT, HEAD, Quantization
 from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import EMBEDDING_NAME, HEAD_NAME, weights_of
 
@@ -25,7 +25,7 @@ OF_A_FORMAT = re.compile(r".*\.(weight_\w+|qweight|qzeros|scales|g_idx)")
 
 def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draft: bool) -> ModelSpec:
     """The config's `model`, with the formats and the head that the files have. Raise ValueError if they do not fit."""
-    tensors = rename(stored, model)
+    tensors = rename(stored, model, with_draft=with_draft)
     if EMBEDDING_NAME in tensors and any(name.startswith("lm_head.") for name in tensors):
         model = replace(model, tied_embeddings=False)  # it may have been trained apart
     weights = weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False)
@@ -34,9 +34,8 @@ def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draf
         for weight in weights
         if isinstance(weight, MatrixSpec) or weight.path == HEAD
     }
-    has_kv_scales = any(name.endswith((".k_scale", ".v_scale")) for name in tensors)
-    kv_format = (model.quantization.kv_format or "FP8") if has_kv_scales else None
-    model = replace(model, quantization=replace(model.quantization, kv_format=kv_format))
+    if not model.quantization.kv_format and any(name.endswith((".k_scale", ".v_scale")) for name in tensors):
+        model = replace(model, quantization=replace(model.quantization, kv_format="FP8"))
     model = with_encodings(model, model.quantization.stored | found)
     find_tensors(stored, model, weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False))
     return model
@@ -46,15 +45,14 @@ def find_tensors(
     stored: Mapping[str, StoredTensor], model: ModelSpec, weights: Sequence[WeightSpec]
 ) -> dict[str, Tensor]:
     """The tensors of `weights`, by our names. Raise ValueError if one is amiss, or if another has no place."""
-    tensors = rename(stored, model)
+    tensors = rename(stored, model, with_draft=any(weight.path.startswith(DRAFT) for weight in weights))
     if model.tied_embeddings and EMBEDDING_NAME not in tensors and HEAD_NAME in tensors:
         tensors[EMBEDDING_NAME] = tensors.pop(HEAD_NAME)  # savers keep one name of a shared tensor, and not always ours
     expected = dict(expected_tensors(model, weights))
     if faulty := [name for name, part in expected.items() if not part.fits(tensors.get(name))]:
         raise ValueError(_fault(faulty, expected, tensors, model.quantization))
 
-    unserved = tuple(root for root in ("visual.", "mtp.") if not any(w.layers[0].startswith(root) for w in weights))
-    others = (name for name in tensors if name not in expected and not name.startswith(unserved))
+    others = (name for name in tensors if name not in expected)
     if extra := [tensors[name].stored_name for name in others if not UNUSED.fullmatch(name)]:
         raise ValueError(f"The model has no place for {_some(extra)}; {_remedy_for_extra(extra[0])}.")
     return {name: tensors[name] for name in expected if name in tensors}
@@ -86,9 +84,12 @@ def _fault(
     name = faulty[0]
     part, tensor = expected[name], tensors.get(name)
     module = name.rpartition(".")[0] + "."
-    # A quantised matrix is known by the tensors beside it, or by its own type.
     beside = [other for other in tensors if other.startswith(module) and OF_A_FORMAT.fullmatch(other)]
-    if beside or (tensor and tensor.dtype not in FLOATS) or part.dtypes != FLOATS:
+    if tensor is None:
+        is_about_format = bool(beside) or (module + "weight" in tensors and part.suffix != "weight")
+    else:  # values of the right type and another shape are another model's
+        is_about_format = part.suffix != "weight" or tensor.dtype not in part.dtypes
+    if is_about_format:
         remedy = _remedy_for_format(name, quantization)
     else:
         remedy = _remedy_for_missing(name, tensors) if tensor is None else ONE_MODEL
@@ -120,7 +121,7 @@ def _remedy_for_format(name: str, quantization: Quantization) -> str:
 def _remedy_for_missing(name: str, tensors: Mapping[str, Tensor]) -> str:
     if any(".lora_" in other for other in tensors):
         return _remedy_for_extra(".lora_")
-    if name == HEAD_NAME:
+    if name.startswith("lm_head."):
         return 'if the head is the embedding, set "tie_word_embeddings": true in config.json'
     if name.startswith("mtp."):
         return "remove --speculative-config, or copy the base model's mtp.* tensors into a file beside the shards"

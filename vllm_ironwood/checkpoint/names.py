@@ -9,7 +9,9 @@ from vllm_ironwood.checkpoint.files import DTYPES, StoredTensor
 from vllm_ironwood.specs.model import ModelSpec
 
 # Whatever wrapped the model, its parts are known by how their own names start.
-PARTS = re.compile(r"(?:\w+\.)*?(?:(visual\.|mtp\.|lm_head\.)|(layers\.\d|embed_tokens\.|norm\.weight$))")
+PARTS = re.compile(
+    r"(?:\w+\.)*?(?:(visual\.|vision_tower\.|mtp\.|lm_head\.)|(layers\.\d|embed_tokens\.|norm\.weight$))"
+)
 KV_SCALE = re.compile(r"(.*\.self_attn\.)(?:attn\.|[kv]_proj\.)?(?:([kv]|kv)_scale|([kv])_proj\.output_scale)")
 STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj(?:\.weight)?(_\w+)?")
 
@@ -22,11 +24,14 @@ class Tensor(NamedTuple):
     stored_name: str  # of this tensor, or of the stack that it is a part of
 
 
-def rename(stored: Mapping[str, StoredTensor], model: ModelSpec) -> dict[str, Tensor]:
-    """Raise ValueError if two tensors stand for the same weight."""
+def rename(stored: Mapping[str, StoredTensor], model: ModelSpec, *, with_draft: bool) -> dict[str, Tensor]:
+    """Leave out the parts that are not served. Raise ValueError if two tensors stand for the same weight."""
+    unserved = tuple(root for root, is_served in (("visual.", model.vision), ("mtp.", with_draft)) if not is_served)
     tensors: dict[str, Tensor] = {}
     for stored_name, whole in stored.items():
-        for name, tensor in _spellings(Tensor(*whole, stored_name), model):
+        if (standard := _without_prefix(stored_name)).startswith(unserved):
+            continue
+        for name, tensor in _spellings(standard, Tensor(*whole, stored_name), model):
             if (other := tensors.setdefault(name, tensor)) is not tensor:
                 raise ValueError(
                     f"{other.stored_name} in {other.file} and {stored_name} in {tensor.file} stand for the same "
@@ -35,16 +40,27 @@ def rename(stored: Mapping[str, StoredTensor], model: ModelSpec) -> dict[str, Te
     return tensors
 
 
-def _spellings(tensor: Tensor, model: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    name = tensor.stored_name
-    if part := PARTS.match(name):
-        name = name[part.start(1) :] if part[1] else "model." + name[part.start(2) :]
+def _without_prefix(name: str) -> str:
+    if not (part := PARTS.match(name)):
+        return name
+    return name[part.start(1) :].replace("vision_tower.", "visual.") if part[1] else "model." + name[part.start(2) :]
+
+
+def _spellings(name: str, tensor: Tensor, model: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     if name.endswith("_scale") and (scale := KV_SCALE.fullmatch(name)):
         yield from ((f"{scale[1]}{kind}_scale", tensor) for kind in scale[2] or scale[3])
     elif model.experts and (stack := STACKED_EXPERTS.fullmatch(name)):
+        if not stack[3]:
+            _refuse_transposed(tensor, stack[2], width=model.experts.width, hidden=model.hidden)
         yield from _unstack(tensor, *stack.groups(""), experts=model.experts.count)
     else:
         yield name, tensor
+
+
+def _refuse_transposed(tensor: Tensor, projections: str, *, width: int, hidden: int) -> None:
+    sides = (2 * width, hidden) if projections == "gate_up" else (hidden, width)
+    if tensor.shape[1:] == sides[::-1] != sides:
+        raise ValueError(f"{tensor.stored_name} is transposed; save the experts as [experts, outputs, inputs].")
 
 
 def _unstack(

@@ -1,11 +1,14 @@
 """The tensors that make up a weight in each format, and the arrays that they are read into."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from vllm_ironwood.checkpoint.checks import EIGHTS, cache_scale_fault, order_fault, zero_point_fault
 from vllm_ironwood.checkpoint.names import Tensor
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
@@ -13,14 +16,6 @@ from vllm_ironwood.specs.weight import WeightSpec
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 FP8, BYTES, WORDS = ("F8_E4M3",), ("U8",), ("I32",)
-EIGHTS, ONES = 0x88888888, 0x11111111  # words of 4-bit numbers
-CACHE_SCALES = 1e-30, 1e30
-
-
-class Bounds(NamedTuple):
-    least: float
-    most: float
-    fault: str  # what a value outside them means, and the remedy
 
 
 @dataclass(frozen=True)
@@ -31,7 +26,7 @@ class Part:
     array: ArraySpec  # that it is read into; a single number fills it
     may_be_single: bool = False
     default: Any = field(default=None, compare=False)  # the array's values, if the tensor need not be stored
-    bounds: Bounds | None = None
+    fault_in: Callable[[np.ndarray], str | None] | None = None  # see `checks.py`
 
     def name_in(self, unquantised: str) -> str:
         return unquantised if self.suffix == "weight" else unquantised.removesuffix("weight") + self.suffix
@@ -51,9 +46,18 @@ def parts_of(weight: WeightSpec, encoding: Encoding, *, method: str | None, dtyp
     """By their roles in `unpack.py`. Unquantised values are read as `dtype`."""
     outputs, inputs = weight.shape[0], math.prod(weight.shape[1:])
     if weight.default is not None:
-        bounds = Bounds(*CACHE_SCALES, "is no usable scale; calibrate the checkpoint again, or remove --kv-cache-dtype")
         array = ArraySpec((outputs, inputs), dtype)
-        return {"values": Part("weight", weight.shape, FLOATS, array, True, weight.default, bounds)}
+        return {
+            "values": Part(
+                "weight",
+                weight.shape,
+                FLOATS,
+                array,
+                may_be_single=True,
+                default=weight.default,
+                fault_in=cache_scale_fault,
+            )
+        }
     if encoding.format is Format.PLAIN:
         return {"values": Part("weight", weight.shape, FLOATS, ArraySpec((outputs, inputs), dtype))}
     if encoding.format.is_fp8:
@@ -102,32 +106,30 @@ def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> di
 def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
     format, group = encoding.format, encoding.group or inputs
     groups, input_words, output_words = (math.ceil(n) for n in (inputs / group, inputs / 8, outputs / 8))
-    # With activation order, each input names its group.
-    bounds = Bounds(0, groups - 1, "names a group that does not exist; check group_size in quantization_config")
+    in_order = np.arange(inputs) // group
     order = _as_stored(
         "weight_g_idx" if format is Format.INT4 else "g_idx",
         (inputs,),
         ("I32", "I64"),
         "int32",
-        default=np.arange(inputs) // group,
-        bounds=bounds,
+        default=in_order,
+        fault_in=partial(order_fault, in_order=in_order),
     )
+    fault_in = partial(zero_point_fault, encoding=encoding)
     if format is Format.INT4:
         middle = EIGHTS if encoding.symmetric else None
         return {
             "values": _as_stored("weight_packed", (outputs, input_words), WORDS, "uint32"),
-            "zeros": _as_stored("weight_zero_point", (output_words, groups), WORDS, "uint32", default=middle),
+            "zeros": _as_stored(
+                "weight_zero_point", (output_words, groups), WORDS, "uint32", default=middle, fault_in=fault_in
+            ),
             "scales": _as_stored("weight_scale", (outputs, groups), FLOATS, "float32"),
             "order": order,
         }
-    # A checkpoint that is labelled with the wrong version of GPTQ would be off by one in every weight.
-    middle = EIGHTS - ONES if format is Format.GPTQ else EIGHTS
-    fault = "has other zero points than symmetric weights do; correct sym or checkpoint_format in quantization_config"
-    symmetric = Bounds(middle, middle, fault) if encoding.symmetric else None
     shape = (inputs, output_words) if format is Format.AWQ else (input_words, outputs)
     return {
         "values": _as_stored("qweight", shape, WORDS, "uint32"),
-        "zeros": _as_stored("qzeros", (groups, output_words), WORDS, "uint32", bounds=symmetric),
+        "zeros": _as_stored("qzeros", (groups, output_words), WORDS, "uint32", fault_in=fault_in),
         "scales": _as_stored("scales", (groups, outputs), FLOATS, "float32"),
         "order": order,
     }

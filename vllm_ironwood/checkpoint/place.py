@@ -52,7 +52,7 @@ def _lower_placing(weight: MatrixSpec, piece: Piece, shapes: Shapes) -> Lowered:
 
     def place_layer(stack: Matrix, arrays: Mapping[str, Array], layer: Array) -> Matrix:
         """Transpose one layer into its stack."""
-        converted = convert_layer(arrays, weight=weight, format=piece.encoding.format, form=form)
+        converted = convert_layer(arrays, weight=weight, encoding=piece.encoding, form=form)
         insert = partial(lax.platform_dependent, cpu=_insert_on_cpu, default=_insert)
         filled = jax.tree.map(lambda whole, part: insert(whole, part, layer), vars(stack), vars(converted))
         return replace(stack, **filled)
@@ -70,7 +70,7 @@ def _lower_unpacking(weight: TableSpec, piece: Piece, shapes: Shapes) -> Lowered
         return jnp.pad(array.astype(table.dtype), [rows, *[(0, 0)] * (array.ndim - 1)])
 
     def unpack_head(arrays: Mapping[str, Array]) -> dict[str, Array]:
-        found = convert_head(arrays, weight=weight, format=piece.encoding.format, scales_apart=HEAD_SCALES in tables)
+        found = convert_head(arrays, weight=weight, encoding=piece.encoding, scales_apart=HEAD_SCALES in tables)
         return {path: padded(array, table) for (path, table), array in zip(tables.items(), found, strict=True)}
 
     shardings = {path: table.sharding for path, table in tables.items()}

@@ -98,8 +98,8 @@ def _fill(storage: Storage, runs: list[_Run]) -> None:
 
 def _check_values(runs: list[_Run]) -> None:
     for run in runs:
-        if (bounds := run.part.bounds) and not bounds.least <= run.out.min() <= run.out.max() <= bounds.most:
-            raise ValueError(f"{run.tensor.stored_name} {bounds.fault}.")
+        if run.part.fault_in and (fault := run.part.fault_in(run.out)):
+            raise ValueError(f"{run.tensor.stored_name} {fault}.")
 
 
 def first_element(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> int:

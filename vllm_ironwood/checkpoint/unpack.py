@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vllm_ironwood.checkpoint.parts import ONES
 from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Format
+from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
 
+MIDDLE = 8  # the zero point of symmetric weights
+ONES = 0x11111111
 IN_ORDER = tuple(range(VALUES_PER_WORD))
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in its word each of eight outputs lies
 
@@ -24,12 +25,13 @@ def packed(arrays: Mapping[str, Array], format: Format) -> Matrix:
     return Matrix(arrays["values"], scales)
 
 
-def decoded(arrays: Mapping[str, Array], format: Format, *, outputs: int) -> Array:
+def decoded(arrays: Mapping[str, Array], encoding: Encoding, *, outputs: int) -> Array:
     """The numbers that the tensors stand for: in float32, unless they are not quantised."""
+    format = encoding.format
     if format is Format.PLAIN:
         return arrays["values"]
     if format.is_integer:
-        return _integers(arrays, format, outputs=outputs)
+        return _integers(arrays, encoding, outputs=outputs)
     if format is Format.FP8_BLOCKS:  # the last blocks need not be whole
         values = arrays["values"].astype(jnp.float32)
         scales = arrays["scales"].repeat(SCALE_BLOCK, axis=-2).repeat(SCALE_BLOCK, axis=-1)
@@ -41,8 +43,9 @@ def transposed[M: Matrix](matrix: M) -> M:
     return jax.tree.map(lambda array: array.mT, matrix)
 
 
-def _integers(arrays: Mapping[str, Array], format: Format, *, outputs: int) -> Array:
+def _integers(arrays: Mapping[str, Array], encoding: Encoding, *, outputs: int) -> Array:
     """A weight is (value - zero point) x scale. Each group of a column's inputs has its own zero point and scale."""
+    format = encoding.format
     values, zeros, scales = arrays["values"], arrays["zeros"], arrays["scales"]
     if format is Format.INT4:  # GPTQ's tensors, transposed
         values, zeros, scales = values.mT, zeros.mT, scales.mT
@@ -54,7 +57,8 @@ def _integers(arrays: Mapping[str, Array], format: Format, *, outputs: int) -> A
         values, zeros = _nibbles(values.mT, IN_ORDER).mT, _nibbles(zeros, IN_ORDER)
     groups = arrays["order"][..., None]
     zeros, scales = (jnp.take_along_axis(array[..., :outputs], groups, axis=-2) for array in (zeros, scales))
-    return ((values[..., : groups.shape[-2], :outputs] - zeros) * scales).mT
+    values = values[..., : groups.shape[-2], :outputs]
+    return ((values - (MIDDLE if encoding.symmetric else zeros)) * scales).mT
 
 
 def _nibbles(words: Array, places: tuple[int, ...]) -> Array:

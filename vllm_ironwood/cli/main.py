@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="ironwood compile MODEL [vllm serve flags] [--topology TOPOLOGY] [--only PROGRAM] [--out DIR] [--json]",
         allow_abbrev=False,
     )
-    compiler.add_argument("model", metavar="MODEL", help="a folder or a hub name; only its config.json is read")
+    compiler.add_argument("model", metavar="MODEL", help="a folder or a hub name; its config.json is enough")
     compiler.add_argument("--topology", default=ONE_HOST, help="default: %(default)s, which is one host")
     compiler.add_argument("--only", metavar="PROGRAM", help="compile just this program, such as forward_1024")
     compiler.add_argument(
@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     plan = commands.add_parser(
         "plan",
-        help="show what fits, and project speed and cost, from config.json alone",
+        help="show what fits, and project speed and cost, with no TPU and no weights",
         description="For each layout and precision: memory, the most requests, and projected speed and cost.",
     )
     add_plan_flags(plan)

@@ -41,8 +41,11 @@ def read_checkpoint(
     if (config := _read(name, "config.json")) is None:
         raise OSError(f"{name} has no config.json; give a checkpoint's folder, or its name on the Hugging Face hub.")
     config = standard_config(config, read_file=partial(_read, name))
+    tensors = _tensors_in(Path(name))
+    if tensors and not any(Path(name, file).exists() for file in ("preprocessor_config.json", "processor_config.json")):
+        with_vision = False  # the server then serves text
     model = read_model(config, with_vision=with_vision and "vision_config" in config)
-    if tensors := _tensors_in(Path(name)):
+    if tensors:
         model = as_stored(model, tensors, with_draft=with_draft)
     return Checkpoint(
         name,

@@ -50,7 +50,9 @@ def load(config: VllmConfig, deployment: Deployment, mesh: Mesh, *, compile: Com
     with _open_storage(config) as storage:
         contents = find_contents(storage)
         if _model_in(contents, config) != deployment.model:
-            raise ValueError(f"The files of {storage.location} changed while the server started; start it again.")
+            raise ValueError(
+                f"{storage.location} changed during the start, or could not be read at first; start again."
+            )
         if passed_over := contents.describe_passed_over():
             logger.warning("%s", passed_over)
         with _downloaded(storage, contents, config) as local:
@@ -74,7 +76,10 @@ def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
         # vLLM unties the head on seeing its name in any file of a folder.
         is_tied = model.tied_embeddings or config.model_config.word_embeddings_untied_by_checkpoint
         declared = replace(model, tied_embeddings=is_tied)
-        model = as_stored(declared, contents.tensors, with_draft=with_draft)
+        try:
+            model = as_stored(declared, contents.tensors, with_draft=with_draft)
+        except ValueError as fault:
+            raise ValueError(f"{fault} {contents.describe_passed_over() or ''}".rstrip()) from None
         if modules := ", ".join(disagreements(declared, model)):
             logger.warning_once("The files decide the formats of %s: quantization_config gives others.", modules)
     return as_the_flag_asks(model, Settings.of(config).sizes.quantization)

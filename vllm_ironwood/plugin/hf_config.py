@@ -6,6 +6,7 @@ vLLM would go by a stale `architectures`, and spend half a minute on the code of
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
@@ -40,12 +41,19 @@ class StandardConfig:
 def standardise(args: EngineArgs) -> None:
     """Raise ValueError for a model that we cannot serve."""
     source = maybe_model_redirect(args.hf_config_path or args.model)
-    saved, _ = PreTrainedConfig.get_config_dict(source, **_hub_options(args))
+    try:
+        saved, _ = PreTrainedConfig.get_config_dict(source, **_hub_options(args))
+    except OSError as error:
+        raise ValueError(
+            f"Cannot read the config of {source}; give a checkpoint's folder or its name on the hub, with config.json "
+            f"in UTF-8 and no byte order mark. The cause: {error}"
+        ) from None
     if not saved:
         raise ValueError(f"{source} has no config.json; give a checkpoint's folder, or its name on the hub.")
 
     def read_file(name: str) -> Config | None:
-        return get_hf_file_to_dict(name, maybe_model_redirect(args.model), args.revision)
+        places = dict.fromkeys((source, maybe_model_redirect(args.model)))
+        return next(filter(None, (get_hf_file_to_dict(name, place, args.revision) for place in places)), None)
 
     given = args.hf_overrides.given if isinstance(args.hf_overrides, StandardConfig) else args.hf_overrides
     overrides = given
@@ -84,8 +92,12 @@ def _serves_tower(args: EngineArgs) -> bool:
     counts = [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
     if args.language_model_only or counts == [0, 0]:
         return False
-    # With no tokenizer, vLLM loads no processor either.
-    if args.skip_tokenizer_init or get_image_processor_config(maybe_model_redirect(args.model), **_hub_options(args)):
+    # `ironwood compile` may be given a folder with only the config of a checkpoint that has its processor.
+    folder = Path(args.model)
+    is_config_only = folder.is_dir() and not args.model_weights and not any(folder.glob("*.safetensors"))
+    if args.skip_tokenizer_init and is_config_only:
+        return True
+    if get_image_processor_config(maybe_model_redirect(args.model), **_hub_options(args)):
         return True
     cause = "The checkpoint has no preprocessor_config.json"
     remedy = "copy it and video_preprocessor_config.json from the base model"

@@ -80,7 +80,8 @@ def _shortcuts(deployment: Deployment) -> list[str]:
     scales = ", with the checkpoint's scales" if deployment.scales_pages else ""
     in_force = {
         f"FP8 weights of the {where} are rescaled per column": Format.FP8_BLOCKS in rounded,
-        "4-bit weights are rounded to FP8 as they are widened": any(not format.is_fp8 for format in rounded),
+        "4-bit weights are rounded to FP8 as they are widened": any(one.group or one.is_integer for one in rounded),
+        "matrices whose layers differ in format are rounded to FP8": Format.MIXED in rounded,
         f"activations rounded to FP8 per token for the {where}": bool(takers),
         "decoded weights are rounded to bfloat16": deployment.dtype == "bfloat16" and is_decoded,
         f"keys and values are cached in FP8{scales}": deployment.paged.dtype == "float8_e4m3fn",

@@ -23,7 +23,7 @@ def subject(deployment: Deployment, mesh: Mesh, memory: MemoryPlan) -> dict[str,
         for device in mesh.devices.flat
     ]
     return {
-        "deployment": repr(deployment),
+        "deployment": repr(deployment) + (", with scaled pages" if deployment.scales_pages else ""),
         "pools": f"{memory.pages} pages, {memory.slots} slots",
         "mesh": f"{dict(mesh.shape)} of {places}",
     }

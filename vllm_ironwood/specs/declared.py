@@ -7,13 +7,12 @@ from typing import Any
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding, Format
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import HEAD, Quantization, is_expert
+from vllm_ironwood.specs.quantization import DRAFT, HEAD, Quantization, is_expert
 from vllm_ironwood.specs.quantization_config import check_quantization, read_config
 from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 
 TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")  # a config may spell the path in any way
-GATES = "delta_net.beta_and_time_step"
 
 
 def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> ModelSpec:
@@ -34,7 +33,9 @@ def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> Mo
 
 
 def _is_usually_quantised(weight: WeightSpec) -> bool:
-    return weight.path in (HEAD, GATES) or (isinstance(weight, MatrixSpec) and weight.has_kernel)
+    return weight.path in (HEAD, "delta_net.beta_and_time_step") or (
+        isinstance(weight, MatrixSpec) and weight.has_kernel
+    )
 
 
 def with_encodings(model: ModelSpec, stored: Mapping[str, tuple[Encoding, ...]]) -> ModelSpec:
@@ -48,8 +49,8 @@ def with_encodings(model: ModelSpec, stored: Mapping[str, tuple[Encoding, ...]])
         if is_expert(path):  # one kernel takes all three of their matrices
             siblings = [other for other in formats if other.rpartition(".")[0] == path.rpartition(".")[0]]
             own = own.union(*(formats[other] for other in siblings))
-        if len(own) == 1 and own != {Format.PLAIN}:
-            (kept[path],) = own
+        if own != {Format.PLAIN}:
+            kept[path] = Format.MIXED if len(own) > 1 else min(own)
     quantised = {path: layers for path, layers in sorted(stored.items()) if set(layers) != {UNQUANTISED}}
     return replace(model, quantization=replace(model.quantization, stored=quantised, kept=kept))
 
@@ -70,7 +71,8 @@ def as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
     if flag is None:
         return model
     method, quantization = check_quantization(flag), model.quantization
-    if quantization.stored:
+    # Without drafts, the head has the formats that the config declares, even if that is out of date.
+    if any(not path.startswith(DRAFT) for path in quantization.stored):
         if method != quantization.method:
             raise ValueError(f"The checkpoint is quantised by {quantization.method}; remove --quantization {flag}.")
         return model
@@ -79,7 +81,7 @@ def as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
     kept = {weight.path: Format.FP8_BLOCKS for weight in _kernel_matrices(model)}
     if not kept:
         raise ValueError("No matrix of this model is made of whole 128 x 128 blocks; remove --quantization.")
-    return replace(model, quantization=replace(quantization, method=method, kept=kept))
+    return replace(model, quantization=replace(quantization, method=quantization.method or method, kept=kept))
 
 
 def _all_weights(model: ModelSpec) -> tuple[WeightSpec, ...]:

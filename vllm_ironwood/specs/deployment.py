@@ -90,10 +90,11 @@ class Deployment:
         may_round = self.precision == "fast" or (self.precision == "balanced" and routed)
         if format.group:  # only the routed experts are many enough to be worth rounding
             return Form(format, self.dtype, takes_fp8=may_round and routed)
+        has_no_kernel = format.is_integer or format is Format.MIXED
         if may_round and format is not Format.PLAIN:
-            return Form(Format.FP8_CHANNEL if format.is_integer else format, self.dtype, takes_fp8=True)
+            return Form(Format.FP8_CHANNEL if has_no_kernel else format, self.dtype, takes_fp8=True)
         # The experts' kernel takes a scale for each column only with FP8 activations.
-        is_widened = format.is_integer or (routed and format is Format.FP8_CHANNEL)
+        is_widened = has_no_kernel or (routed and format is Format.FP8_CHANNEL)
         return Form(Format.PLAIN if is_widened else format, self.dtype)
 
     def form_of(self, weight: WeightSpec) -> Form:

@@ -22,6 +22,7 @@ class Format(StrEnum):
     GPTQ_V2 = "GPTQ v2"
     AWQ = "AWQ"
     INT4 = "INT4"  # as compressed-tensors packs it
+    MIXED = "mixed"  # of a stack whose layers differ
 
     @property
     def is_fp8(self) -> bool:

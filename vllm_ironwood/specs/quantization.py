@@ -12,13 +12,14 @@ DRAFT = "draft."
 
 @dataclass(frozen=True)
 class Quantization:
-    """A matrix's layers are one stack, in one format. If they differ in the checkpoint, they are decoded on loading."""
+    """A matrix's layers are one stack, which the devices hold in one form: see `Deployment.form`."""
 
     method: str | None = None
     declared: tuple[Encoding, ...] = ()  # all that the config speaks of; the files may use no other
     stored: dict[str, tuple[Encoding, ...]] = field(default_factory=dict, hash=False)  # by layer, if any is quantised
-    kept: dict[str, Format] = field(default_factory=dict, hash=False)  # of the stacks that have one format
-    kv_format: str | None = None  # of the cache that stored scales for keys and values were calibrated for
+    kept: dict[str, Format] = field(default_factory=dict, hash=False)  # of the quantised stacks that kernels can take
+    # Of the cache that stored scales for keys and values were calibrated for. Most programs do not depend on it.
+    kv_format: str | None = field(default=None, repr=False)
 
     def held(self, path: str) -> Format:
         return self.kept.get(path, Format.PLAIN)

@@ -40,8 +40,9 @@ class Declaration:
     def encoding_of(self, paths: Sequence[str]) -> Encoding:
         """Of a module, given each spelling of its path."""
         # What is said of a module holds for all inside it. But llm-compressor "ignores" parents of what it quantises.
-        inherits = self.method != "compressed-tensors"
-        names = [path.rsplit(".", depth)[0] for path in paths for depth in range(inherits * path.count(".") + 1)]
+        names = list(paths)
+        if self.method != "compressed-tensors":
+            names += [path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)]
         return next((encoding for fits, encoding in self.rules if any(map(fits, names))), UNQUANTISED)
 
 
@@ -85,9 +86,11 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 
 def _left_alone(config: dict[str, Any]) -> Rules:
     """transformers' list, in which a name may also be the end of a module's path."""
-    names = [*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())]
+    listed = [*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())]
+    names = [name.rstrip(".") for name in listed]
     ends = [f"*.{name}" for name in names if not name.startswith(("model.", "mtp.", "visual.", "re:"))]
-    return [([*names, *ends, *GATES, *["lm_head"] * (not config.get("lm_head"))], UNQUANTISED)]
+    head = [] if config.get("lm_head") else ["lm_head"]
+    return [([*names, *ends, *GATES, *head], UNQUANTISED)]
 
 
 def _integers(format: Format, *, bits: Any, group: Any, symmetric: bool = False) -> Encoding:
@@ -130,8 +133,8 @@ def _awq(config: dict[str, Any]) -> Rules:
     layouts = {str(config[key]).lower() for key in ("version", "format", "checkpoint_format") if config.get(key)}
     if others := layouts - {"gemm"}:
         raise _refusal(f"'awq' of the version {min(others)}, which is not gemm")
-    if config.get("backend") == "llm-awq" or config.get("zero_point") is False:
-        raise _refusal("'awq' from llm-awq, or with no zero_point")
+    if config.get("backend") == "llm-awq":
+        raise _refusal("'awq' from llm-awq")
     bits, group = config.get("bits", config.get("w_bit")), config.get("group_size", config.get("q_group_size", 128))
     return [*_left_alone(config), (["*"], _integers(Format.AWQ, bits=bits, group=group))]
 
@@ -152,15 +155,18 @@ def _modelopt(config: dict[str, Any]) -> Rules:
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Rules:
-    if extras := [key for key in ("transform_config", "sparsity_config") if config.get(key)]:
-        raise _refusal(f"'compressed-tensors' with a {extras[0]}")
+    if config.get("transform_config"):
+        raise _refusal("'compressed-tensors' with a transform_config")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise _refusal("'compressed-tensors' with a sparsity_config that is not dense")
     named: Rules = [(config.get("ignore") or (), UNQUANTISED)]
     others: Rules = []
     for scheme in (config.get("config_groups") or {}).values():
         targets = scheme.get("targets") or ()
         encoding = _compressed_weights(scheme["weights"]) if scheme.get("weights") else UNQUANTISED
         named.append((targets, encoding))
-        others.append((["*"] * ("Linear" in targets), encoding))
+        if "Linear" in targets:
+            others.append((["*"], encoding))
     return named + others
 
 

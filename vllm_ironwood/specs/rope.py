@@ -9,8 +9,9 @@ from vllm_ironwood.specs.config_values import Section, is_list_of
 from vllm_ironwood.specs.model import Yarn
 
 OBJECTS = ("rope_parameters", "rope_scaling")
-LOOSE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")  # may stand beside those
 MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+# These may also stand beside the objects.
+LOOSE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", *MROPE_KEYS)
 YARN_KEYS = (*Yarn.__annotations__, "mscale", "mscale_all_dim")
 KEYS = ("rope_type", "rope_theta", "partial_rotary_factor", *MROPE_KEYS, *YARN_KEYS)
 BUILT_FOR: dict[str, tuple[Any, ...]] = {

@@ -24,8 +24,9 @@ def standard_config(config: Config, overrides: Config | None = None, *, read_fil
     """A standard config is its own result. Raise ValueError for another model, or for settings that disagree."""
     saved, changes = _levels(config, "config.json"), _levels(overrides or {}, "--hf-overrides")
     top = _without(saved[-1].values | changes[-1].values, GATHERED)
+    text = {key: value for key, value in saved[-1].values.items() if key == "norm_topk_prob"} | saved[0].values
     # An override of a text model's key means that key wherever it is put.
-    text = saved[0].values | _without(changes[-1].values, OUTER_KEYS)
+    text |= _without(changes[-1].values, OUTER_KEYS)
     text |= changes[-1].section("text_config").values
     text = _without(text, (*GATHERED, "architectures", "text_config", "vision_config"))
     family = family_of(Section(top), Section(text if len(saved) > 1 else top))
