@@ -75,7 +75,7 @@ def test_the_fp8_checkpoint_is_the_bf16_one_rounded_in_blocks(llama, tmp_path):
         # Half a step of E4M3, among its normal numbers and among its subnormal ones.
         assert ((stored[name].float() * scales - weight).abs() <= weight.abs() / 16 + scales / 1024).all()
     model = read_model(json.loads((tmp_path / "fp8/config.json").read_text()))
-    assert all(model.quantization.held(module).is_fp8 for module in ("k_proj", "experts.down_proj"))
+    assert all(model.quantization.held(path).is_fp8 for path in ("attention.key", "feed_forward.experts.down"))
 
 
 def test_the_emulation_rounds_each_group_of_activations_by_its_own_largest():

@@ -298,7 +298,9 @@ def test_routing_and_section_keys_count_outside_their_usual_places(read):
     assert (model.experts.renormalises, model.attention.rope_sections) == (False, (8, 12, 12))
 
 
-def test_a_folder_that_is_not_there_is_named(tmp_path):
+def test_a_folder_that_is_not_there_is_named(tmp_path, monkeypatch):
+    # As users run it. The hub's client rejects such a name before it sends anything.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     with pytest.raises(ValueError, match=r"Cannot read the config of .*absent; give a checkpoint's folder"):
         EngineArgs(model=str(tmp_path / "absent")).create_engine_config()
 

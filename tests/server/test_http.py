@@ -43,7 +43,7 @@ def metric(url, name):
 def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": PIXEL}}]}]
     bad = [
-        ("v1/chat/completions", {"messages": image}, "At most 0 image(s)"),
+        ("v1/chat/completions", {"messages": image}, "not a multimodal model"),
         ("v1/completions", {"prompt": [10**7]}, "vocabulary"),
         ("v1/completions", {"prompt": [1] * 5000}, "context length"),
         ("v1/completions", {"prompt": [1], "vllm_xargs": {"a": 1}}, "vllm_xargs"),
