@@ -66,7 +66,8 @@ def measure(work: Callable[[], Any]) -> Cost:
     before_bytes, start, cpu_start = peak_bytes(), time.monotonic(), time.process_time()
     result = work()
     seconds, cpu_seconds = time.monotonic() - start, time.process_time() - cpu_start
-    shards = [shard for leaf in jax.tree.leaves(result) for shard in leaf.addressable_shards]
+    arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+    shards = [shard for array in arrays for shard in array.addressable_shards]
     buffers = {s.data.unsafe_buffer_pointer(): s.data.nbytes for s in shards if s.device.platform == "cpu"}
     return Cost(seconds, cpu_seconds, (peak_bytes() - before_bytes - sum(buffers.values())) / 1e9)
 
@@ -204,7 +205,7 @@ def time_reading(folder: Path) -> None:
 def time_loading(folder: Path) -> None:
     """Each load compiles its own programs, as a server's does."""
     rows = []
-    for precision, layers in itertools.product(("checkpoint", "fast"), LAYER_COUNTS):
+    for precision, layers in itertools.product(("checkpoint", "balanced"), LAYER_COUNTS):
         config = small_config(layers)
         deployment, mesh = describe(
             folder, config, list(tensors_of(config)), "--additional-config.precision", precision
