@@ -28,13 +28,16 @@ from jax.sharding import Mesh
 from tabulate import tabulate
 
 from benchmarks.flagship import flagship_config
-from vllm_ironwood.checkpoint.files import DTYPES, INDEX_FILE, list_tensors
+from vllm_ironwood.checkpoint.file_names import INDEX_FILE
+from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
 from vllm_ironwood.checkpoint.load import load_weights
 from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
+from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
 from vllm_ironwood.plugin.devices import find_devices
@@ -145,8 +148,13 @@ def read_plainly(folder: Path) -> None:
                 pass
 
 
+def load_folder(folder: Path, deployment: Deployment, mesh: Mesh) -> QwenWeights:
+    storage = Folder(folder)
+    return load_weights(storage, list_tensors(storage), deployment, mesh, show_progress=False)
+
+
 def read_for_devices(folder: Path, deployment: Deployment, mesh: Mesh) -> None:
-    """`load_weights` without its devices."""
+    """`load_folder` without its devices."""
     storage = Folder(folder)
     tensors = find_tensors(list_tensors(storage), deployment.model, deployment.weights)
     for _ in read_batches(storage, tensors, plan_batches(tensors, deployment, mesh)):
@@ -214,7 +222,7 @@ def time_loading(folder: Path) -> None:
         plain = measure(partial(read_plainly, folder))
         evict(folder)
         jax.clear_caches()
-        cost = measure(partial(load_weights, Folder(folder), deployment, mesh, show_progress=False))
+        cost = measure(partial(load_folder, folder, deployment, mesh))
         size_gb = sum(path.stat().st_size for path in shards_in(folder)) / 1e9
         rows.append((precision, layers, size_gb, *cost, *plain[:2], cost.seconds / plain.seconds))
     headers = ("whole load, cold", "layers", "GB", "seconds", "CPU s", "held, GB", "plain read, s", "CPU s", "ratio")

@@ -8,7 +8,9 @@ from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 from tests.checkpoint import stand_ins
-from vllm_ironwood.checkpoint.files import DTYPES, INDEX_FILE, NoWeights, find_contents, list_tensors
+from vllm_ironwood.checkpoint.file_names import INDEX_FILE, NoWeights
+from vllm_ironwood.checkpoint.files import find_contents, list_tensors
+from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.hub import open_repository
 from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Folder, Read
 

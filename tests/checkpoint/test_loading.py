@@ -17,7 +17,8 @@ from tests.kernels.instruments import ironwood_devices
 from tests.oracle import read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES
 from vllm_ironwood.checkpoint.dummy import dummy_weights
-from vllm_ironwood.checkpoint.files import StoredTensor
+from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
 from vllm_ironwood.checkpoint.load import load_weights, loading_programs
 from vllm_ironwood.checkpoint.place import placing_programs
@@ -119,7 +120,10 @@ def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path, sto
     programs = {name: lower().compile() for name, lower in loading_programs(deployment, mesh).items()}
     tracemalloc.start()
     try:
-        load_weights(Folder(tmp_path), deployment, mesh, compile=lambda name, _: programs[name], show_progress=False)
+        folder = Folder(tmp_path)
+        load_weights(
+            folder, list_tensors(folder), deployment, mesh, compile=lambda name, _: programs[name], show_progress=False
+        )
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -11,7 +11,8 @@ import torch
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, configure, load, numbers
 from tests.deployments import config_folder
 from tests.oracle import conditional_generation, read_shards, write_checkpoint, write_shards
-from vllm_ironwood.checkpoint.files import StoredTensor, list_tensors
+from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored, find_tensors
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.planning.checkpoint import read_checkpoint

@@ -18,10 +18,8 @@ from vllm_ironwood.checkpoint.file_names import (
     shard_sets,
     why_no_model,
 )
-from vllm_ironwood.checkpoint.headers import DTYPES, DamagedFile, Header, StoredTensor, read_each, read_headers
+from vllm_ironwood.checkpoint.headers import DamagedFile, Header, StoredTensor, read_each, read_headers
 from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Storage, is_weights_file
-
-__all__ = ["DTYPES", "INDEX_FILE", "Contents", "NoWeights", "StoredTensor", "find_contents", "list_tensors"]
 
 DRAFT_TENSOR = re.compile(r"(?:^|\.)mtp\.")
 HEAD_TENSOR = re.compile(r"(?:^|\.)lm_head\.")

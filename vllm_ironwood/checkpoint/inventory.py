@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from vllm_ironwood.checkpoint.files import StoredTensor
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.names import Tensor, rename
 from vllm_ironwood.checkpoint.parts import Part, parts_of
 from vllm_ironwood.specs.declared import with_encodings
@@ -37,7 +37,7 @@ def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draf
     if not model.quantization.kv_format and any(name.endswith((".k_scale", ".v_scale")) for name in tensors):
         model = replace(model, quantization=replace(model.quantization, kv_format="FP8"))
     model = with_encodings(model, model.quantization.stored | found)
-    find_tensors(stored, model, weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False))
+    _checked(tensors, model, weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False))
     return model
 
 
@@ -45,7 +45,11 @@ def find_tensors(
     stored: Mapping[str, StoredTensor], model: ModelSpec, weights: Sequence[WeightSpec]
 ) -> dict[str, Tensor]:
     """The tensors of `weights`, by our names. Raise ValueError if one is amiss, or if another has no place."""
-    tensors = rename(stored, model, with_draft=any(weight.path.startswith(DRAFT) for weight in weights))
+    with_draft = any(weight.path.startswith(DRAFT) for weight in weights)
+    return _checked(rename(stored, model, with_draft=with_draft), model, weights)
+
+
+def _checked(tensors: dict[str, Tensor], model: ModelSpec, weights: Sequence[WeightSpec]) -> dict[str, Tensor]:
     if model.tied_embeddings and EMBEDDING_NAME not in tensors and HEAD_NAME in tensors:
         tensors[EMBEDDING_NAME] = tensors.pop(HEAD_NAME)  # savers keep one name of a shared tensor, and not always ours
     expected = dict(expected_tensors(model, weights))

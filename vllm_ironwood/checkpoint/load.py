@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import find_tensors
 from vllm_ironwood.checkpoint.pieces import Piece, Wanted, plan_batches
 from vllm_ironwood.checkpoint.place import placing_programs
@@ -30,6 +30,7 @@ from vllm_ironwood.specs.weight import MatrixSpec
 
 def load_weights(
     storage: Storage,
+    stored: Mapping[str, StoredTensor],
     deployment: Deployment,
     mesh: Mesh,
     *,
@@ -37,7 +38,7 @@ def load_weights(
     compile: Compile = lower_and_compile,
 ) -> QwenWeights:
     """Headers that do not fit the deployment's model raise ValueError before any weight is read."""
-    tensors = find_tensors(list_tensors(storage), deployment.model, deployment.weights)
+    tensors = find_tensors(stored, deployment.model, deployment.weights)
     batches = plan_batches(tensors, deployment, mesh)
     programs = {name: compile(name, lower) for name, lower in loading_programs(deployment, mesh).items()}
     placers = {key: programs[name] for key, (name, _) in placing_programs(Shapes(deployment, mesh)).items()}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from vllm_ironwood.checkpoint.files import DTYPES, StoredTensor
+from vllm_ironwood.checkpoint.headers import DTYPES, StoredTensor
 from vllm_ironwood.specs.model import ModelSpec
 
 # Whatever wrapped the model, its parts are known by how their own names start.

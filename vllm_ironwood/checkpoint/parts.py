@@ -105,7 +105,8 @@ def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> di
 
 def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
     format, group = encoding.format, encoding.group or inputs
-    groups, input_words, output_words = (math.ceil(n) for n in (inputs / group, inputs / 8, outputs / 8))
+    groups = math.ceil(inputs / group)
+    input_words, output_words = (math.ceil(side / VALUES_PER_WORD) for side in (inputs, outputs))
     in_order = np.arange(inputs) // group
     order = _as_stored(
         "weight_g_idx" if format is Format.INT4 else "g_idx",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ironwood.checkpoint.files import DTYPES
+from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.names import Tensor
 from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import Piece, Wanted

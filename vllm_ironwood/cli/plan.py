@@ -10,6 +10,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.precision import why_not_usual
 from vllm_ironwood.costs.service import Load
 from vllm_ironwood.figures import figure
@@ -18,7 +19,7 @@ from vllm_ironwood.planning.calibration import FITTED_LAYOUT, Calibration, calib
 from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.planning.options import Misfit, Option, Question, Range, list_options
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER, PEER_PRECISION
-from vllm_ironwood.planning.setup import HOST_DEVICES, PAGE_DTYPES, Setup
+from vllm_ironwood.planning.setup import PAGE_DTYPES, Setup
 from vllm_ironwood.specs.chip import GIB, TPU7X
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.layout import Layout

@@ -8,6 +8,7 @@ from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.quantization import DRAFT
 from vllm_ironwood.specs.weight import WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
@@ -95,7 +96,7 @@ def weight_bytes(deployment: Deployment, *, under: str = "") -> int:
 
 
 def draft_bytes(deployment: Deployment) -> int:
-    return weight_bytes(deployment, under="draft.")
+    return weight_bytes(deployment, under=DRAFT)
 
 
 def layer_bytes(deployment: Deployment) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Form
+from vllm_ironwood.specs.quantization import DRAFT
 from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 
 LOADING_ROWS = 128  # in Ironwood's schedules, a matrix takes as long to enter the matrix unit as this many tokens
@@ -34,7 +35,7 @@ class Stack:
 
 def layer_weights(deployment: Deployment) -> list[WeightSpec]:
     """Those of all layers, and the final norm."""
-    return [weight for weight in deployment.weights if not weight.path.startswith(("vocabulary.", "draft.", "vision."))]
+    return [weight for weight in deployment.weights if not weight.path.startswith(("vocabulary.", DRAFT, "vision."))]
 
 
 def dense_stacks(deployment: Deployment) -> list[Stack]:

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_ironwood.checkpoint.files import StoredTensor, list_tensors
+from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.specs.config import draft_fault, read_model

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, gib
 from vllm_ironwood.costs.precision import check_precision, default_precision
 from vllm_ironwood.costs.service import Load, Pace, Service, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
-from vllm_ironwood.planning.setup import HOST_DEVICES, Setup
+from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.deployment import Precision
 from vllm_ironwood.specs.layout import Layout, layouts_for

@@ -5,6 +5,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
+from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, slots_with_caching
 from vllm_ironwood.costs.precision import USUAL_PRECISION, default_precision
 from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
@@ -20,7 +21,6 @@ from vllm_ironwood.specs.shares import share_of
 DTYPE = "bfloat16"
 PAGE_DTYPES = {"auto": DTYPE, "fp8": "float8_e4m3fn"} | {name: name for name in CODECS}  # by --kv-cache-dtype
 DEFAULT_MEMORY_SHARE = 0.92  # vLLM's
-HOST_DEVICES = 8
 SLOTS_PER_CONVERSATION = 3  # the running request's own state, and two that are cached
 MOST_SEATS = 4096  # of a rank
 

@@ -11,7 +11,7 @@ from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
 from vllm_ironwood.checkpoint.file_names import NoWeights
-from vllm_ironwood.checkpoint.files import Contents, find_contents
+from vllm_ironwood.checkpoint.files import Contents, find_contents, list_tensors
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.hub import Repository, open_repository
 from vllm_ironwood.checkpoint.inventory import as_stored
@@ -56,8 +56,10 @@ def load(config: VllmConfig, deployment: Deployment, mesh: Mesh, *, compile: Com
         if passed_over := contents.describe_passed_over():
             logger.warning("%s", passed_over)
         with _downloaded(storage, contents, config) as local:
+            # A download is listed again, since the cache may hold a damaged copy.
+            stored = contents.tensors if local is storage else list_tensors(local)
             show_progress = config.load_config.use_tqdm_on_load
-            return load_weights(local, deployment, mesh, show_progress=show_progress, compile=compile)
+            return load_weights(local, stored, deployment, mesh, show_progress=show_progress, compile=compile)
 
 
 def weights_fingerprint(config: VllmConfig) -> str:

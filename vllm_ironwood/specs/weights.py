@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import HEAD
+from vllm_ironwood.specs.quantization import DRAFT, HEAD
 from vllm_ironwood.specs.shares import Units, mlp_blocks, padded_vocab
 from vllm_ironwood.specs.vision import VisionSpec
 from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec, WeightSpec
@@ -177,7 +177,7 @@ def _moe(model: ModelSpec, group: _Group) -> list[WeightSpec]:
 
 
 def _draft(model: ModelSpec, layout: Layout, *, with_kv_scales: bool) -> list[WeightSpec]:
-    head = _Group("draft.", ("mtp.",), layout)
+    head = _Group(DRAFT, ("mtp.",), layout)
     weights = [
         head.vector("embedding_norm", "pre_fc_norm_embedding.weight", model.hidden),
         head.vector("hidden_norm", "pre_fc_norm_hidden.weight", model.hidden),
