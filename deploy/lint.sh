@@ -14,5 +14,6 @@ build/uv/bin/uv pip install --quiet --only-binary :all: --target build/hadolint 
 # PodMonitoring and LeaderWorkerSet have no schema here, and get a warning.
 for folder in deploy/gke deploy/gke-slice deploy/llm-d deploy/llm-d-pd; do
   "$tools/bin/kustomize" build $folder | .venv/bin/kubernetes-validate --strict --kubernetes-version 1.34 -
+  "$tools/bin/kustomize" build $folder | .venv/bin/python -m tests.deploy.manifests $folder
 done
 build/hadolint/bin/hadolint Dockerfile

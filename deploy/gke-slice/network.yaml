@@ -20,9 +20,21 @@ spec:
       leaderworkerset.sigs.k8s.io/name: ironwood-slice
   policyTypes: [Ingress]
   ingress:
-  - ports:
-    - {port: 8000}
   - from:
     - podSelector:
         matchLabels:
           leaderworkerset.sigs.k8s.io/name: ironwood-slice
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ironwood-slice-api
+spec:
+  podSelector:
+    matchLabels:
+      leaderworkerset.sigs.k8s.io/name: ironwood-slice
+      leaderworkerset.sigs.k8s.io/worker-index: "0"
+  policyTypes: [Ingress]
+  ingress:
+  - ports:
+    - {port: 8000}

@@ -1,4 +1,5 @@
 # The BF16 397B on the two hosts of a 2x2x2 slice. Put your bucket's name in both templates.
+# It needs LeaderWorkerSet 0.8.0 or later: earlier ones do not set TPU_PROCESS_ADDRESSES, by which Ironwood's hosts meet.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -16,6 +17,7 @@ spec:
         nodeSelector:
           cloud.google.com/gke-tpu-accelerator: tpu7x
           cloud.google.com/gke-tpu-topology: 2x2x2
+          cloud.google.com/placement-policy-name: slice # the workload policy; without it GKE provisions no slice
         terminationGracePeriodSeconds: 340
         automountServiceAccountToken: false
         enableServiceLinks: false
@@ -38,11 +40,13 @@ spec:
           - --tool-call-parser=qwen3_coder
           - --shutdown-timeout=300
           - --api-server-count=1
+          # Images and videos come only as data: URLs. To fetch them too, end this list with --allowed-media-domains and
+          # an entry for each domain.
           env:
           - name: VLLM_HOST_IP
             valueFrom:
               fieldRef: {fieldPath: status.podIP}
-          - name: VLLM_API_KEY
+          - name: VLLM_API_KEY # only health and metrics answer without it, and the server refuses an empty one
             valueFrom:
               secretKeyRef: {name: api-key, key: key}
           resources:
@@ -83,6 +87,7 @@ spec:
         nodeSelector:
           cloud.google.com/gke-tpu-accelerator: tpu7x
           cloud.google.com/gke-tpu-topology: 2x2x2
+          cloud.google.com/placement-policy-name: slice
         terminationGracePeriodSeconds: 340
         automountServiceAccountToken: false
         enableServiceLinks: false

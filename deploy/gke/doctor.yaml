@@ -10,6 +10,9 @@ spec:
     spec:
       backoffLimit: 0
       template:
+        metadata:
+          labels:
+            app.kubernetes.io/name: ironwood-doctor
         spec:
           restartPolicy: Never
           nodeSelector:

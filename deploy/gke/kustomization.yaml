@@ -5,5 +5,6 @@ resources:
 - storage.yaml
 - server.yaml
 - service.yaml
+- network.yaml
 - monitoring.yaml
 - doctor.yaml

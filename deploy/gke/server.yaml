@@ -41,13 +41,15 @@ spec:
         # vLLM drains on SIGTERM only with a timeout, and only with a single API server.
         - --shutdown-timeout=300
         - --api-server-count=1
+        # Images and videos come only as data: URLs. To fetch them too, end this list with --allowed-media-domains and
+        # an entry for each domain.
         env:
         - name: HF_HOME
           value: /data/huggingface
         - name: HF_TOKEN
           valueFrom:
             secretKeyRef: {name: hub-token, key: token, optional: true}
-        - name: VLLM_API_KEY
+        - name: VLLM_API_KEY # only health and metrics answer without it, and the server refuses an empty one
           valueFrom:
             secretKeyRef: {name: api-key, key: key}
         ports:

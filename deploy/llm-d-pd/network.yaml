@@ -42,7 +42,7 @@ spec:
     ports:
     - {port: 53, protocol: UDP}
     - {port: 53, protocol: TCP}
-  - to: # the weights, and pictures given by URL
+  - to: # the weights, and media from any --allowed-media-domains
     - ipBlock:
         cidr: 0.0.0.0/0
         except: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16]

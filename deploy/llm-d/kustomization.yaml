@@ -4,8 +4,9 @@ kind: Kustomization
 namespace: ironwood
 resources:
 - ../gke
-- network.yaml
 patches:
+- path: network.yaml
+  target: {kind: NetworkPolicy, name: ironwood}
 - path: fleet.yaml
   target: {kind: Deployment, name: ironwood}
   options: {allowKindChange: true}

@@ -1,23 +1,24 @@
-# The events' sockets take no key, and give the tokens of every prompt.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: ironwood
-spec:
-  podSelector:
-    matchLabels:
-      app.kubernetes.io/name: ironwood
-  policyTypes: [Ingress]
-  ingress:
+# These take the place of the rule in ../gke/network.yaml.
+- op: replace
+  path: /spec/ingress
+  value:
   - from:
-    - podSelector: {} # the router, which is in this namespace
+    - podSelector: {} # this namespace
+    ports:
+    - {port: 8000}
+  - from: # managed Prometheus
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: gmp-system}
+    ports:
+    - {port: 8000}
+  # The events' sockets take no key, and give the tokens of every prompt, so only the Helm release "router" reaches
+  # them. The chart gives its pods the first label with an InferencePool, and the second without.
+  - from:
+    - podSelector:
+        matchLabels: {llm-d-router-gateway: router-epp}
+    - podSelector:
+        matchLabels: {llm-d-router-standalone: router-epp}
     ports:
     - {port: 8000}
     - {port: 5557}
     - {port: 5558}
-  - from: # managed Prometheus
-    - namespaceSelector:
-        matchLabels:
-          kubernetes.io/metadata.name: gmp-system
-    ports:
-    - {port: 8000}

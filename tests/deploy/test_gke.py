@@ -9,8 +9,6 @@ import kubernetes_validate
 import pytest
 import yaml
 from vllm import envs
-from vllm.entrypoints.serve.instrumentator import health
-from vllm.entrypoints.serve.middleware.authenticate import GUARDED_PREFIX
 
 from vllm_ironwood.plugin.settings import Settings
 
@@ -83,8 +81,6 @@ def test_the_service_the_scraper_and_the_probes_reach_the_server(served):
     named = [service["ports"][0]["targetPort"], monitoring["endpoints"][0]["port"], *(p["port"] for p in probes)]
     assert {ports[name] for name in named} == {served[0].port}
     assert service["selector"] == monitoring["selector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
-    keyless = {route.path for route in health.router.routes if not route.path.startswith(GUARDED_PREFIX)}
-    assert {probe["path"] for probe in probes} <= keyless
 
 
 def test_weights_and_programs_are_on_a_volume_that_the_images_user_can_write(served):

@@ -5,24 +5,24 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
-import yaml
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from benchmarks.flagship import flagship_config
+from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deployments import config_folder
 from vllm_ironwood.plugin.deployment import deploy, size_pools
 from vllm_ironwood.specs.slice import describe_slice
 
-FOLDER = Path(__file__).parents[2] / "deploy/gke-slice"
-FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
-SET, SERVICE, POLICY = (resource for name in FILES for resource in yaml.safe_load_all((FOLDER / name).read_text()))
+(SET,) = of_kind("gke-slice", "LeaderWorkerSet").values()
+(SERVICE,) = of_kind("gke-slice", "Service").values()
 GROUP = SET["spec"]["leaderWorkerTemplate"]
 PODS = GROUP["leaderTemplate"]["spec"], GROUP["workerTemplate"]["spec"]
+GUIDE = (Path(__file__).parents[2] / "docs/hosts.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "resource", [SERVICE, POLICY, *({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": pod} for pod in PODS)]
+    "resource", [SERVICE, *({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": pod} for pod in PODS)]
 )
 def test_each_resource_and_each_pod_meets_its_schema(resource):
     kubernetes_validate.validate(resource | {"metadata": {"name": "a"}}, OLDEST_KUBERNETES, strict=True)
@@ -51,3 +51,14 @@ def test_the_follower_stays_while_the_leader_drains():
     (drain,) = (int(text.split("=")[1]) for text in leader["args"] if text.startswith("--shutdown-timeout"))
     leaves, stays = (server["lifecycle"]["preStop"]["sleep"]["seconds"] for server in (leader, follower))
     assert leaves + drain < stays < PODS[1]["terminationGracePeriodSeconds"]
+
+
+def test_both_hosts_select_the_workload_policy_that_the_guide_creates_for_their_topology():
+    name, topology = re.search(r"create workload-policy (\S+) .*?--accelerator-topology (\S+)", GUIDE, re.S).groups()
+    assert f"--placement-policy {name} " in GUIDE
+    for pod in PODS:
+        assert pod["nodeSelector"] == {
+            "cloud.google.com/gke-tpu-accelerator": "tpu7x",
+            "cloud.google.com/gke-tpu-topology": topology,
+            "cloud.google.com/placement-policy-name": name,
+        }

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import yaml
 
-from tests.deploy.test_gke import BY_KIND, OLDEST_KUBERNETES, SERVER, TEMPLATE
+from tests.deploy.manifests import pods_of
+from tests.deploy.test_gke import BY_KIND, SERVER, TEMPLATE
+from tests.deploy.test_network import API, EVENTS
 from vllm_ironwood.plugin.connector.settings import ConnectorSettings
 from vllm_ironwood.specs.chip import GIB
 
 FOLDER = Path(__file__).parents[2] / "deploy/llm-d"
-CHANGES, POLICY, VALUES = (
-    yaml.safe_load((FOLDER / f"{name}.yaml").read_text()) for name in ("fleet", "network", "router-values")
-)
+VALUES = yaml.safe_load((FOLDER / "router-values.yaml").read_text())
+FLEET = pods_of("llm-d")["ironwood"].container
 ROUTER = VALUES["router"]
 
 
@@ -27,13 +27,9 @@ def picker_of(values):
 _, PLUGINS = picker_of(VALUES)
 
 
-def changed(ending):
-    return [change["value"] for change in CHANGES if change["path"].endswith(ending)]
-
-
 @pytest.fixture(scope="module")
 def served(serve):
-    return serve(*SERVER["args"], *changed("args/-"))
+    return serve(*FLEET["args"])
 
 
 def test_the_router_finds_the_servers_and_reads_their_events(served):
@@ -48,16 +44,9 @@ def test_the_router_finds_the_servers_and_reads_their_events(served):
     assert args.enable_scale_out, "or the routes that it asks for tokens answer 403"
     assert PLUGINS["token-producer"] == {"modelName": args.model_tag, "vllm": {"url": url}}
     assert ROUTER["modelServers"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
-    assert {port["port"] for port in POLICY["spec"]["ingress"][0]["ports"]} == {args.port, *ports.values()}
-
-
-def test_the_policy_meets_its_schema_and_covers_the_servers():
-    kubernetes_validate.validate(POLICY, OLDEST_KUBERNETES, strict=True)
-    assert POLICY["spec"]["podSelector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
+    assert ({args.port}, set(ports.values())) == (API, EVENTS), "the ports that the policy opens to the router"
 
 
 def test_the_pod_asks_for_the_memory_that_offload_adds(served):
-    before, after = (
-        int(size.removesuffix("Gi")) for size in (SERVER["resources"]["requests"]["memory"], *changed("memory"))
-    )
+    before, after = (int(server["resources"]["requests"]["memory"].removesuffix("Gi")) for server in (SERVER, FLEET))
     assert ConnectorSettings.of(served[1]).offload_bytes == (after - before) * GIB

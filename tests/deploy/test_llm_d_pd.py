@@ -1,7 +1,5 @@
 """The prefill and decode servers, held to vLLM, to each other and to llm-d's settings. `deploy/lint.sh` builds them."""
 
-import copy
-import functools
 from pathlib import Path
 
 import kubernetes_validate
@@ -9,39 +7,18 @@ import pytest
 import yaml
 
 from tests.deploy import test_llm_d as routed
-from tests.deploy.test_gke import BY_KIND, OLDEST_KUBERNETES
+from tests.deploy.manifests import of_kind
+from tests.deploy.test_gke import OLDEST_KUBERNETES
+from tests.deploy.test_network import API, BEHIND_SIDECAR, EVENTS, EVERY_PORT
 from vllm_ironwood.plugin.connector.facts import difference, facts_of
 from vllm_ironwood.plugin.connector.settings import ConnectorSettings
 
 FOLDER = Path(__file__).parents[2] / "deploy/llm-d-pd"
 ROLES, ROLE_LABEL, POD_IP = ("prefill", "decode"), "llm-d.ai/role", "10.8.0.7"
-
-
-def read(name):
-    return list(yaml.safe_load_all((FOLDER / f"{name}.yaml").read_text()))
-
-
-def patched(resource, changes):
-    """The part of JSON Patch that the manifests use."""
-    resource = copy.deepcopy(resource)
-    for change in copy.deepcopy(changes):
-        _, *path, last = (int(key) if key.isdigit() else key.replace("~1", "/") for key in change["path"].split("/"))
-        parent = functools.reduce(lambda node, key: node[key], path, resource)
-        if change["op"] == "test":
-            assert parent[last] == change["value"]
-        elif change["op"] == "remove":
-            del parent[last]
-        elif last == "-":
-            parent.append(change["value"])
-        else:
-            parent[last] = change["value"]
-    return resource
-
-
-SETS = {role: patched(BY_KIND["Deployment"], routed.CHANGES + read(f"{role}/server")[0]) for role in ROLES}
+SETS = {role: of_kind("llm-d-pd", "StatefulSet")[f"ironwood-{role}"] for role in ROLES}
 PODS = {role: SETS[role]["spec"]["template"] for role in ROLES}
-POLICIES = dict(zip(ROLES, read("network"), strict=True))
-PICKER, PLUGINS = routed.picker_of(*read("router-values"))
+POLICIES = {role: of_kind("llm-d-pd", "NetworkPolicy")[f"ironwood-{role}"] for role in ROLES}
+PICKER, PLUGINS = routed.picker_of(yaml.safe_load((FOLDER / "router-values.yaml").read_text()))
 
 
 def selected(selector):
@@ -83,11 +60,7 @@ def test_the_router_reaches_the_prefill_server_itself_and_the_decode_server_thro
     ports = {role: served[role][0].port for role in ROLES}
     assert target["number"] == ports["prefill"] == int(flags["--port"]) != ports["decode"]
     assert int(flags["--model-server-port"]) == ports["decode"] and sidecar["restartPolicy"] == "Always"
-    (service,) = read("kustomization")[0]["patches"]
-    assert (
-        patched(BY_KIND["Service"], yaml.safe_load(service["patch"]))["spec"]["ports"][0]["targetPort"]
-        == ports["prefill"]
-    )
+    assert of_kind("llm-d-pd", "Service")["ironwood"]["spec"]["ports"][0]["targetPort"] == ports["prefill"]
     for role in ROLES:
         assert PODS[role]["spec"]["containers"][0]["ports"] == [{"name": "http", "containerPort": ports[role]}]
         assert served[role][0].enable_prompt_tokens_details
@@ -104,14 +77,8 @@ def test_the_router_has_a_profile_for_each_role_and_reads_events_as_without_role
         assert set(profiles[role]) <= set(PLUGINS)
 
 
-@pytest.mark.parametrize(("role", "other"), [ROLES, ROLES[::-1]])
-def test_only_the_other_role_reaches_the_ports_of_transfers(served, role, other):
-    """Two of them are picked at start-up, so only a rule without ports lets a transfer through."""
-    rules = routed.POLICY["spec"]["ingress"] + POLICIES[role]["spec"]["ingress"]
-    ((source,),) = (rule["from"] for rule in rules if "ports" not in rule)
-    assert list(source) == ["podSelector"] and selected(source["podSelector"]) == {other}
-    named = {port["port"] for rule in rules for port in rule.get("ports", ())}
-    assert served[role][0].port in named and ConnectorSettings.of(served["prefill"][1]).port not in named
+def test_the_policies_were_evaluated_for_the_port_of_the_side_channel(served):
+    assert ConnectorSettings.of(served["prefill"][1]).port in EVERY_PORT - API - EVENTS - BEHIND_SIDECAR
 
 
 def test_the_decode_server_can_collect_from_no_host_but_a_prefill_server(served):
