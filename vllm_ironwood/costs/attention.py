@@ -71,7 +71,7 @@ def _power_of_two_below(limit: int) -> int:
 
 
 def _check(layout: PagedLayout, *, q_heads: int, tokens: int, dtype: str) -> None:
-    escape = 'or set {"kernels": "reference"} in --additional-config'
+    escape = "or the reference of paged_attention"
     if layout.head_dim % LANES:
         raise ValueError(f"Cannot tile attention heads of {layout.head_dim}; use a multiple of {LANES}, {escape}.")
     if layout.page_tokens not in PAGE_TOKENS:

@@ -140,5 +140,5 @@ def _check_count(devices: int) -> None:
     if devices not in DEVICE_COUNTS:
         raise ValueError(
             f"A Pallas collective cannot span {devices} devices; use a power of two up to {DEVICE_COUNTS[-1]}, "
-            """or --additional-config '{"kernels": "reference"}'."""
+            "or its reference."
         )

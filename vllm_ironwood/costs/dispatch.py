@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vllm_ironwood.costs.collectives import DEVICE_COUNTS, least_link_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.deployment import Deployment, KernelsName
+from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.tiles import PACKED_ROWS
 
 HOST_DEVICES = 8
@@ -15,7 +15,7 @@ HOST_DEVICES = 8
 class Exchange:
     """One layer's. The slice is taken to be as near to a cube as it can be, with no links that wrap around."""
 
-    kernels: KernelsName
+    has_kernel: bool  # for the all-to-all, whose reference gathers every buffer whole
     chip: Chip
     devices: int
     own_tokens: int
@@ -27,7 +27,7 @@ class Exchange:
     @property
     def prefers_all_to_all(self) -> bool:
         """One host keeps to the simpler way, and beyond the reduce-scatter's reach there is no choice."""
-        if self.devices <= HOST_DEVICES or self.kernels == "reference":  # its all-to-all gathers every buffer whole
+        if self.devices <= HOST_DEVICES or not self.has_kernel:
             return False
         return self.devices > DEVICE_COUNTS[-1] or self.all_to_all_seconds < self.all_gather_seconds
 
@@ -60,8 +60,9 @@ def all_to_all_buckets(deployment: Deployment) -> list[int]:
     if not (model.experts and layout.spreads_rows):
         return []
     row = model.hidden, model.experts.top_k, ITEM_BYTES[deployment.dtype], deployment.fp8_activations
+    has_kernel = deployment.uses_kernel("all_to_all")
     return [
         bucket
         for bucket in deployment.token_buckets
-        if Exchange(deployment.kernels, deployment.chip, layout.devices, bucket // layout.tp, *row).prefers_all_to_all
+        if Exchange(has_kernel, deployment.chip, layout.devices, bucket // layout.tp, *row).prefers_all_to_all
     ]

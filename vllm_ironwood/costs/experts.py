@@ -156,7 +156,7 @@ def _check(shapes: ExpertShapes) -> None:
         raise ValueError(
             f"The expert kernel needs a hidden size ({shapes.hidden}) and an expert width ({shapes.width}) that are "
             f"multiples of {LANES} up to {MAX_SIDE}, and tokens ({shapes.tokens}) in multiples of {PACKED_ROWS}; "
-            'use {"kernels": "reference"} for other shapes.'
+            "use the reference of routed_experts for other shapes."
         )
 
 

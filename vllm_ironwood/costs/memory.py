@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
 from vllm_ironwood.costs.stacks import layer_weights
 from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
@@ -128,7 +129,9 @@ def reserve_bytes(deployment: Deployment) -> int:
     rows_per_token = 2 + (model.experts.top_k if model.experts else 0)
     gathered_tokens = item_bytes * deployment.ranks * deployment.max_tokens * rows_per_token * model.hidden
     step_bytes = own_tokens + gathered_tokens + 4 * LIVE_LOGIT_COPIES * _logits(deployment)
-    scratch_bytes = max(step_bytes, encoding_bytes(deployment))  # one program runs at a time
+    step_bytes += reference_step_bytes(deployment)
+    encoder_bytes = encoding_bytes(deployment) + reference_encoding_bytes(deployment)
+    scratch_bytes = max(step_bytes, encoder_bytes)  # one program runs at a time
     return FIXED_RESERVE_BYTES + scratch_bytes + moving_bytes(deployment)
 
 

@@ -21,7 +21,7 @@ def why_not_usual(deployment: Deployment) -> str | None:
 
 def check_precision(deployment: Deployment) -> None:
     """Raise ValueError if its kernels cannot compute at its precision. The reference kernels can at any."""
-    if deployment.kernels != "reference" and (obstacle := _obstacle(deployment)):
+    if deployment.uses_kernel("routed_experts") and (obstacle := _obstacle(deployment)):
         raise ValueError(
             f'Cannot serve this model at the precision "{deployment.precision}": {obstacle}. '
             'Leave the precision out, or use "checkpoint".'

@@ -20,7 +20,8 @@ from vllm_ironwood.parallel.arrays import to_devices
 from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.programs import compiler_options
-from vllm_ironwood.specs.deployment import Deployment, KernelsName
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.kernel_choice import KernelsName
 
 # By the names in `Kernels`. The collectives are last, since they are the likeliest to hang.
 TRIALS = {

@@ -12,16 +12,18 @@ from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.deployment import KernelsName
+from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelsName, Operation
 
 TPU_INTERPRETER = pltpu.InterpretParams()
+FOLDERS: dict[Operation, str] = {operation: operation for operation in OPERATIONS}
+FOLDERS |= {"project": "projection", "paged_attention": "attention", "routed_experts": "experts"}
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Each has the signature of its folder's reference."""
 
-    name: KernelsName
+    references: tuple[Operation, ...]  # the operations that run no kernel
     chip: Chip  # that the work is cut for
     project: Callable[..., Array]
     gated_delta: Callable[..., tuple]
@@ -35,25 +37,24 @@ class Kernels:
     all_to_all: Callable[..., Array]
 
 
-def select_kernels(name: KernelsName, *, chip: Chip) -> Kernels:
-    def find(folder: str, function: str, interpreter: pltpu.InterpretParams | bool = TPU_INTERPRETER) -> Callable:
-        if name == "reference":
-            return getattr(import_module(f"{__package__}.{folder}.reference"), function)
+def select_kernels(name: KernelsName, *, chip: Chip, references: tuple[Operation, ...] = ()) -> Kernels:
+    """`references` are the exceptions to `name`."""
+    if name == "reference":
+        references = OPERATIONS
+
+    def find(operation: Operation, function: str) -> Callable:
+        folder = f"{__package__}.{FOLDERS[operation]}"
+        if operation in references:
+            return getattr(import_module(f"{folder}.reference"), function)
+        # Most calls are of `project`. It has no DMAs of its own, so Pallas's far quicker plain interpreter serves.
+        interpreter = True if operation == "project" else TPU_INTERPRETER
         target = Target(chip, interpret=name == "interpret" and interpreter)
-        return partial(getattr(import_module(f"{__package__}.{folder}.pallas"), function), target=target)
+        return partial(getattr(import_module(f"{folder}.pallas"), function), target=target)
 
     return Kernels(
-        name=name,
+        references=references,
         chip=chip,
-        # Most calls are of this kernel. It has no DMAs of its own, so Pallas's far quicker plain interpreter serves.
-        project=find("projection", "project", interpreter=True),
-        gated_delta=find("gated_delta", "gated_delta"),
-        paged_attention=find("attention", "paged_attention"),
-        append_pages=find("attention", "append_pages"),
-        routed_experts=find("experts", "routed_experts"),
-        vision_attention=find("vision_attention", "vision_attention"),
         all_gather=all_gather,
-        reduce_scatter=find("reduce_scatter", "reduce_scatter"),
-        all_reduce=find("all_reduce", "all_reduce"),
-        all_to_all=find("all_to_all", "all_to_all"),
+        append_pages=find("paged_attention", "append_pages"),  # its first half
+        **{operation: find(operation, operation) for operation in OPERATIONS},
     )

@@ -25,8 +25,9 @@ def run_experts(
     padding token, which gets zeros; shares: f32[tokens, top_k].
     """
     devices, as_fp8 = lax.axis_size(ALL_AXES), weights.gate.takes_fp8
+    has_kernel = "all_to_all" not in kernels.references
     exchange = Exchange(
-        kernels.name, kernels.chip, devices, len(x), x.shape[1], expert_ids.shape[1], x.dtype.itemsize, as_fp8
+        has_kernel, kernels.chip, devices, len(x), x.shape[1], expert_ids.shape[1], x.dtype.itemsize, as_fp8
     )
     if exchange.prefers_all_to_all:
         return route_to_experts(weights, x, expert_ids=expert_ids, shares=shares, layer=layer, kernels=kernels)

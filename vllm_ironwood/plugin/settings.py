@@ -10,7 +10,8 @@ from vllm.config import VllmConfig
 
 from vllm_ironwood.plugin.sizes import KEY as SIZES_KEY
 from vllm_ironwood.plugin.sizes import Sizes
-from vllm_ironwood.specs.deployment import KernelsName, Precision
+from vllm_ironwood.specs.deployment import Precision
+from vllm_ironwood.specs.kernel_choice import KernelChoice, KernelsName
 from vllm_ironwood.specs.layout import Layout
 
 KEYS = ("compile_cache", "kernels", "precision", "sharding", "state_slots", "placement", SIZES_KEY)
@@ -23,7 +24,7 @@ class Settings:
     sizes: Sizes
     layout: Layout | None
     dp_attention: bool  # with no sizes, it asks for a rank on every device
-    kernels: KernelsName | None
+    kernel_choice: KernelChoice
     precision: Precision | None
     compile_cache: Path
     placement: str
@@ -40,8 +41,8 @@ class Settings:
                 )
             precision = "checkpoint"
         sizes, strategy = Sizes(**given[SIZES_KEY]), _strategy(given)
-        kernels = _choice(given, "kernels", get_args(KernelsName))
-        if kernels == "interpret" and "compile_cache" in given:
+        kernels = KernelChoice.read(given.get("kernels", {}))
+        if kernels.kernels == "interpret" and "compile_cache" in given:
             raise ValueError('Interpreted programs cannot be stored; remove "compile_cache" or "kernels".')
         folder = cache_folder(given.get("compile_cache", str(Path(envs.VLLM_CACHE_ROOT, "ironwood"))))
         slots = given.get("state_slots")
@@ -54,6 +55,15 @@ class Settings:
         placement = _choice(given, "placement", ("prefix", "round_robin")) or "prefix"
         layout, dp_attention = sizes.layout(strategy), bool(strategy.get("enable_dp_attention"))
         return cls(sizes, layout, dp_attention, kernels, precision, folder, placement, slots)
+
+    @property
+    def kernels(self) -> KernelsName | None:
+        return self.kernel_choice.kernels
+
+
+def given_settings(config: VllmConfig) -> dict[str, Any]:
+    """--additional-config as the user typed it."""
+    return {key: value for key, value in config.additional_config.items() if key != SIZES_KEY}
 
 
 def cache_folder(name: Any) -> Path:

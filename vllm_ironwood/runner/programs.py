@@ -88,7 +88,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
     A program that changes state takes it first, donated, and returns it first.
     """
-    kernels = select_kernels(deployment.kernels, chip=deployment.chip)
+    kernels = select_kernels(deployment.kernels, chip=deployment.chip, references=deployment.references)
     options = compiler_options(deployment, mesh)
     vocabulary, programs = shapes.weights.vocabulary, dict[str, Lower]()
 

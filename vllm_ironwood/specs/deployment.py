@@ -1,10 +1,11 @@
 """Everything, the pool sizes aside, that decides what the programs compute. The longest request is not among it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.formats import Form, Format
+from vllm_ironwood.specs.kernel_choice import KernelChoice, KernelsName, Operation
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
@@ -15,7 +16,6 @@ from vllm_ironwood.specs.tiles import LANES, round_up
 from vllm_ironwood.specs.weight import WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 
-KernelsName = Literal["pallas", "reference", "interpret"]
 Precision = Literal["balanced", "fast", "checkpoint"]
 
 SMALLEST_BUCKET = 16  # one tile of bfloat16 rows
@@ -32,7 +32,7 @@ class Deployment:
     max_tokens: int  # per rank and step
     dtype: str  # of activations and unquantised weights
     precision: Precision
-    kernels: KernelsName
+    kernels: KernelsName  # of every operation but the `references`
     paged: PagedLayout  # of one device, as is the next
     recurrent: RecurrentLayout
     max_logprobs: int = 20
@@ -40,6 +40,9 @@ class Deployment:
     drafts: int = 0  # per request and step
     picture_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
     pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
+    references: tuple[Operation, ...] = ()
+    # The kernels that skip their check. The repr is the stored programs' key, and no program depends on this.
+    unchecked: tuple[Operation, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self.layout.check(self.model)
@@ -83,6 +86,14 @@ class Deployment:
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
         return weights_of(self.model, self.layout, with_draft=bool(self.drafts), with_kv_scales=self.scales_pages)
+
+    @property
+    def kernel_choice(self) -> KernelChoice:
+        return KernelChoice(self.kernels, self.references, self.unchecked)
+
+    def uses_kernel(self, operation: Operation) -> bool:
+        """Whether it would run its Pallas kernel, compiled or interpreted, rather than its reference."""
+        return self.kernels != "reference" and operation not in self.references
 
     def form(self, path: str) -> Form:
         """How the devices hold the matrix at this path in `QwenWeights`."""

@@ -52,7 +52,7 @@ def gated_delta(
 
 
 def _check_shapes(layout: RecurrentLayout, *, tokens: int) -> None:
-    remedy = """use --additional-config '{"kernels": "reference"}'"""
+    remedy = "use the reference of gated_delta"
     if (layout.key_dim, layout.value_dim) != (LANES, LANES):
         raise ValueError(
             f"The gated delta kernel needs linear attention heads of {LANES} x {LANES}, "

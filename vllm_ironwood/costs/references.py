@@ -1,0 +1,50 @@
+"""What a reference holds in HBM that its kernel keeps in VMEM. Bytes are for one device, and are upper estimates."""
+
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.formats import Format
+from vllm_ironwood.specs.kernel_choice import Operation
+from vllm_ironwood.specs.quantization import is_expert
+from vllm_ironwood.specs.weight import MatrixSpec
+
+FLOAT32_BYTES = 4
+VISION_QUERIES = 128  # that the reference takes at a time
+SCORE_COPIES = 3  # the scores, their exponentials and the weights
+DECODING_COPIES = 3  # of a matrix: its widened values, its scales spread over it, and their product
+STATE_COPIES = 4  # as stored, as replayed, and before and after a token
+
+
+def reference_step_bytes(deployment: Deployment) -> int:
+    """One operation runs at a time. The all-to-all's reference never serves, and an all-reduce has few rows."""
+    model, tokens = deployment.share, deployment.max_tokens
+    all_tokens = deployment.ranks * tokens if model.experts else tokens
+    expert = 3 * model.hidden * model.experts.width if model.experts else 0
+    state = deployment.recurrent.value_heads * deployment.recurrent.key_dim * deployment.recurrent.value_dim
+    numbers: dict[Operation, int] = {
+        "project": DECODING_COPIES * _largest_decoded_matrix(deployment),
+        "gated_delta": STATE_COPIES * state,
+        "paged_attention": 2 * tokens * model.attention.heads * model.attention.head_dim,
+        "routed_experts": expert and DECODING_COPIES * expert + all_tokens * model.hidden,
+        "reduce_scatter": 2 * all_tokens * model.hidden,
+    }
+    in_use = (count for operation, count in numbers.items() if not deployment.uses_kernel(operation))
+    return FLOAT32_BYTES * max(in_use, default=0)
+
+
+def reference_encoding_bytes(deployment: Deployment) -> int:
+    """Some queries' scores against every patch, and the keys and values in float32."""
+    spec = deployment.model.vision
+    if not spec or deployment.uses_kernel("vision_attention"):
+        return 0
+    for_each_patch = SCORE_COPIES * spec.heads * VISION_QUERIES + 2 * spec.hidden
+    return FLOAT32_BYTES * deployment.patch_buckets[-1] * for_each_patch
+
+
+def _largest_decoded_matrix(deployment: Deployment) -> int:
+    sizes = [0]
+    for weight in deployment.weights:
+        if isinstance(weight, MatrixSpec) and not is_expert(weight.path):
+            form = deployment.form_of(weight)
+            if form.format is not Format.PLAIN and not form.takes_fp8:
+                outputs, inputs = weight.sides
+                sizes.append(outputs * inputs)
+    return max(sizes)
