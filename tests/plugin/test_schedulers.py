@@ -9,7 +9,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import RepetitionDetectionParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.engine import FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request, RequestStatus
 
@@ -19,6 +19,7 @@ from vllm_ironwood.plugin.pools import STATES, StatePool
 from vllm_ironwood.plugin.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
 from vllm_ironwood.plugin.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.stats import merge_outputs
 from vllm_ironwood.plugin.steps import RankOutputs
 
 UNCACHED = "--no-enable-prefix-caching"
@@ -38,6 +39,11 @@ def request(name, prompt_tokens, max_tokens, sampling=(), **options):
     return Request(name, [1] * prompt_tokens, params, None, arrival_time=0.0, **options)
 
 
+def logprobs_of(outputs, index):
+    """As an API server finds them."""
+    return outputs.packed_logprobs.slice_request(index).logprobs.ravel().tolist() if outputs.packed_logprobs else []
+
+
 def decisions(scheduler_class, seed, flags):
     """What the scheduler tells the worker and the clients at each step of a random load on a starved pool."""
     config, _, cache = configure(6, pages=7, tokens=200, flags=f"--block-size 128 {UNCACHED} {flags}")
@@ -52,7 +58,8 @@ def decisions(scheduler_class, seed, flags):
         output = sample_ones(scheduler, schedule)
         for tokens in filter(None, output.sampled_token_ids):
             tokens[:] = rng.choices([1, 2, EOS, STOP], [200, 200, 1, 2])
-        output.logprobs = LogprobsLists(*[np.zeros((len(output.req_ids), 1))] * 3)
+        numbered = np.repeat([int(name) for name in output.req_ids], 4)[:, None]
+        output.logprobs = LogprobsLists(numbered, numbered, numbered, range(0, len(numbered), 4))
         return output
 
     def update(schedule, output):
@@ -64,12 +71,12 @@ def decisions(scheduler_class, seed, flags):
                 out.finish_reason,
                 out.stop_reason,
                 out.trace_headers,
-                out.new_logprobs is None,
+                logprobs_of(outputs, index),
                 out.prefill_stats,
                 [event.type for event in out.events or ()],
             )
-            for client, outputs in scheduler.update_from_output(schedule, output).items()
-            for out in outputs.outputs
+            for client, outputs in merge_outputs([scheduler.update_from_output(schedule, output)]).items()
+            for index, out in enumerate(outputs.outputs)
         ]
         answered.append(sorted(rows))
 
@@ -99,6 +106,29 @@ def test_the_rank_scheduler_decides_as_the_stock_one_does(seed, flags):
     ends = {row[3:5] for rows in answered for row in rows}
     assert len(ends) == 5  # none, and by length, EOS, a stop token and repetition
     assert decisions(AsyncRankScheduler, seed, flags) == (told, answered)
+
+
+def test_each_output_keeps_its_logprobs_when_the_ranks_outputs_are_merged():
+    def outputs(*packed, appended=0):
+        """`packed` has the logprobs of each of the stock scheduler's outputs."""
+        made = EngineCoreOutputs(outputs=[EngineCoreOutput("", [])] * (len(packed) + appended))
+        if rows := [[value] for values in packed for value in values]:
+            starts = np.cumsum([0, *map(len, packed)])[:-1].tolist()
+            made.packed_logprobs = LogprobsLists(*[np.array(rows)] * 3, starts)
+        return made
+
+    ranks = [
+        {0: outputs([], appended=1)},
+        {0: outputs([1, 2], [], [3], appended=2), 1: outputs([7])},
+        {1: outputs(appended=1), 2: outputs([])},
+        {0: outputs([], [4, 5, 6]), 1: outputs([8], appended=1)},
+    ]
+    merged = merge_outputs(ranks)
+    assert {client: [logprobs_of(own, i) for i in range(len(own.outputs))] for client, own in merged.items()} == {
+        0: [[], [], [1, 2], [], [3], [], [], [], [4, 5, 6]],
+        1: [[7], [], [8], []],
+        2: [[]],
+    }
 
 
 def test_a_request_waits_for_a_state_slot_though_pages_and_seats_are_free():

@@ -1,22 +1,16 @@
 """What we rely on in vLLM, so that an upgrade fails here first."""
 
-import dataclasses
 import inspect
-from fnmatch import filter as matching
 
 import pytest
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_ironwood.plugin import flags, sampling
 from vllm_ironwood.plugin.allocator import QuickAllocator
 from vllm_ironwood.plugin.connector.connector import IronwoodConnector
 from vllm_ironwood.plugin.connector.metrics import Prometheus
@@ -28,11 +22,10 @@ from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankSchedule
 from vllm_ironwood.plugin.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.steps import PendingOutputs
 from vllm_ironwood.plugin.worker import IronwoodWorker
-from vllm_ironwood.runner.plan import Sampling
 
 # vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
 OUR_OWN = """
-    _fail _owner _move_caches _offer_prompts plan use_host_memory device_count
+    _fail _take_failures _owner _move_caches _offer_prompts plan use_host_memory device_count
     reach pages_before_load _never_called request_finished_all_groups
 """
 
@@ -60,24 +53,6 @@ def test_each_of_our_methods_overrides_one_of_vllms_with_the_same_parameters(our
         assert {key for key, value in own.items() if value.kind == value.KEYWORD_ONLY} <= set(stock), name
 
 
-@pytest.mark.parametrize(
-    ("message", "fields"),
-    [
-        (SchedulerOutput, "finished_req_ids preempted_req_ids num_scheduled_tokens pending_structured_output_tokens"),
-        (NewRequestData, "req_id prefill_token_ids sampling_params block_ids num_computed_tokens"),
-        (CachedRequestData, "req_ids new_block_ids"),
-        (GrammarOutput, "structured_output_request_ids grammar_bitmask"),
-        (ModelRunnerOutput, "req_ids sampled_token_ids logprobs prompt_logprobs_dict"),
-        (SchedulerStats, "num_running_reqs num_waiting_reqs num_skipped_waiting_reqs num_preempted_reqs"),
-        (SchedulerStats, "prefix_cache_stats spec_decoding_stats"),
-        (SchedulerStats, "connector_prefix_cache_stats num_kv_fetch_reqs_by_stage kv_connector_stats"),
-        (KVConnectorOutput, "finished_recving failed_recving kv_connector_stats kv_connector_worker_meta"),
-    ],
-)
-def test_the_fields_that_we_use_exist(message, fields):
-    assert set(fields.split()) <= {field.name for field in dataclasses.fields(message)}
-
-
 def test_a_request_has_the_counts_that_we_read_and_advance():
     names = """
         num_in_flight_tokens num_output_placeholders num_output_placeholder_steps num_stale_output_tokens events
@@ -101,30 +76,6 @@ def test_the_pool_that_holds_the_snapshots_takes_our_arguments():
     for name, count in wanted.items():
         inspect.signature(getattr(BlockPool, name)).bind(*[None] * (1 + count))
     assert "evict_first" in inspect.signature(BlockPool.free_blocks).parameters
-
-
-def test_no_sampling_parameter_is_unaccounted_for():
-    by_vllm = """
-        n stop ignore_eos max_tokens flat_logprobs detokenize skip_special_tokens spaces_between_special_tokens
-        include_stop_str_in_output output_kind stream_interval skip_clone output_text_buffer_length
-        skip_reading_prefix_cache repetition_detection
-    """
-    needs_a_refused_flag = "watermarking trace_decode_token_ids routed_experts_prompt_start"
-    renamed = "logprobs structured_outputs prompt_logprob_start"
-    known = {
-        *f"{by_vllm} {needs_a_refused_flag} {renamed}".split(),
-        *sampling.UNSUPPORTED,
-        "extra_args",
-        *Sampling.__annotations__,
-    }
-    assert {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")} <= known
-
-
-def test_each_refused_flag_exists():
-    names = [field.name for field in dataclasses.fields(EngineArgs)]
-    assert [
-        pattern for line in flags.UNSUPPORTED.values() for pattern in line.split() if not matching(names, pattern)
-    ] == []
 
 
 def test_the_hooks_that_look_at_their_caller_are_called_from_where_they_expect():

@@ -102,16 +102,13 @@ class DataParallelScheduler(SchedulerInterface):
         for request_id, cause in () if self._transfers.recomputes else model_runner_output.lost_prompts():
             self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
         steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
-        outputs = merge_outputs([rank.update_from_output(schedule, output) for rank, schedule, output in steps])
+        outputs = [rank.update_from_output(schedule, output) for rank, schedule, output in steps]
+        merged = merge_outputs([*outputs, self._take_failures()])
         if self._transfers.sends:
-            for client_outputs in outputs.values():
+            for client_outputs in merged.values():
                 rename_prefill_hits(client_outputs)
-        for request, error in self._failed:
-            report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)
-        self._failed.clear()
         self.events.flush()
-        return outputs
+        return merged
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
         if request_ids is not None and not isinstance(request_ids, str):
@@ -120,6 +117,14 @@ class DataParallelScheduler(SchedulerInterface):
 
     def _fail(self, request_id: str, error: RequestError) -> None:
         self._failed += [(ended, error) for ended in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)]
+
+    def _take_failures(self) -> dict[int, EngineCoreOutputs]:
+        outputs: dict[int, EngineCoreOutputs] = {}
+        for request, error in self._failed:
+            report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)
+        self._failed.clear()
+        return outputs
 
     def _owner(self, request_id: str) -> RankScheduler | None:
         return next((rank for rank in self.ranks if rank.has_request(request_id)), None)

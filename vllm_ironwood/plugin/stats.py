@@ -1,13 +1,16 @@
 """Merges the ranks' outputs and statistics, so that clients and Prometheus see one engine."""
 
 import dataclasses
+import itertools
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
 from vllm.config import CacheConfig
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import LogprobsLists
 
 
 def count_every_rank(cache: CacheConfig, ranks: int) -> None:
@@ -19,18 +22,39 @@ def count_every_rank(cache: CacheConfig, ranks: int) -> None:
 
 def merge_outputs(ranks: list[dict[int, EngineCoreOutputs]]) -> dict[int, EngineCoreOutputs]:
     """Each rank's outputs are keyed by API server. The statistics go to one server, as vLLM's own do."""
-    merged: dict[int, EngineCoreOutputs] = {}
-    stats = []
+    by_client: dict[int, list[EngineCoreOutputs]] = defaultdict(list)
     for outputs in ranks:
         for client, own in outputs.items():
-            together = merged.setdefault(client, EngineCoreOutputs())
-            together.outputs += own.outputs
-            if own.finished_requests:
-                together.finished_requests = own.finished_requests | (together.finished_requests or set())
-            stats.append(own.scheduler_stats)
+            by_client[client].append(own)
+    merged = {client: _concatenate(parts) for client, parts in by_client.items()}
     if merged:
+        stats = [own.scheduler_stats for outputs in ranks for own in outputs.values()]
         next(iter(merged.values())).scheduler_stats = merge_stats(stats)
     return merged
+
+
+def _concatenate(parts: list[EngineCoreOutputs]) -> EngineCoreOutputs:
+    return EngineCoreOutputs(
+        outputs=list(itertools.chain.from_iterable(part.outputs for part in parts)),
+        finished_requests={name for part in parts for name in part.finished_requests or ()} or None,
+        packed_logprobs=_concatenate_logprobs(parts),
+    )
+
+
+def _concatenate_logprobs(parts: list[EngineCoreOutputs]) -> LogprobsLists | None:
+    """An output's position gives its first row. Outputs added after the stock scheduler's have no rows."""
+    arrays = [part.packed_logprobs[:3] for part in parts if part.packed_logprobs]
+    if not arrays:
+        return None
+    starts: list[int] = []
+    rows = 0
+    for part in parts:
+        end = len(starts) + len(part.outputs)
+        if packed := part.packed_logprobs:
+            starts += [rows + start for start in packed.cu_num_generated_tokens]
+            rows += len(packed.logprobs)
+        starts += [rows] * (end - len(starts))
+    return LogprobsLists(*map(np.concatenate, zip(*arrays, strict=True)), starts)
 
 
 def merge_stats(ranks: list[SchedulerStats | None]) -> SchedulerStats | None:
