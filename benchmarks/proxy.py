@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(chunk)
 
     def _post(self, url: str, body: dict[str, Any]) -> requests.Response:
-        return loopback().post(url + self.path, json=body, stream=True, timeout=PATIENCE_SECONDS)
+        headers = {"Authorization": self.headers["Authorization"]}  # requests leaves out a header that is None
+        return loopback().post(url + self.path, json=body, headers=headers, stream=True, timeout=PATIENCE_SECONDS)
 
 
 if __name__ == "__main__":

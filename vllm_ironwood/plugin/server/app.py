@@ -2,6 +2,11 @@
 
 from fastapi import FastAPI
 
+from vllm_ironwood.plugin.server.api_key import require_key
+from vllm_ironwood.plugin.server.media import restrict_media
+
 
 def attach(app: FastAPI) -> None:
     """vLLM has added its routes, and will put its own middleware around ours. Of ours, the last added runs first."""
+    restrict_media()
+    require_key(app)  # last, so that nothing of ours reads a request that has no key
