@@ -32,9 +32,15 @@ class Settings:
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
-        given = _section(config.additional_config, "", KEYS)
+        is_float32 = str(config.model_config.dtype) == "torch.float32"
+        caches_prefixes = config.cache_config.enable_prefix_caching
+        return cls.read(config.additional_config, is_float32=is_float32, caches_prefixes=caches_prefixes)
+
+    @classmethod
+    def read(cls, additional_config: Any, *, is_float32: bool, caches_prefixes: bool) -> "Settings":
+        given = _section(additional_config, "", KEYS)
         precision = _choice(given, "precision", get_args(Precision))
-        if str(config.model_config.dtype) == "torch.float32":
+        if is_float32:
             if precision not in (None, "checkpoint"):
                 raise ValueError(
                     f'--dtype float32 rounds nothing to FP8; remove it, or remove "precision": "{precision}".'
@@ -48,7 +54,7 @@ class Settings:
         slots = given.get("state_slots")
         if "state_slots" in given and (type(slots) is not int or slots < 1):
             raise ValueError(f'"state_slots" must be a whole number above a rank\'s --max-num-seqs, not {slots!r}.')
-        if slots and not config.cache_config.enable_prefix_caching:
+        if slots and not caches_prefixes:
             raise ValueError(
                 'Only prefix caching uses spare slots; remove "state_slots" or --no-enable-prefix-caching.'
             )
