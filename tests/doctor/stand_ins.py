@@ -3,13 +3,26 @@
 from functools import partial
 from importlib import import_module
 
-FOLDERS = {
-    "project": "projection",
-    "gated_delta": "gated_delta",
-    "paged_attention": "attention",
-    "routed_experts": "experts",
-    **{name: name for name in ("vision_attention", "reduce_scatter", "all_reduce", "all_to_all")},
-}
+import jax
+from jax import lax
+
+from vllm_ironwood.kernels.select import FOLDERS
+
+
+def never_ending(right, x, **keywords):
+    """A fault for a collective: the device loops for ever, with the caller waiting in the runtime."""
+    out = right(x, **keywords)
+    return lax.while_loop(lambda out: (out == out).all(), lambda out: -out, out)
+
+
+def halting(right, *arguments, **keywords):
+    """A fault that shows only when the program runs."""
+
+    def halt(out):
+        raise RuntimeError("core halted")
+
+    out = right(*arguments, **keywords)
+    return jax.pure_callback(halt, jax.ShapeDtypeStruct(out.shape, out.dtype), out)
 
 
 def _without_target(function, *arguments, target, **keywords):

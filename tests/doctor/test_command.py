@@ -97,6 +97,11 @@ def test_each_fault_is_a_failed_row_that_says_where(run, kernel, formats, note):
     assert note in run.markdown
 
 
+def test_the_report_gives_the_setting_that_serves_without_the_failed_kernels(run):
+    failed = "project", "gated_delta", "paged_attention", "routed_experts", "reduce_scatter"
+    assert f"--additional-config '{json.dumps({'kernels': dict.fromkeys(failed, 'reference')})}'" in run.markdown
+
+
 def test_without_a_tpu_the_report_says_so_and_gives_no_times(run):
     assert run.report["mode"] == "interpreter"
     assert "No TPU was used" in run.markdown
@@ -113,7 +118,7 @@ def test_the_report_names_the_versions_and_no_folder(run):
 
 
 def test_a_run_that_is_cut_short_leaves_a_report_of_how_far_it_got(tmp_path, monkeypatch, capsys):
-    def examine(case):
+    def examine(case, on_hang):
         if case.kernel == "reduce_scatter":
             raise KeyboardInterrupt
         return replace(doctor.Finding.unfinished(case), result="ok")
@@ -122,8 +127,9 @@ def test_a_run_that_is_cut_short_leaves_a_report_of_how_far_it_got(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     assert main(["doctor"]) == 130
     assert "**Not passed:** 18 ok, 3 unfinished." in (tmp_path / "ironwood-doctor.md").read_text()
+    assert capsys.readouterr().err.endswith("19 of 21: reduce_scatter, bfloat16 sums, mixed\n")
 
-    monkeypatch.setattr(doctor, "examine", lambda case: replace(doctor.Finding.unfinished(case), result="ok"))
+    monkeypatch.setattr(doctor, "examine", lambda case, on_hang: replace(doctor.Finding.unfinished(case), result="ok"))
     assert main(["doctor"]) == 0
     assert "**Passed:** 21 ok." in capsys.readouterr().out
 

@@ -1,27 +1,30 @@
 """The short form, which `vllm serve` runs."""
 
+import json
+import shlex
+import shutil
 from dataclasses import replace
 
 import jax
 import pytest
 
 from tests.deployments import deployment_of
-from tests.doctor.stand_ins import replace_kernels
+from tests.doctor.stand_ins import halting, replace_kernels
 from tests.engines import Engine
 from tests.small import small_config
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.doctor import start_up
+from vllm_ironwood.doctor.faults import Fault
 from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.kernels.reduce_scatter import pallas
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.runner.program_cache import ProgramCache
 from vllm_ironwood.specs.formats import Format
+from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.slice import describe_slice
-
-WAY_ON = '{"kernels": "reference"} to --additional-config'
 
 
 @pytest.fixture
@@ -30,16 +33,100 @@ def small():
     return deployment, make_mesh(jax.devices(), dp=deployment.ranks, tp=1)
 
 
-def test_a_wrong_kernel_stops_the_engine(monkeypatch):
-    """It is the real kernel, in the interpreter, with its rows mixed up. Slower programs are left out."""
+def way_on(refusal):
+    """The --additional-config that an error gives, as a shell would pass it on."""
+    (line,) = (line for line in str(refusal).splitlines() if line.startswith("To go on"))
+    *_, flag, value = shlex.split(line)
+    assert flag == "--additional-config"
+    return json.loads(value)
+
+
+def following(refusal, deployment):
+    choice = KernelChoice.read(way_on(refusal)["kernels"])
+    return replace(deployment, references=choice.references, unchecked=choice.unchecked)
+
+
+def only(deployment, *kernels):
+    return replace(deployment, references=tuple(one for one in OPERATIONS if one not in kernels))
+
+
+def off_by_one(right, x, **keywords):
+    return right(x, **keywords) + 1
+
+
+def test_a_wrong_kernel_stops_the_engine_before_any_weight_is_fetched(monkeypatch):
+    """It is the real kernel, in the interpreter, with its rows mixed up."""
     right = pallas.reduce_scatter
     monkeypatch.setattr(pallas, "reduce_scatter", lambda x, **keywords: right(x, **keywords)[::-1])
     monkeypatch.setattr(start_up, "CHECKED", ("interpret",))
-    monkeypatch.setattr("vllm_ironwood.plugin.worker.define_programs", lambda *_: {})
-    monkeypatch.setattr(start_up, "kernels_of", lambda _: ["reduce_scatter"])
-    with pytest.raises(ValueError, match="The reduce_scatter kernel disagrees with its reference") as refusal:
-        Engine(MODEL_FOLDER, dtype="bfloat16", data_parallel_size=2, additional_config={"kernels": "interpret"})
-    assert WAY_ON in str(refusal.value)
+    flags = {"dtype": "bfloat16", "data_parallel_size": 2, "language_model_only": True}
+    given = {"placement": "round_robin", "kernels": {"reduce_scatter": "interpret"}}
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="reduce_scatter kernel disagrees") as refusal:
+        patch.setattr("vllm_ironwood.plugin.checkpoint._downloaded", pytest.fail)
+        Engine(MODEL_FOLDER, **flags, additional_config=dict(given))
+    assert way_on(refusal.value) == given | {"kernels": "reference"}
+
+
+def test_a_bad_checkpoint_is_refused_before_any_kernel_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_ironwood.plugin.worker.check_programs", pytest.fail)
+    shutil.copytree(MODEL_FOLDER, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*"))
+    with pytest.raises(ValueError, match="safetensors"):
+        Engine(tmp_path)
+
+
+def test_all_suspects_are_named_together_and_the_way_on_keeps_the_other_choices(small, monkeypatch):
+    replace_kernels(
+        monkeypatch,
+        project=lambda right, matrix, x, layer: 1.02 * right(matrix, x, layer=layer),
+        gated_delta=lambda *_, **__: 1 / 0,
+        routed_experts=pytest.fail,
+        reduce_scatter=off_by_one,
+    )
+    deployment, mesh = replace(small[0], references=("routed_experts",)), small[1]
+    with pytest.raises(ValueError) as refusal:
+        check_kernels(deployment, mesh, settings={"compile_cache": "/mnt/Ada's", "kernels": {}})
+    assert "The project kernel disagrees" in str(refusal.value)
+    assert "The gated_delta kernel failed to compile: ZeroDivisionError" in str(refusal.value)
+    assert "The reduce_scatter kernel disagrees" in str(refusal.value)
+    references = dict.fromkeys(["project", "gated_delta", "routed_experts", "reduce_scatter"], "reference")
+    assert way_on(refusal.value) == {"compile_cache": "/mnt/Ada's", "kernels": references}
+    assert check_kernels(following(refusal.value, deployment), mesh) == ["paged_attention"]
+
+
+def test_after_a_kernel_halts_a_device_no_other_is_run_or_blamed(small, monkeypatch):
+    replace_kernels(monkeypatch, project=halting, reduce_scatter=off_by_one)
+    with pytest.raises(ValueError, match="The project kernel failed to run") as refusal:
+        check_kernels(only(small[0], "project", "reduce_scatter"), small[1])
+    assert "reduce_scatter" not in way_on(refusal.value)["kernels"]
+    assert "The next start will check reduce_scatter" in str(refusal.value)
+
+
+def test_a_fault_of_the_check_itself_does_not_cost_the_kernel(small, monkeypatch):
+    replace_kernels(monkeypatch)
+    monkeypatch.setattr("vllm_ironwood.kernels.reduce_scatter.reference.reduce_scatter", lambda *_, **__: 1 / 0)
+    deployment, mesh = only(small[0], "reduce_scatter"), small[1]
+    with pytest.raises(ValueError, match="The check of reduce_scatter, and not its kernel, failed") as refusal:
+        check_kernels(deployment, mesh)
+    deployment = following(refusal.value, deployment)
+    assert deployment.uses_kernel("reduce_scatter")
+    assert check_kernels(deployment, mesh) == []
+
+
+def test_a_kernel_that_cannot_be_tiled_for_the_model_is_named_with_the_way_on(small):
+    model = replace(small[0].model, experts=replace(small[0].model.experts, width=192), quantization=Quantization())
+    deployment = only(replace(small[0], model=model), "routed_experts")
+    with pytest.raises(ValueError, match=r"routed_experts kernel failed to compile: .* multiples of 128") as refusal:
+        check_kernels(deployment, small[1])
+    assert way_on(refusal.value) == {"kernels": "reference"}
+
+
+def test_a_fault_on_another_host_stops_this_one_with_the_same_way_on(small, monkeypatch):
+    replace_kernels(monkeypatch)
+    theirs = iter([None, Fault("reduce_scatter", "It is wrong on device 9."), None])
+    deployment, mesh = only(small[0], "reduce_scatter"), small[1]
+    with pytest.raises(ValueError, match="wrong on device 9") as refusal:
+        check_kernels(deployment, mesh, gather=lambda own: [own, next(theirs)])
+    assert way_on(refusal.value) == {"kernels": "reference"}
 
 
 def test_programs_built_ahead_are_all_that_it_needs_and_it_frees_its_arrays(small, tmp_path, monkeypatch, caplog):
@@ -68,12 +155,6 @@ def test_under_tensor_parallelism_the_collectives_in_use_are_checked(flags, last
         check_kernels(replace(deployment, kernels="pallas"), mesh)
 
 
-def test_a_wrong_block_scaled_projection_stops_a_server_at_the_default_precision(small, monkeypatch):
-    replace_kernels(monkeypatch, project=lambda right, matrix, x, layer: 1.02 * right(matrix, x, layer=layer))
-    with pytest.raises(ValueError, match="The project kernel disagrees"):
-        check_kernels(*small)
-
-
 def test_each_format_of_a_mixed_checkpoints_projections_is_checked(small, monkeypatch):
     monkeypatch.setattr(start_up, "kernels_of", lambda _: ["project"])
     deployment, mesh = small
@@ -81,13 +162,6 @@ def test_each_format_of_a_mixed_checkpoints_projections_is_checked(small, monkey
     mixed = replace(deployment.model, quantization=Quantization("compressed-tensors", kept=kept))
     names = check_programs(replace(deployment, model=mixed), mesh)
     assert {name.partition("_project")[0] for name in names} == {"check_nvfp4", "check_fp8_channel"}
-
-
-def test_a_kernel_that_raises_is_named_with_the_way_on(small, monkeypatch):
-    replace_kernels(monkeypatch, gated_delta=lambda *_, **__: 1 / 0)
-    with pytest.raises(ValueError, match="gated_delta kernel could not be checked: division by zero") as refusal:
-        check_kernels(*small)
-    assert WAY_ON in str(refusal.value)
 
 
 @pytest.mark.parametrize(("precision", "buckets"), [("balanced", [64, 256, 1024]), ("checkpoint", [64, 256, 1024])])

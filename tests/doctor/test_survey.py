@@ -66,7 +66,7 @@ def test_a_passing_kernel_is_profiled_and_reported_beside_its_floor(monkeypatch)
     replace_kernels(monkeypatch)
     deployment = replace(flagship_deployment(jax.devices()), kernels="pallas", seats=4)
     case = Case("paged_attention", deployment, make_mesh(jax.devices(), dp=2, tp=1), Workload.decode(deployment))
-    finding = examine(case)
+    finding = examine(case, on_hang=print)
     assert (finding.result, finding.seconds) == ("ok", None)
     assert "Not timed" in finding.note
     # Four sequences of 8,192 keys and values, in two bfloat16 heads of 256.
@@ -86,4 +86,5 @@ def test_the_check_of_each_turboquant_format_passes_a_sound_kernel(monkeypatch, 
     served = flagship_deployment(jax.devices())
     deployment = replace(served, paged=replace(served.paged, dtype=name))
     workload = Workload.mixed(deployment, context=300)
-    assert examine(Case("paged_attention", deployment, make_mesh(jax.devices(), dp=2, tp=1), workload)).result == "ok"
+    case = Case("paged_attention", deployment, make_mesh(jax.devices(), dp=2, tp=1), workload)
+    assert examine(case, on_hang=print).result == "ok"

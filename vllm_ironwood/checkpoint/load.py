@@ -36,8 +36,12 @@ def load_weights(
     *,
     show_progress: bool = True,
     compile: Compile = lower_and_compile,
+    between_batches: Callable[[], None] = lambda: None,
 ) -> QwenWeights:
-    """Headers that do not fit the deployment's model raise ValueError before any weight is read."""
+    """Headers that do not fit the deployment's model raise ValueError before any weight is read.
+
+    `between_batches` may raise, to give up.
+    """
     tensors = find_tensors(stored, deployment.model, deployment.weights)
     batches = plan_batches(tensors, deployment, mesh)
     programs = {name: compile(name, lower) for name, lower in loading_programs(deployment, mesh).items()}
@@ -46,6 +50,7 @@ def load_weights(
     total = sum(piece.size_bytes for batch in batches for piece in batch)
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not show_progress) as bar:
         for batch, arrays in zip(batches, read_batches(storage, tensors, batches), strict=True):
+            between_batches()
             _place_batch(weights, batch, arrays, placers)
             bar.update(sum(piece.size_bytes for piece in batch))
         return jax.block_until_ready(QwenWeights.of(weights))

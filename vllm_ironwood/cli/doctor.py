@@ -2,10 +2,10 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
-from tqdm import tqdm
 
 from vllm_ironwood.doctor.report import as_markdown, describe_host, make_report
 from vllm_ironwood.doctor.survey import SMALL_DEVICES, Finding, examine, plan_survey
@@ -23,16 +23,28 @@ def run_doctor(*, path: Path, as_json: bool) -> bool:
         except OSError as error:
             raise OSError(f"Cannot write {path}: {error.strerror}; name another file with --report.") from error
 
-    # A kernel can hang or halt the process, so the file is complete up to the check that is running.
+    def publish() -> bool:
+        report = make_report(host, findings)
+        print(json.dumps(report, indent=1) if as_json else as_markdown(report))
+        print(f"The report is in {path}.", file=sys.stderr)
+        return report["passed"]
+
+    def end_with(index: int, finding: Finding) -> None:
+        findings[index] = finding
+        print(finding.note, file=sys.stderr)
+        save()
+        publish()
+
+    # A kernel can halt the process, so the file is complete up to the check that is running.
     save()
     where = "on the TPU" if host["mode"] == "tpu" else "in the interpreter, with no TPU"
-    for index, case in enumerate(tqdm(cases, f"Checking {where}", unit="check")):
-        findings[index] = examine(case)
+    print(f"Checking {where}. A kernel that runs for {cases[0].run_seconds} s ends the command.", file=sys.stderr)
+    for index, case in enumerate(cases):
+        row = findings[index]
+        print(f"{index + 1} of {len(cases)}: {row.kernel}, {row.formats}, {row.step}", file=sys.stderr, flush=True)
+        findings[index] = examine(case, on_hang=partial(end_with, index))
         save()
-    report = make_report(host, findings)
-    print(json.dumps(report, indent=1) if as_json else as_markdown(report))
-    print(f"The report is in {path}.", file=sys.stderr)
-    return report["passed"]
+    return publish()
 
 
 def _devices() -> list[jax.Device]:

@@ -17,7 +17,8 @@ def largest_difference(actual: tuple, expected: tuple) -> Difference:
     differences = []
     for (name, ours), theirs in zip(_named(actual).items(), _named(expected).values(), strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise ValueError(f"Its {name} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}.")
+            types = f"{ours.dtype}{list(ours.shape)} and not {theirs.dtype}{list(theirs.shape)}"
+            return Difference(math.inf, f"{name}, which is {types}")
         for own, other in zip(ours.addressable_shards, theirs.addressable_shards, strict=True):
             device = own.device.id
             error, index = largest_error(_take(own.data), _take(other.data), allow_nan=name != "output")
@@ -32,7 +33,8 @@ def largest_error(actual: np.ndarray, expected: np.ndarray, *, allow_nan: bool) 
     be exact. A NaN makes the error infinite, unless `allow_nan` and both sides have it.
     """
     lead = actual.shape[: max(actual.ndim - 2, 1)]
-    actual, expected = (x.reshape(math.prod(lead), -1) for x in (actual, expected))
+    # NumPy gets an array in its device's order of axes, and can view only a row-major one as bytes.
+    actual, expected = (np.ascontiguousarray(x).reshape(math.prod(lead), -1) for x in (actual, expected))
     # Most of a cache is untouched, and comparing bits is far quicker than widening them.
     suspects = (actual.view(np.uint8) != expected.view(np.uint8)).any(axis=1)
     if not allow_nan:

@@ -14,7 +14,9 @@ import jax
 from tabulate import tabulate
 
 from vllm_ironwood.costs.memory import gib
+from vllm_ironwood.doctor.faults import flag_for
 from vllm_ironwood.doctor.survey import Finding
+from vllm_ironwood.specs.kernel_choice import KernelChoice
 
 FORMAT_VERSION = 1
 PACKAGES = ("vllm-ironwood", "vllm", "jax", "jaxlib", "libtpu")
@@ -61,8 +63,10 @@ def as_markdown(report: dict[str, Any]) -> str:
     results = Counter(check["result"] for check in checks)
     verdict = f"**{'Passed' if report['passed'] else 'Not passed'}:** "
     verdict += ", ".join(f"{count} {result}" for result, count in results.items()) + "."
+    if ways_on := [(check["kernel"], check["way_on"]) for check in checks if check["way_on"]]:
+        verdict += f" To serve all the same, use `{flag_for(ways_on, KernelChoice(), {})}`."
     if results["unfinished"]:
-        verdict += " If the command has ended or hangs, it does so in the first unfinished check."
+        verdict += " Unless a note says that a kernel hangs, the command was last in the first unfinished check."
     devices = [
         (device["id"], device["kind"], device["chip"], device["core"], device["hbm_bytes"] and gib(device["hbm_bytes"]))
         for device in report["devices"]

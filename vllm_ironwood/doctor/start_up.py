@@ -1,61 +1,156 @@
 """The short form: before a TPU serves, each kernel that it will use meets its reference on one mixed step."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jax.sharding import Mesh
 
-from vllm_ironwood.doctor.case import Case, kernels_of
+from vllm_ironwood.doctor.case import Case, Programs, kernels_of
+from vllm_ironwood.doctor.faults import CheckFailed, Fault, describe, refusal
 from vllm_ironwood.doctor.trials.experts import form
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.kernel_choice import Operation
 from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.tiles import round_up
 
+type Gather = Callable[[Any], list]  # waits for all hosts, and returns the value of each
+
 CHECKED = ("pallas",)  # the interpreter is for tests, which make this comparison themselves
-REMEDY = (
-    """To serve without the Pallas kernels, add {"kernels": "reference"} to --additional-config. """
-    "Please run `ironwood doctor` and attach its report to a bug."
-)
+
+logger = logging.getLogger("vllm.ironwood")
 
 
-def check_kernels(deployment: Deployment, mesh: Mesh, *, compile: Compile = lower_and_compile) -> list[str]:
-    """Return the kernels that were checked, or raise ValueError at the first that is wrong."""
-    checked = []
-    for case in _cases(deployment, mesh):
-        try:
-            error, place = case.compare(*case.compile(compile))
-        except Exception as cause:
-            raise ValueError(f"The {case.kernel} kernel could not be checked: {cause}\n{REMEDY}") from cause
-        if error > case.trial.limit:
-            raise ValueError(
-                f"The {case.kernel} kernel disagrees with its reference: the relative error of {place} is "
-                f"{error:.2g}, and the limit is {case.trial.limit:.2g}. {REMEDY}"
-            )
-        checked.append(case.kernel)
-    return list(dict.fromkeys(checked))
+def on_one_host(own: Any) -> list:
+    return [own]
+
+
+def check_kernels(
+    deployment: Deployment,
+    mesh: Mesh,
+    *,
+    compile: Compile = lower_and_compile,
+    settings: Mapping[str, Any] | None = None,
+    gather: Gather = on_one_host,
+) -> list[Operation]:
+    """Return the kernels that were checked, or raise ValueError with all that are wrong. A hang ends the process.
+
+    `settings` are the user's --additional-config, for the remedy.
+    """
+    cases, faults = _plan(deployment, mesh)
+    check = _Check(deployment, settings or {}, gather, faults)
+    compiled = [(case, programs) for case in cases if (programs := check.compile(case, compile))]
+    check.run(compiled)
+    if check.faults:
+        raise ValueError(check.refusal())
+    return list(dict.fromkeys(case.kernel for case in cases))
 
 
 def check_programs(deployment: Deployment, mesh: Mesh) -> dict[str, Lower]:
     """All that `check_kernels` asks to have compiled, for building it ahead. The mesh need not be able to run."""
-    return {name: lower for case in _cases(deployment, mesh) for name, lower in case.programs().items()}
+    cases, _ = _plan(deployment, mesh)
+    return {name: lower for case in cases for name, lower in case.programs().items()}
 
 
-def _cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
+@dataclass
+class _Check:
+    """Hosts share each outcome. So all launch the same programs, none is timed while another compiles, and all give
+    the same remedy."""
+
+    deployment: Deployment
+    settings: Mapping[str, Any]
+    gather: Gather
+    faults: list[Fault]
+    not_run: list[Operation] = field(default_factory=list)
+
+    def compile(self, case: Case, compile: Compile) -> Programs | None:
+        self.not_run.append(case.kernel)
+        programs = fault = None
+        try:
+            programs = case.compile(compile, on_hang=self._log_hang)
+        except CheckFailed as failure:
+            logger.exception("%s", failure)
+            fault = failure.fault
+        if self._any_host_has(fault, case):
+            self.not_run.pop()
+            return None
+        return programs
+
+    def run(self, compiled: Sequence[tuple[Case, Programs]]) -> None:
+        """It goes on after a wrong result. An error may have halted a device, on which all others would then fail."""
+        for number, (case, programs) in enumerate(compiled, start=1):
+            step = f"{number} of {len(compiled)}, on {case.workload.bucket:,} tokens"
+            logger.info("Checking the %s kernel (%s). It has %d s.", case.kernel, step, case.run_seconds)
+            self.not_run.remove(case.kernel)
+            wrong = failed = None
+            try:
+                wrong = self._compare(case, programs)
+            except CheckFailed as failure:
+                logger.exception("%s", failure)
+                failed = failure.fault
+            self._any_host_has(wrong, case)
+            if self._any_host_has(failed, case):
+                return
+
+    def refusal(self) -> str:
+        text = refusal(self.faults, self.deployment, self.settings)
+        suspects = {fault.kernel for fault in self.faults}
+        if rest := [kernel for kernel in dict.fromkeys(self.not_run) if kernel not in suspects]:
+            text += f"\nThe next start will check {', '.join(rest)}, which this one could not."
+        return text
+
+    def _compare(self, case: Case, programs: Programs) -> Fault | None:
+        error, place = case.compare(programs, on_hang=self._log_hang)
+        if error <= case.trial.limit:
+            return None
+        text = (
+            f"The {case.kernel} kernel disagrees with its reference: the relative error of {place} is {error:.2g}, "
+            f"and the limit is {case.trial.limit:.2g}."
+        )
+        return Fault(case.kernel, text)
+
+    def _any_host_has(self, own: Fault | None, case: Case) -> bool:
+        try:
+            faults = [fault for fault in self.gather(own) if fault]
+        except RuntimeError as cause:
+            text = f"Another host was lost during the check of {case.kernel}; its log says if that kernel hung."
+            self.faults.append(own or Fault(case.kernel, text))
+            raise ValueError(self.refusal()) from cause
+        self.faults += faults[:1]
+        return bool(faults)
+
+    def _log_hang(self, fault: Fault) -> None:
+        self.faults.append(fault)
+        logger.error("%s", self.refusal())
+
+
+def _plan(deployment: Deployment, mesh: Mesh) -> tuple[list[Case], list[Fault]]:
+    """The faults are those of kernels that cannot be tiled for this model."""
+    cases: list[Case] = []
+    faults = []
     for kernel in kernels_of(deployment) if deployment.kernels in CHECKED else ():
-        if kernel == "project":
-            yield from _projection_cases(deployment, mesh)
-            continue
-        if kernel != "routed_experts":
-            yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
-            continue
+        try:
+            cases += list(_cases(kernel, deployment, mesh)) if kernel not in deployment.unchecked else []
+        except ValueError as cause:
+            faults.append(Fault(kernel, f"The {kernel} kernel failed to compile: {describe(cause)}"))
+    return cases, faults
+
+
+def _cases(kernel: Operation, deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
+    if kernel == "project":
+        yield from _projection_cases(deployment, mesh)
+    elif kernel == "routed_experts":
         yield from _expert_cases(deployment, mesh, deployment.token_buckets)
         draft = replace(deployment, model=deployment.model.draft_layer)
         if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
             # The head's experts see one token for each seat.
             yield from _expert_cases(draft, mesh, [draft.padded(draft.seats)], label="draft_")
+    else:
+        yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
 
 
 def _projection_cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:

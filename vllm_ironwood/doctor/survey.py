@@ -1,7 +1,6 @@
 """The full form: every kernel in each of its number formats, on each kind of step."""
 
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -9,6 +8,7 @@ import jax
 
 from vllm_ironwood.costs.precision import USUAL_PRECISION
 from vllm_ironwood.doctor.case import TRIALS, Case, kernels_of
+from vllm_ironwood.doctor.faults import CheckFailed, Fault, WayOn
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
@@ -52,6 +52,7 @@ class Finding:
     seconds: float | None = None
     floor_seconds: float | None = None
     note: str = ""
+    way_on: WayOn | None = None
 
     @classmethod
     def unfinished(cls, case: Case) -> "Finding":
@@ -67,23 +68,30 @@ class Finding:
         return cls(case.kernel, formats.get(case.kernel, weights) + split, case.workload.name)
 
 
-def examine(case: Case) -> Finding:
-    """Whatever goes wrong becomes the finding's note."""
+def examine(case: Case, *, on_hang: Callable[[Finding], None]) -> Finding:
+    """Whatever goes wrong becomes the finding's note. After `on_hang` the process ends."""
     case = replace(case)  # the copy takes its inputs with it when it goes
     finding = replace(Finding.unfinished(case), result="failed")
+
+    def failed(fault: Fault) -> Finding:
+        return replace(finding, note=fault.text, way_on=fault.way_on)
+
+    def hung(fault: Fault) -> None:
+        on_hang(failed(fault))
+
     try:
-        kernel, reference = case.compile()
-        error, place = case.compare(kernel, reference)
+        programs = case.compile(on_hang=hung)
+        error, place = case.compare(programs, on_hang=hung)
         finding = replace(finding, error=error, limit=case.trial.limit)
         if error > case.trial.limit:
-            return replace(finding, note=f"The largest error is that of {place}.")
+            return failed(Fault(case.kernel, f"The largest error is that of {place}."))
         if case.deployment.kernels == "pallas":
-            seconds = case.time(kernel)
+            seconds = case.time(programs, on_hang=hung)
             note = "" if seconds else "Not timed: the profiler recorded no program on a TPU."
             finding = replace(finding, seconds=seconds, floor_seconds=case.trial.floor_seconds, note=note)
         return replace(finding, result="ok")
-    except Exception as cause:
-        return replace(finding, note="".join(traceback.format_exception_only(cause)).strip())
+    except CheckFailed as failure:
+        return failed(failure.fault)
 
 
 def plan_survey(devices: Sequence[jax.Device]) -> list[Case]:

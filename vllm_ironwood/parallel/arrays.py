@@ -7,10 +7,14 @@ import jax.numpy as jnp
 from jax.stages import Lowered
 
 
-def lower_zeros(shapes: Any) -> Lowered:
+def lower_zeros(shapes: Any, compiler_options: dict[str, Any] | None = None) -> Lowered:
     """A program that makes the tree. Each device makes its own share, so nothing passes through the host."""
     shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
-    return jax.jit(lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), out_shardings=shardings).lower()
+
+    def zeros() -> Any:
+        return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+    return jax.jit(zeros, out_shardings=shardings, compiler_options=compiler_options).lower()
 
 
 def partitions(shapes: Any) -> Any:

@@ -1,7 +1,8 @@
 """The checkpoint that vLLM's flags name: what its files hold, and its weights."""
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jax.sharding import Mesh
@@ -15,13 +16,14 @@ from vllm_ironwood.checkpoint.files import Contents, find_contents, list_tensors
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.hub import Repository, open_repository
 from vllm_ironwood.checkpoint.inventory import as_stored
-from vllm_ironwood.checkpoint.load import load_weights
+from vllm_ironwood.checkpoint.load import load_weights, loading_programs
 from vllm_ironwood.checkpoint.storage import Folder, Storage
 from vllm_ironwood.checkpoint.streamer import open_streamer
 from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.parallel.compiling import Compile
+from vllm_ironwood.parallel.compiling import Lower
 from vllm_ironwood.plugin.model_config import model_spec
 from vllm_ironwood.plugin.settings import Settings
+from vllm_ironwood.runner.compilation import Compilation
 from vllm_ironwood.specs.declared import as_the_flag_asks, disagreements
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.model import ModelSpec
@@ -30,7 +32,7 @@ logger = init_logger("vllm.ironwood")
 
 
 def served_model(config: VllmConfig) -> ModelSpec:
-    """The config's model, as the headers correct it. Compiling needs no weights, so only `load` insists on them."""
+    """The config's model, as the headers correct it. Compiling needs no weights, so it does not insist on them."""
     contents = None
     if config.load_config.load_format != "dummy":
         try:
@@ -43,10 +45,19 @@ def served_model(config: VllmConfig) -> ModelSpec:
     return _model_in(contents, config)
 
 
-def load(config: VllmConfig, deployment: Deployment, mesh: Mesh, *, compile: Compile) -> QwenWeights:
-    """A checkpoint that does not fit the deployment is refused before any of it is downloaded."""
+@dataclass(frozen=True)
+class Loader:
+    programs: dict[str, Lower]  # that `load` will ask for
+    load: Callable[[Compilation], QwenWeights]
+
+
+@contextmanager
+def open_checkpoint(config: VllmConfig, deployment: Deployment, mesh: Mesh) -> Iterator[Loader]:
+    """A checkpoint that does not fit the deployment is refused here. Only `Loader.load` downloads or reads weights."""
     if config.load_config.load_format == "dummy":
-        return dummy_weights(QwenWeights.abstract(deployment, mesh), seed=config.model_config.seed, compile=compile)
+        shapes, seed = QwenWeights.abstract(deployment, mesh), config.model_config.seed
+        yield Loader({}, lambda compilation: dummy_weights(shapes, seed=seed, compile=compilation.get))
+        return
     with _open_storage(config) as storage:
         contents = find_contents(storage)
         if _model_in(contents, config) != deployment.model:
@@ -55,11 +66,20 @@ def load(config: VllmConfig, deployment: Deployment, mesh: Mesh, *, compile: Com
             )
         if passed_over := contents.describe_passed_over():
             logger.warning("%s", passed_over)
-        with _downloaded(storage, contents, config) as local:
-            # A download is listed again, since the cache may hold a damaged copy.
-            stored = contents.tensors if local is storage else list_tensors(local)
-            show_progress = config.load_config.use_tqdm_on_load
-            return load_weights(local, stored, deployment, mesh, show_progress=show_progress, compile=compile)
+
+        def load(compilation: Compilation) -> QwenWeights:
+            with _downloaded(storage, contents, config) as local:
+                return load_weights(
+                    local,
+                    contents.tensors if local is storage else list_tensors(local),  # the cache may hold a damaged copy
+                    deployment,
+                    mesh,
+                    show_progress=config.load_config.use_tqdm_on_load,
+                    compile=compilation.get,
+                    between_batches=compilation.raise_any_failure,
+                )
+
+        yield Loader(loading_programs(deployment, mesh), load)
 
 
 def weights_fingerprint(config: VllmConfig) -> str:

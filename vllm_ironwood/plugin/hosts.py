@@ -51,10 +51,16 @@ def _end_with(parent: BaseProcess) -> None:
     os._exit(1)
 
 
+def from_all_hosts(own: Any) -> list[Any]:
+    """Wait for every host, and return their values in order."""
+    everyone: list[Any] = [None] * get_world_group().world_size
+    torch.distributed.all_gather_object(everyone, own, group=get_world_group().cpu_group)
+    return everyone
+
+
 def check_hosts_agree(facts: Mapping[str, Any]) -> None:
     """Hosts with different programs would hang, and with different seeds they would sample different tokens."""
-    everyone: list[Any] = [None] * get_world_group().world_size
-    torch.distributed.all_gather_object(everyone, dict(facts), group=get_world_group().cpu_group)
+    everyone = from_all_hosts(dict(facts))
     for host, theirs in enumerate(everyone):
         for name, value in theirs.items():
             if value != everyone[0].get(name):

@@ -1,11 +1,8 @@
 """The worker: vLLM's calls, in the order that it makes them, passed on to the runner."""
 
-import functools
 import os
 import random
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,11 +13,12 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_ironwood.doctor.start_up import check_kernels, check_programs
-from vllm_ironwood.parallel.compiling import Lower
+from vllm_ironwood.doctor.blame import naming_kernels, watching_warm_up
+from vllm_ironwood.doctor.start_up import check_kernels, check_programs, on_one_host
+from vllm_ironwood.parallel.device_layouts import accepting_any_layout, move_to_formats
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.backends import GQA, layer_configs
-from vllm_ironwood.plugin.checkpoint import load, weights_fingerprint
+from vllm_ironwood.plugin.checkpoint import open_checkpoint, weights_fingerprint
 from vllm_ironwood.plugin.connector.courier import Courier
 from vllm_ironwood.plugin.connector.facts import facts_of
 from vllm_ironwood.plugin.connector.host_memory import check_host_memory
@@ -29,14 +27,15 @@ from vllm_ironwood.plugin.connector.settings import ConnectorSettings
 from vllm_ironwood.plugin.connector.transport import Transport
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.devices import check_free_memory, find_devices
-from vllm_ironwood.plugin.hosts import check_hosts_agree, errors_end_a_follower, join_hosts
+from vllm_ironwood.plugin.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.profiler import JaxProfiler
-from vllm_ironwood.plugin.settings import Settings
+from vllm_ironwood.plugin.settings import Settings, given_settings
 from vllm_ironwood.plugin.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
 from vllm_ironwood.plugin.summary import summarise
 from vllm_ironwood.runner.cache_key import digest, toolchain
+from vllm_ironwood.runner.compilation import Compilation
 from vllm_ironwood.runner.program_cache import ProgramCache
-from vllm_ironwood.runner.programs import Signatures, define_programs, define_state
+from vllm_ironwood.runner.programs import Signatures, define_programs, define_state, weight_formats
 from vllm_ironwood.runner.report import check_room
 from vllm_ironwood.runner.runner import Runner
 
@@ -69,38 +68,40 @@ class IronwoodWorker(WorkerBase):
         self.profiler = JaxProfiler(self.vllm_config.profiler_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        """The pools' sizes are known already, so the programs compile while the weights load."""
+        """What fails soonest comes first: the checkpoint's headers, the kernels, and only then the weights."""
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
         self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.slots)
-        steps = define_programs(self.deployment, self.mesh, self.shapes)
-        definitions = steps | define_state(self.shapes) | check_programs(self.deployment, self.mesh)
-        logger.info("Preparing %s, with the cache in %s", ", ".join(steps), self.cache.folder)
-        threads = ThreadPoolExecutor(os.cpu_count())
-
-        @functools.cache
-        def compiling() -> dict[str, Future]:
-            return {name: threads.submit(self.cache.get, name, lower) for name, lower in definitions.items()}
-
-        def for_loading(name: str, lower: Lower) -> Callable:
-            """A compilation cannot be stopped, so none starts before the loader has found the checkpoint sound."""
-            compiling()
-            return self.cache.get(name, lower)
-
-        try:
-            if not os.path.isdir(self.model_config.model):  # except during a download
-                compiling()
-            self.weights = load(self.vllm_config, self.deployment, self.mesh, compile=for_loading)
-            loaded = time.monotonic()
-            self.programs = {name: program.result() for name, program in compiling().items()}
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        steps, state = define_programs(self.deployment, self.mesh, self.shapes), define_state(self.shapes)
+        with open_checkpoint(self.vllm_config, self.deployment, self.mesh) as loader:
+            # A compilation cannot be stopped. Begun sooner, the steps' would keep a failed start from ending.
+            self._check_kernels()
+            logger.info("Preparing %s, with the cache in %s", ", ".join(steps), self.cache.folder)
+            with (
+                naming_kernels(self.deployment, given_settings(self.vllm_config)),
+                Compilation(self.cache, loader.programs | steps | state) as compilation,
+            ):
+                weights = loader.load(compilation)
+                loaded = time.monotonic()
+                compiled = compilation.wait()
         self.compile_seconds = time.monotonic() - loaded
         if self.parallel_config.nnodes > 1:
             source = self.model_config.model_weights or self.model_config.model
-            norms = digest(np.asarray(self.weights.mixer_norm.addressable_data(0)).tobytes())
+            norms = digest(np.asarray(weights.mixer_norm.addressable_data(0)).tobytes())
             check_hosts_agree({"the model": "a folder" if os.path.isdir(source) else source, "norms hashed to": norms})
         if self.on_tpu:
-            check_room([self.programs[name] for name in steps], self.memory, self.deployment.chip)
+            check_room([compiled[name] for name in steps], self.memory, self.deployment.chip)
+        self.programs = accepting_any_layout({name: compiled[name] for name in steps | state})
+        self.weights = move_to_formats(weights, weight_formats(self.deployment, compiled))
+
+    def _check_kernels(self) -> None:
+        gather = from_all_hosts if self.parallel_config.nnodes > 1 else on_one_host
+        settings = given_settings(self.vllm_config)
+        with Compilation(self.cache, check_programs(self.deployment, self.mesh)) as compilation:
+            checked = check_kernels(
+                self.deployment, self.mesh, compile=compilation.get, settings=settings, gather=gather
+            )
+        if checked:
+            logger.info("These kernels agree with their references: %s", ", ".join(checked))
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -123,11 +124,9 @@ class IronwoodWorker(WorkerBase):
 
     @errors_end_a_follower()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """The kernels are checked first, while the caches' memory is still free."""
-        if checked := check_kernels(self.deployment, self.mesh, compile=lambda name, _: self.programs.pop(name)):
-            logger.info("These kernels agree with their references: %s", ", ".join(checked))
         self.runner = Runner(self.deployment, self.shapes, self.programs, self.weights)
-        self.runner.warm_up()
+        with watching_warm_up(self.deployment, given_settings(self.vllm_config)):
+            self.runner.warm_up()
         self.courier = Courier(self.runner.mover, self.transfers) if self.runner.mover else None
         logger.info(
             "Loaded %d programs from the cache, and compiled %d.", len(self.cache.loaded), len(self.cache.compiled)

@@ -1,6 +1,6 @@
 """Every program that serving runs. Each is compiled from shapes alone, for real devices or a described topology."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
@@ -149,14 +150,24 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
 def define_state(shapes: Signatures) -> dict[str, Lower]:
     """The program that makes the runner's state. It is no part of a step."""
-    return {"zero_state": partial(lower_zeros, (shapes.caches, shapes.rules, shapes.masks, shapes.progress))}
+    state = shapes.caches, shapes.rules, shapes.masks, shapes.progress
+    # It must be born in the steps' tiling: there is no room for a copy of the pools.
+    return {"zero_state": partial(lower_zeros, state, _tiling_options(shapes.scalar.sharding.mesh))}
+
+
+def weight_formats(deployment: Deployment, compiled: Mapping[str, Compiled]) -> QwenWeights:
+    """The layouts in which the steps take the weights."""
+    (_, weights, *_), _ = compiled[forward_name(deployment.token_buckets[0])].input_formats
+    return weights
 
 
 def compiler_options(deployment: Deployment, mesh: Mesh) -> dict[str, Any]:
-    if platform_of(mesh) == "tpu":
-        # XLA would otherwise tile bfloat16 differently inside a loop, and copy every such stack on the way in.
-        return {"xla_tpu_control_large_2nd_minor_layout_for_x16": False}
     if deployment.kernels == "interpret":
         # Its time goes into calls to Python, which no optimisation makes quicker.
         return {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    return {}
+    return _tiling_options(mesh)
+
+
+def _tiling_options(mesh: Mesh) -> dict[str, Any]:
+    """XLA would otherwise tile bfloat16 differently inside a loop, and copy every such stack on the way in."""
+    return {"xla_tpu_control_large_2nd_minor_layout_for_x16": False} if platform_of(mesh) == "tpu" else {}

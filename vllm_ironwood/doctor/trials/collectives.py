@@ -23,7 +23,8 @@ MOST_ROWS = 65536  # on all devices together
 def scatter_axes(deployment: Deployment) -> list[tuple[str, ...]]:
     """Those over which the deployment runs the reduce-scatter."""
     layout = deployment.layout
-    from_experts = deployment.model.experts and layout.spreads_rows and 1 < layout.devices <= DEVICE_COUNTS[-1]
+    all_by_all_to_all = layout.devices > DEVICE_COUNTS[-1] and deployment.uses_kernel("all_to_all")
+    from_experts = deployment.model.experts and layout.spreads_rows and layout.devices > 1 and not all_by_all_to_all
     return [ALL_AXES] * bool(from_experts) + [IN_RANK] * (layout.tp > 1)
 
 
