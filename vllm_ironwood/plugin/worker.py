@@ -28,6 +28,7 @@ from vllm_ironwood.plugin.connector.transport import Transport
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
+from vllm_ironwood.plugin.operations import RefusingWorker
 from vllm_ironwood.plugin.profiler import JaxProfiler
 from vllm_ironwood.plugin.settings import Settings, given_settings
 from vllm_ironwood.plugin.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
@@ -42,7 +43,7 @@ from vllm_ironwood.runner.runner import Runner
 logger = init_logger("vllm.ironwood")  # vLLM prints only the loggers under its own name
 
 
-class IronwoodWorker(WorkerBase):
+class IronwoodWorker(RefusingWorker, WorkerBase):
     def init_device(self) -> None:
         layout, hosts = Settings.of(self.vllm_config).layout, self.parallel_config.nnodes
         if hosts > 1:
@@ -199,9 +200,6 @@ class IronwoodWorker(WorkerBase):
 
     def synchronize_device(self) -> None:
         self.runner.wait_until_idle()
-
-    def sleep(self, level: int = 1) -> None:
-        raise NotImplementedError("vllm-ironwood keeps its memory. Call wake_up() to go on, and pause with level 0.")
 
     def reset_encoder_cache(self) -> None:
         self.runner.table.gallery.clear()
