@@ -4,9 +4,13 @@ from fastapi import FastAPI
 
 from vllm_ironwood.plugin.server.api_key import require_key
 from vllm_ironwood.plugin.server.media import restrict_media
+from vllm_ironwood.plugin.server.operations import refuse_operations
+from vllm_ironwood.plugin.server.shutdown import GracefulShutdown
 
 
 def attach(app: FastAPI) -> None:
     """vLLM has added its routes, and will put its own middleware around ours. Of ours, the last added runs first."""
+    refuse_operations(app)
+    app.add_middleware(GracefulShutdown)
     restrict_media()
     require_key(app)  # last, so that nothing of ours reads a request that has no key

@@ -1,0 +1,80 @@
+"""vLLM's whole app with our endpoint plugin, around an engine that records what it is asked."""
+
+import os
+from importlib.metadata import EntryPoint, EntryPoints
+from unittest import mock
+
+import pytest
+from fastapi.testclient import TestClient
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.app import build_app
+from vllm.plugins import plugins_to_load
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_ironwood import plugin
+from vllm_ironwood.plugin.operations import KEEPS_MEMORY
+from vllm_ironwood.plugin.server.operations import ONLY_EXTENSIONS, REFUSED
+
+REFUSALS = [
+    *((path, {"new_data_parallel_size": 2}, reason) for path, reason in REFUSED.items()),
+    *((f"/sleep{query}", {}, KEEPS_MEMORY) for query in ("", "?level=1", "?level=2&mode=keep", "?level=0&level=1")),
+    *(("/collective_rpc", {"method": name}, ONLY_EXTENSIONS) for name in ("load_model", "sleep", "__init__")),
+]
+
+
+def make_app(**variables):
+    with mock.patch.dict(os.environ, variables):
+        return build_app(make_arg_parser(FlexibleArgumentParser()).parse_args([]), ("generate",))
+
+
+@pytest.fixture(scope="module")
+def app():
+    return make_app(VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
+
+
+@pytest.fixture
+def engine(app):
+    app.state.engine_client = mock.AsyncMock()
+    return app.state.engine_client
+
+
+@pytest.mark.parametrize(("path", "body", "reason"), REFUSALS, ids=[path for path, *_ in REFUSALS])
+def test_a_refused_operation_gets_400_and_never_reaches_the_engine(app, engine, path, body, reason):
+    response = TestClient(app).post(path, json=body)
+    assert (response.status_code, response.json()["error"]["message"]) == (400, reason)
+    assert engine.method_calls == []
+
+
+def test_sleep_at_level_0_reaches_the_engine(app, engine):
+    assert TestClient(app).post("/sleep?level=0&mode=keep").status_code == 200
+    engine.sleep.assert_awaited_once_with(0, "keep", True)
+
+
+def test_a_method_of_the_worker_extension_can_be_called(app, engine, monkeypatch):
+    monkeypatch.setattr(app.state.args, "worker_extension_cls", "collections.Counter")
+    engine.collective_rpc.return_value = [7]
+    assert TestClient(app).post("/collective_rpc", json={"method": "total"}).json() == {"results": ["7"]}
+    assert TestClient(app).post("/collective_rpc", json={"method": "load_model"}).status_code == 400
+
+
+def test_no_route_appears_that_vllm_keeps_switched_off():
+    assert TestClient(make_app()).post("/sleep?level=0").status_code == 404
+
+
+def test_with_vllm_plugins_unset_the_same_plugins_load_and_ours_for_the_api_server(monkeypatch):
+    monkeypatch.delenv("VLLM_PLUGINS")
+    monkeypatch.setattr(plugin, "find_spec", lambda name: name if name == "libtpu" else None)
+    general = plugins_to_load("vllm.general_plugins")
+    plugin.register()
+    assert plugins_to_load("vllm.general_plugins") == general
+    assert [found.name for found in plugins_to_load(plugin.ENDPOINT_GROUP)] == ["ironwood"]
+
+
+def test_naming_the_plugins_does_not_switch_on_the_routes_of_another(monkeypatch):
+    groups = "vllm.general_plugins", plugin.ENDPOINT_GROUP
+    installed = EntryPoints(EntryPoint(name, "a:b", group) for name in ("ironwood", "other") for group in groups)
+    monkeypatch.delenv("VLLM_PLUGINS")
+    monkeypatch.setattr(plugin, "find_spec", lambda name: name if name == "libtpu" else None)
+    monkeypatch.setattr(plugin, "entry_points", lambda: installed)
+    with pytest.raises(ValueError, match=r"Set VLLM_PLUGINS .* routes of other"):
+        plugin.register()

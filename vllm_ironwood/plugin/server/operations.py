@@ -1,0 +1,54 @@
+"""Answers HTTP 400 for the operations that we refuse. vLLM's routes would empty caches or reset metrics first."""
+
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Annotated
+
+from fastapi import Body, Depends, FastAPI, HTTPException, Request
+from fastapi.routing import APIRoute
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_ironwood.plugin.operations import FIXED_LAYOUT, FIXED_WEIGHTS, KEEPS_MEMORY, NO_LORA
+
+REFUSED = {
+    "/release_kv_cache_memory": KEEPS_MEMORY,
+    "/scale_elastic_ep": FIXED_LAYOUT,
+    "/v1/load_lora_adapter": NO_LORA,
+    "/v1/unload_lora_adapter": NO_LORA,
+    "/init_weight_transfer_engine": FIXED_WEIGHTS,
+    "/shutdown_weight_transfer_engine": FIXED_WEIGHTS,
+    "/start_weight_update": FIXED_WEIGHTS,
+    "/start_draft_weight_update": FIXED_WEIGHTS,
+    "/update_weights": FIXED_WEIGHTS,
+    "/finish_weight_update": FIXED_WEIGHTS,
+    "/weight_checker": FIXED_WEIGHTS,
+}
+ONLY_EXTENSIONS = "vllm-ironwood's worker takes calls only from its engine; call a method of --worker-extension-cls."
+
+
+def refuse_operations(app: FastAPI) -> None:
+    """Put a check in front of each such route that this server has. vLLM drops the route that ours repeats."""
+    checks = {path: _always(reason) for path, reason in REFUSED.items()}
+    checks |= {"/sleep": _check_sleep, "/collective_rpc": _check_call}
+    for route in list(app.routes):
+        if isinstance(route, APIRoute) and (check := checks.get(route.path)):
+            app.post(route.path, dependencies=[Depends(check), *route.dependencies])(route.endpoint)
+
+
+def _always(reason: str) -> Callable[[], Awaitable[None]]:
+    async def refuse() -> None:
+        raise HTTPException(HTTPStatus.BAD_REQUEST, reason)
+
+    return refuse
+
+
+async def _check_sleep(level: int = 1) -> None:
+    if level >= 1:
+        raise HTTPException(HTTPStatus.BAD_REQUEST, KEEPS_MEMORY)
+
+
+async def _check_call(request: Request, method: Annotated[str, Body(embed=True)]) -> None:
+    """The worker's own methods would load the weights again or run half a step, beside the requests in progress."""
+    extension = request.app.state.args.worker_extension_cls
+    if not extension or method.startswith("__") or not hasattr(resolve_obj_by_qualname(extension), method):
+        raise HTTPException(HTTPStatus.BAD_REQUEST, ONLY_EXTENSIONS)
