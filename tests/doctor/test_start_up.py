@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import jax
 import pytest
+from jax._src.dispatch import runtime_tokens
 
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import halting, replace_kernels
@@ -93,7 +94,8 @@ def test_all_suspects_are_named_together_and_the_way_on_keeps_the_other_choices(
     assert check_kernels(following(refusal.value, deployment), mesh) == ["paged_attention"]
 
 
-def test_after_a_kernel_halts_a_device_no_other_is_run_or_blamed(small, monkeypatch):
+def test_after_a_kernel_halts_a_device_no_other_is_run_or_blamed(small, monkeypatch, request):
+    request.addfinalizer(runtime_tokens.clear)  # or JAX would raise the error again at exit
     replace_kernels(monkeypatch, project=halting, reduce_scatter=off_by_one)
     with pytest.raises(ValueError, match="The project kernel failed to run") as refusal:
         check_kernels(only(small[0], "project", "reduce_scatter"), small[1])
