@@ -63,6 +63,15 @@ def noise(rng, width, height):
     return Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
 
 
+def write_processor_configs(folder, *, image_pixels=2**19, video_pixels=2**19):
+    for name, kind, pixels in (
+        ("image", "Qwen2VLImageProcessor", image_pixels),
+        ("video", "Qwen3VLVideoProcessor", video_pixels),
+    ):
+        own = {f"{name}_processor_type": kind, "size": PROCESSOR["size"] | {"longest_edge": pixels}}
+        (folder / f"{'video_' * (name == 'video')}preprocessor_config.json").write_text(json.dumps(PROCESSOR | own))
+
+
 def write_seeing_checkpoint(folder):
     torch.manual_seed(0)
     text = small_config() | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -71,9 +80,7 @@ def write_seeing_checkpoint(folder):
     config = conditional_generation(text) | {"vision_config": VISION_CONFIG | tower | {"num_position_embeddings": 36}}
     config |= {f"{name.removesuffix('_pad')}_token_id": token for name, token in MARKS.items()}
     (folder / "config.json").write_text(json.dumps(config))
-    for name, kind in (("image", "Qwen2VLImageProcessor"), ("video", "Qwen3VLVideoProcessor")):
-        file = folder / f"{'video_' * (name == 'video')}preprocessor_config.json"
-        file.write_text(json.dumps(PROCESSOR | {f"{name}_processor_type": kind}))
+    write_processor_configs(folder)
     write_tokenizer(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens([f"<|{name}|>" for name in MARKS])

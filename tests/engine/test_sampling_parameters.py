@@ -148,9 +148,22 @@ def test_logits_that_are_not_numbers_fail_the_request_instead_of_giving_text(eng
         {"prompt_logprob_token_ids": [[1], [2]]},
         {"extra_args": {"anything": 1}},
         {"logit_bias": {1: float("nan")}},
+        {"watermarking": True},
+        {"routed_experts_prompt_start": 1},
+        {"min_tokens": 0.5},
     ],
     ids=lambda changes: next(iter(changes)),
 )
 def test_an_unsupported_parameter_is_refused_by_name(engine, unsupported):
     with pytest.raises(VLLMValidationError, match=next(iter(unsupported))):
         engine.add([1, 2, 3], greedy(1, **unsupported))
+
+
+@pytest.mark.parametrize(
+    "unsendable",
+    [{"top_k": 2**64}, {"seed": -(2**64)}, {"seed": 1.5}, {"stop": ["\ud800"]}, {"allowed_token_ids": [1.0]}],
+    ids=ascii,
+)
+def test_a_value_that_could_not_cross_to_an_engines_process_is_refused(engine, unsendable):
+    with pytest.raises(VLLMValidationError, match="cannot reach the engine"):
+        engine.add([1, 2, 3], greedy(1, temperature=1.0, **unsendable))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum, register_backend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -17,6 +18,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ironwood.costs.attention import key_bytes
 from vllm_ironwood.plugin.pools import StatePool
+from vllm_ironwood.plugin.refusals import Refusals
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.model import ModelSpec
@@ -24,6 +26,7 @@ from vllm_ironwood.specs.paged_layout import DEFAULT_PAGE_TOKENS, PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 
 GQA, GATED_DELTA = AttentionBackendEnum.CUSTOM, MambaAttentionBackendEnum.GDN_ATTN
+DTYPES = ("bfloat16", "float32")
 
 
 class GqaBackend(AttentionBackend):
@@ -32,10 +35,6 @@ class GqaBackend(AttentionBackend):
     default_page_tokens = DEFAULT_PAGE_TOKENS
     page_sizes = (128, 256, 512, 1024)
     fp8_names = ("fp8", "fp8_e4m3")
-
-    @classmethod
-    def check_dtype(cls, name: str, *activations: str) -> None:
-        _require("--kv-cache-dtype", name, ("auto", *activations, *cls.fp8_names, *CODECS))
 
     @staticmethod
     def get_name() -> str:
@@ -49,8 +48,6 @@ class GqaBackend(AttentionBackend):
     def layout(cls, config: VllmConfig, model: ModelSpec) -> PagedLayout:
         cache = config.cache_config
         page_tokens = cache.block_size if cache.user_specified_block_size else cls.default_page_tokens
-        _require("--block-size", page_tokens, cls.page_sizes)
-        cls.check_dtype(cache.cache_dtype, activation_dtype(config))
         stored_as = dict.fromkeys(cls.fp8_names, "float8_e4m3fn") | {"auto": activation_dtype(config)}
         dtype = stored_as.get(cache.cache_dtype, cache.cache_dtype)
         return PagedLayout.of(
@@ -87,9 +84,7 @@ class GatedDeltaBackend(AttentionBackend):
     def layout(cls, config: VllmConfig, model: ModelSpec) -> RecurrentLayout:
         cache = config.cache_config
         state_dtype = "float32" if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
-        _require("--mamba-ssm-cache-dtype", state_dtype, cls.state_dtypes)
-        _require("--mamba-cache-dtype", cache.mamba_cache_dtype, ("auto", activation_dtype(config)))
-        _require("--replayssm-buffer-len", cache.replayssm_buffer_len, cls.replay_lengths)
+        _require("--mamba-ssm-cache-dtype", state_dtype, cls.state_dtypes)  # vLLM may have taken it from config.json
         return RecurrentLayout.of(
             model,
             state_dtype=state_dtype,
@@ -135,9 +130,31 @@ def layer_configs(deployment: Deployment, *, slots: int) -> dict[str, KVCacheLay
     return layers | ({"mtp.layers.0": pages} if deployment.drafts else {})
 
 
+def refuse_other_layouts(args: EngineArgs, refusals: Refusals) -> None:
+    pages, states, activations = GqaBackend, GatedDeltaBackend, asked_dtype(args)
+    cached_as = activations if activations in DTYPES else DTYPES[0]
+    choices: dict[str, tuple[Any, Collection]] = {
+        "--dtype": (activations, DTYPES),
+        "--block-size": (pages.default_page_tokens if args.block_size is None else args.block_size, pages.page_sizes),
+        "--kv-cache-dtype": (args.kv_cache_dtype, ("auto", cached_as, *pages.fp8_names, *CODECS)),
+        "--mamba-ssm-cache-dtype": (args.mamba_ssm_cache_dtype, ("auto", *states.state_dtypes)),
+        "--mamba-cache-dtype": (args.mamba_cache_dtype, ("auto", cached_as)),
+        "--replayssm-buffer-len": (args.replayssm_buffer_len, states.replay_lengths),
+    }
+    for flag, (value, allowed) in choices.items():
+        with refusals.gathering():
+            _require(flag, value, allowed)
+
+
+def asked_dtype(args: EngineArgs) -> str:
+    """What `activation_dtype` will be."""
+    dtype = str(args.dtype).removeprefix("torch.").lower()
+    return {"auto": "bfloat16", "float": "float32"}.get(dtype, dtype)
+
+
 def activation_dtype(config: VllmConfig) -> str:
     dtype = str(config.model_config.dtype).removeprefix("torch.")
-    _require("--dtype", dtype, ("bfloat16", "float32"))
+    _require("--dtype", dtype, DTYPES)
     return dtype
 
 

@@ -74,6 +74,8 @@ def _deployment(config: VllmConfig, model: ModelSpec, device: jax.Device, layout
     tokens = settings.sizes.max_num_batched_tokens or step_tokens(devices=layout.tp if on_tpu else 1, seats=seats)
     if settings.sizes.max_num_seqs and seats > tokens:
         raise ValueError(f"{seats} requests cannot decode in a step of {tokens}; raise --max-num-batched-tokens.")
+    if (active := config.scheduler_config.max_num_active_seqs or 0) > min(seats, tokens):
+        raise ValueError(f"A rank holds {min(seats, tokens)} requests; lower --max-num-active-seqs from {active}.")
     move_tokens = bool(config.kv_transfer_config) * (TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS)
     deployment = Deployment(
         model=model,
@@ -84,6 +86,8 @@ def _deployment(config: VllmConfig, model: ModelSpec, device: jax.Device, layout
         dtype=activation_dtype(config),
         precision=USUAL_PRECISION,
         kernels=kernels,
+        references=settings.kernel_choice.references,
+        unchecked=settings.kernel_choice.unchecked,
         paged=GQA.get_class().layout(config, share_of(model, layout)),
         recurrent=GATED_DELTA.get_class().layout(config, share_of(model, layout)),
         max_logprobs=config.model_config.max_logprobs,

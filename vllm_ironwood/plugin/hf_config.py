@@ -19,6 +19,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.transformers_utils.utils import maybe_model_redirect
 
 from vllm_ironwood.specs.config import draft_fault, read_model
+from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.standard_config import Config, standard_config, text_of
 
 logger = init_logger("vllm.ironwood")
@@ -38,11 +39,11 @@ class StandardConfig:
         return SpeculativeConfig.hf_config_override(config) if is_draft else config
 
 
-def standardise(args: EngineArgs) -> None:
+def standardise(args: EngineArgs) -> ModelSpec:
     """Raise ValueError for a model that we cannot serve."""
     source = maybe_model_redirect(args.hf_config_path or args.model)
     try:
-        saved, _ = PreTrainedConfig.get_config_dict(source, **_hub_options(args))
+        saved, _ = PreTrainedConfig.get_config_dict(source, **hub_options(args))
     except OSError as error:
         raise ValueError(
             f"Cannot read the config of {source}; give a checkpoint's folder or its name on the hub, with config.json "
@@ -68,10 +69,17 @@ def standardise(args: EngineArgs) -> None:
         # vLLM does not count YaRN's factor, but accepts this key. We check the length ourselves.
         text_of(config).values["model_max_length"] = max(args.max_model_len, model.max_positions)
     args.hf_overrides = StandardConfig(config, given)
+    return model
 
 
-def _hub_options(args: EngineArgs) -> dict[str, Any]:
+def hub_options(args: EngineArgs) -> dict[str, Any]:
     return {"revision": args.revision, "token": args.hf_token, "local_files_only": constants.HF_HUB_OFFLINE}
+
+
+def most_items(args: EngineArgs, kind: str) -> int | None:
+    """The images or videos that --limit-mm-per-prompt allows, if it says."""
+    limit = args.limit_mm_per_prompt.get(kind)
+    return limit.get("count") if isinstance(limit, dict) else limit
 
 
 def _build(config: Config) -> PreTrainedConfig:
@@ -88,8 +96,7 @@ def _changes(before: Config, after: Config) -> Config:
 
 def _serves_tower(args: EngineArgs) -> bool:
     """Trainers often save no processor. Text is then served alone, unless a flag asks for more."""
-    limits = [args.limit_mm_per_prompt.get(kind) for kind in ("image", "video")]
-    counts = [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
+    counts = [most_items(args, kind) for kind in ("image", "video")]
     if args.language_model_only or counts == [0, 0]:
         return False
     # `ironwood compile` may be given a folder with only the config of a checkpoint that has its processor.
@@ -97,7 +104,7 @@ def _serves_tower(args: EngineArgs) -> bool:
     is_config_only = folder.is_dir() and not args.model_weights and not any(folder.glob("*.safetensors"))
     if args.skip_tokenizer_init and is_config_only:
         return True
-    if get_image_processor_config(maybe_model_redirect(args.model), **_hub_options(args)):
+    if get_image_processor_config(maybe_model_redirect(args.model), **hub_options(args)):
         return True
     cause = "The checkpoint has no preprocessor_config.json"
     remedy = "copy it and video_preprocessor_config.json from the base model"

@@ -1,6 +1,10 @@
 """The classes that vLLM's model registry gives for the architectures that we serve."""
 
 from vllm.model_executor.models import qwen3_5, qwen3_next
+from vllm.model_executor.models.qwen3_vl import Qwen3VLDummyInputsBuilder
+from vllm.multimodal import MULTIMODAL_REGISTRY
+
+from vllm_ironwood.plugin.processor import BoundedProcessor
 
 
 class OnIronwood:
@@ -17,10 +21,16 @@ class IronwoodText(OnIronwood, qwen3_5.Qwen3_5ForCausalLM):
     pass
 
 
+@MULTIMODAL_REGISTRY.register_processor(
+    BoundedProcessor, info=qwen3_5.Qwen3_5ProcessingInfo, dummy_inputs=Qwen3VLDummyInputsBuilder
+)
 class IronwoodDense(OnIronwood, qwen3_5.Qwen3_5ForConditionalGeneration):
     pass
 
 
+@MULTIMODAL_REGISTRY.register_processor(
+    BoundedProcessor, info=qwen3_5.Qwen3_5MoeProcessingInfo, dummy_inputs=Qwen3VLDummyInputsBuilder
+)
 class IronwoodMoe(OnIronwood, qwen3_5.Qwen3_5MoeForConditionalGeneration):
     pass
 

@@ -7,8 +7,6 @@ from vllm.config import VllmConfig
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.model import ModelSpec
 
-MOST_LOGPROBS = 128
-
 
 def model_spec(config: VllmConfig) -> ModelSpec:
     """Raise ValueError for a model that we cannot serve as the flags ask."""
@@ -18,8 +16,6 @@ def model_spec(config: VllmConfig) -> ModelSpec:
         raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
     if model.vision and not config.scheduler_config.enable_chunked_prefill:
         raise ValueError("Pictures need chunks; remove --no-enable-chunked-prefill, or pass --language-model-only.")
-    if not 0 <= flags.max_logprobs <= MOST_LOGPROBS:
-        raise ValueError(f"vllm-ironwood cannot use --max-logprobs {flags.max_logprobs}; use 0 to {MOST_LOGPROBS}.")
     return model
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
+from argparse import Namespace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -67,20 +69,17 @@ class IronwoodPlatform(Platform):
 
         No later hook can tell a default from a choice, and this one is passed nothing, so it looks at its caller.
         """
-        from vllm_ironwood.plugin import flags, hf_config, sizes, speculation
-        from vllm_ironwood.plugin.connector.settings import choose_connector
+        from vllm_ironwood.plugin.refusals import show_refusals_plainly
 
         if parser is None:
-            caller = _caller().f_locals
-            args, headless = caller["self"], caller["headless"]
-            flags.refuse_unsupported(args)
-            speculation.refuse_other_speculation(args)
-            flags.fetch_from_buckets(args)
-            hf_config.standardise(args)
-            flags.apply_defaults(args)
-            choose_connector(args)
-            sizes.set_sizes_aside(args, headless=headless)
-        else:  # several API servers would give up on the engine after ten minutes, in the middle of a first download
+            from vllm_ironwood.plugin.arguments import adapt_arguments
+
+            caller = _caller()
+            args, headless = caller.f_locals["self"], caller.f_locals["headless"]
+            adapt_arguments(args, _command_line(caller), headless=headless)
+        else:
+            show_refusals_plainly()
+            # Several API servers would give up on the engine after ten minutes, in the middle of a first download.
             os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
 
     @classmethod
@@ -92,7 +91,7 @@ class IronwoodPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """vLLM may call this again on its own result."""
-        from vllm_ironwood.plugin.backends import GATED_DELTA, GQA
+        from vllm_ironwood.plugin.backends import GQA
         from vllm_ironwood.plugin.devices import avoid_forking_jax
         from vllm_ironwood.plugin.model_config import model_spec
         from vllm_ironwood.plugin.settings import Settings
@@ -104,10 +103,7 @@ class IronwoodPlatform(Platform):
         if Settings.of(vllm_config).sizes.kv_cache_dtype == "auto":
             vllm_config.cache_config.cache_dtype = "auto"
         model = model_spec(vllm_config)
-        if layout := Settings.of(vllm_config).layout:
-            layout.check(model)
         vllm_config.cache_config.block_size = GQA.get_class().layout(vllm_config, model).page_tokens
-        GATED_DELTA.get_class().layout(vllm_config, model)  # refuses bad flags before an engine is started
         vllm_config.parallel_config.worker_cls = "vllm_ironwood.plugin.worker.IronwoodWorker"
         vllm_config.scheduler_config.scheduler_cls = "vllm_ironwood.plugin.scheduler.DataParallelScheduler"
 
@@ -121,3 +117,12 @@ class IronwoodPlatform(Platform):
 def _caller() -> FrameType:
     """The code in vLLM that called one of the hooks. tests/upstream holds vLLM to what we expect of it."""
     return sys._getframe(2)
+
+
+def _command_line(caller: FrameType) -> Namespace | None:
+    """The flags of `vllm serve`, if that is what runs. A plugin is given the frontend's only once the engine is up."""
+    for frame, _ in traceback.walk_stack(caller):
+        is_command = frame.f_globals.get("__name__", "").startswith(("vllm.entrypoints.", "vllm_ironwood."))
+        if is_command and isinstance(args := frame.f_locals.get("args"), Namespace):
+            return args
+    return None

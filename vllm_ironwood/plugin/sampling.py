@@ -2,30 +2,61 @@
 
 import math
 import random
+from collections.abc import Mapping
+from typing import Any
 
+import msgspec
+import numpy as np
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from vllm_ironwood.plugin.connector.params import check_params
+from vllm_ironwood.plugin.fates import Fates
+from vllm_ironwood.plugin.request_fates import NEUTRAL, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.runner.plan import Sampling
 
-# By field, what to do instead.
-UNSUPPORTED = {
-    "logprob_token_ids": "ask for logprobs instead",
-    "prompt_logprob_token_ids": "ask for prompt_logprobs instead",
-    "thinking_token_budget": "limit the answer with max_tokens instead",
-}
+_DECODER = msgspec.msgpack.Decoder(SamplingParams, dec_hook=lambda _, value: value)
 
 
 def refuse_unsupported(params: SamplingParams) -> None:
     """vLLM answers the error with HTTP 400."""
-    for name, remedy in UNSUPPORTED.items():
-        value = getattr(params, name)
-        if value is not None and not (isinstance(value, dict | list) and not value):
-            raise VLLMValidationError(f"vllm-ironwood does not support {name}; {remedy}.", parameter=name)
+    refuse_fields({name: getattr(params, name) for name in params.__struct_fields__}, SAMPLING)
+    if params.structured_outputs:
+        refuse_fields(vars(params.structured_outputs), STRUCTURED_OUTPUTS)
     if not all(bias < math.inf for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN or infinity; use -100 to 100.", parameter="logit_bias")
     _check_extra_args(params)
+    _check_arrival(params)
+
+
+def refuse_fields(values: Mapping[str, Any], fates: Fates) -> None:
+    for name, remedy in fates.why_refused.items():
+        if asks_for_something(name, values.get(name)):
+            raise VLLMValidationError(f"vllm-ironwood does not support {name}; {remedy}.", parameter=name)
+
+
+def asks_for_something(name: str, value: Any) -> bool:
+    """Clients often send every field that they know, each with a value that turns it off."""
+    if isinstance(value, bool | int | float):
+        return value != NEUTRAL.get(name, 0)
+    return value is not None and not (isinstance(value, dict | list | str) and not value)
+
+
+def _check_arrival(params: SamplingParams) -> None:
+    """vLLM checks the types only as its engine decodes a request, and a failure there ends the engine's input."""
+    try:
+        _DECODER.decode(msgspec.msgpack.encode(params, enc_hook=_as_number))
+    except (msgspec.MsgspecError, OverflowError, TypeError, UnicodeError) as fault:
+        raise VLLMValidationError(
+            f"The sampling parameters cannot reach the engine: {fault}. "
+            "Give each its own type, with integers of 64 bits at most and text that is valid Unicode."
+        ) from None
+
+
+def _as_number(value: Any) -> Any:
+    if not isinstance(value, np.generic):
+        raise TypeError(f"one holds a {type(value).__name__}")
+    return value.item()
 
 
 def _check_extra_args(params: SamplingParams) -> None:

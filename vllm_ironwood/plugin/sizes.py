@@ -1,11 +1,13 @@
-"""The parallel sizes, limits and formats that the user gave. vLLM must not act on them, so they are set aside."""
+"""The parallel sizes, limits, formats and hints that were given. vLLM must not act on them, so they are set aside."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.costs.sizing import step_tokens
+from vllm_ironwood.plugin.refusals import Refusals
 from vllm_ironwood.specs.layout import Layout
 
 KEY = "_sizes"  # in the additional config
@@ -23,6 +25,11 @@ class Sizes:
     max_num_scheduled_tokens: int | None
     kv_cache_dtype: str  # vLLM replaces "auto" with what a ModelOpt checkpoint suggests
     quantization: str | None  # and this with the checkpoint's method
+    hints: Sequence[str] = ()  # the flags that were given and have no effect here
+
+    @classmethod
+    def of(cls, args: EngineArgs) -> "Sizes":
+        return cls(**{field.name: getattr(args, field.name) for field in fields(cls) if field.name != "hints"})
 
     def layout(self, strategy: dict[str, Any]) -> Layout | None:
         """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
@@ -41,18 +48,21 @@ class Sizes:
         return self.max_num_seqs or (INTERPRETER_SEATS if interpreted else usual)
 
 
-def set_sizes_aside(args: EngineArgs, *, headless: bool) -> None:
-    """One JAX process drives all of a host's devices, so vLLM must start one engine, with one worker on each host."""
-    if not isinstance(args.additional_config, dict) or KEY in args.additional_config:
-        return
-    sizes = Sizes(**{field.name: getattr(args, field.name) for field in fields(Sizes)})
-    for name, size in asdict(sizes).items():
+def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) -> None:
+    for name, size in asdict(Sizes.of(args)).items():
         if isinstance(size, int) and size < 1:
-            raise ValueError(f"--{name.replace('_', '-')} cannot be {size}; use 1 or more.")
+            refusals.add(f"--{name.replace('_', '-')} cannot be {size}; use 1 or more.")
     if not 0 <= args.node_rank < args.nnodes:
-        raise ValueError(f"--node-rank {args.node_rank} needs --nnodes; give the number of hosts, and count from 0.")
-    if args.nnodes > 1 and headless != (args.node_rank > 0):
-        raise ValueError("Only the host with --node-rank 0 takes requests; pass --headless on all the others.")
+        refusals.add(f"--node-rank {args.node_rank} needs --nnodes; give the number of hosts, and count from 0.")
+    elif args.nnodes > 1 and headless != (args.node_rank > 0):
+        refusals.add("Only the host with --node-rank 0 takes requests; pass --headless on all the others.")
+
+
+def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
+    """One JAX process drives all of a host's devices, so vLLM must start one engine, with one worker on each host."""
+    if KEY in args.additional_config:
+        return
+    sizes = replace(Sizes.of(args), hints=hints)
     args.additional_config = {KEY: asdict(sizes), **args.additional_config}
     args.quantization = None
     args.data_parallel_size, args.data_parallel_size_local, args.tensor_parallel_size = 1, None, args.nnodes

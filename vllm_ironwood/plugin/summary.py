@@ -1,5 +1,6 @@
 """The start-up summary: the layout, the memory split, and every numerical shortcut in force."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
@@ -10,7 +11,9 @@ from vllm_ironwood.specs.quantization import HEAD, is_expert
 from vllm_ironwood.specs.weight import WeightSpec
 
 
-def summarise(deployment: Deployment, memory: MemoryPlan, *, hardware: str, reason: str) -> str:
+def summarise(
+    deployment: Deployment, memory: MemoryPlan, *, hardware: str, reason: str, hints: Sequence[str] = ()
+) -> str:
     experts, page_tokens = deployment.model.experts, deployment.paged.page_tokens
     paged, in_bf16 = deployment.paged, replace(deployment.paged, dtype="bfloat16")
     spare = memory.slots - 1 - deployment.seats
@@ -31,12 +34,14 @@ def summarise(deployment: Deployment, memory: MemoryPlan, *, hardware: str, reas
         "Pages": f"{paged.dtype}, holding {in_bf16.page_bytes / paged.page_bytes:.3g}x the tokens of bfloat16 ones",
         "Memory per device": str(memory),
         "Weights": _weights(deployment),
-        "Kernels": deployment.kernels,
+        "Kernels": str(deployment.kernel_choice),
         "Numerics": f"{deployment.dtype} activations; shortcuts: {'; '.join(_shortcuts(deployment)) or 'none'}",
         "Prefixes": f"cached, with {spare} spare state slots" if spare else "prefix caching is off",
         "Drafts": f"{deployment.drafts} per step, by the checkpoint's head" if deployment.drafts else "none",
         "Images, video": f"up to {deployment.picture_tokens:,} tokens each" if deployment.model.vision else "off",
     }
+    if hints:
+        lines["No effect here"] = f"{', '.join(hints)}: hints for other hardware, which change no result"
     return "\n".join(f"  {name + ':':19}{text}" for name, text in lines.items())
 
 

@@ -11,6 +11,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ironwood.plugin.refusals import Refusals
 from vllm_ironwood.specs.chip import GIB
 
 CONNECTOR = "IronwoodConnector"
@@ -50,51 +51,63 @@ def register_connector() -> None:
         KVConnectorFactory.register_connector(CONNECTOR, "vllm_ironwood.plugin.connector.connector", CONNECTOR)
 
 
-def choose_connector(args: EngineArgs) -> None:
-    """vLLM would answer `--kv-offloading-size` with its own connector, in place of any other."""
-    given, size = args.kv_transfer_config, args.kv_offloading_size
-    if (given is None and size is None) or (given and OWN_KEY in given.kv_connector_extra_config):
+def refuse_bad_transfers(args: EngineArgs, refusals: Refusals) -> None:
+    if not _needs_merging(args):
         return
+    given, size = args.kv_transfer_config, args.kv_offloading_size
     if args.nnodes > 1:
         flag = "--kv-transfer-config" if given else "--kv-offloading-size"
-        raise ValueError(f"Caches move only on a server of one host; remove {flag} or --nnodes.")
+        refusals.add(f"Caches move only on a server of one host; remove {flag} or --nnodes.")
     if given and not (args.enable_prefix_caching or args.mm_processor_cache_gb or args.language_model_only):
-        raise ValueError(
+        refusals.add(
             "With both caches off vLLM numbers pictures instead of hashing them, so two servers could confuse them; "
             "remove --mm-processor-cache-gb 0 or --no-enable-prefix-caching."
         )
+    if size is not None and not 1 <= size * GIB < math.inf:
+        refusals.add(f"--kv-offloading-size cannot be {size}; give the GiB of host memory to use.")
+    if size is not None and not args.enable_prefix_caching:
+        refusals.add("Only cached prefixes are offloaded; remove --no-enable-prefix-caching.")
+    if given:
+        _refuse_bad_keys(given, refusals)
+
+
+def choose_connector(args: EngineArgs) -> None:
+    """vLLM would answer `--kv-offloading-size` with its own connector, in place of any other."""
+    if not _needs_merging(args):
+        return
+    given = args.kv_transfer_config
     settings = _for_transfers(given) if given else ConnectorSettings()
-    if size is not None:
-        if not 1 <= size * GIB < math.inf:
-            raise ValueError(f"--kv-offloading-size cannot be {size}; give the GiB of host memory to use.")
-        if not args.enable_prefix_caching:
-            raise ValueError("Only cached prefixes are offloaded; remove --no-enable-prefix-caching.")
-        settings = replace(settings, offload_bytes=int(size * GIB))
+    settings = replace(settings, offload_bytes=int((args.kv_offloading_size or 0) * GIB))
     merged = given or KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
     args.kv_transfer_config = replace(merged, kv_connector_extra_config={OWN_KEY: asdict(settings)})
     args.kv_offloading_size = None
 
 
+def _needs_merging(args: EngineArgs) -> bool:
+    given = args.kv_transfer_config
+    return OWN_KEY not in given.kv_connector_extra_config if given else args.kv_offloading_size is not None
+
+
 def _for_transfers(given: KVTransferConfig) -> ConnectorSettings:
-    if given.kv_connector != CONNECTOR:
-        raise ValueError(f"vllm-ironwood cannot use the connector {given.kv_connector}; pass {EXAMPLE}.")
-    defaults, extra = KVTransferConfig(), given.kv_connector_extra_config
-    for name in ("kv_buffer_device", "kv_connector_module_path", "enable_permute_local_kv"):
-        if getattr(given, name) != getattr(defaults, name):
-            raise ValueError(f"Remove {name!r} from --kv-transfer-config: {CONNECTOR} has no use for it.")
-    if not 0 < given.kv_port < 2**16:
-        raise ValueError(f'"kv_port" cannot be {given.kv_port}; use 1 to 65535.')
-    for key, value in extra.items():
-        _check_extra(key, value)
-    if "peers" in extra and not given.is_kv_consumer:
-        raise ValueError('"peers" limits where prompts are collected from, and a kv_producer collects none; remove it.')
     return ConnectorSettings(
         sends=given.is_kv_producer,
         receives=given.is_kv_consumer,
         recomputes=given.kv_load_failure_policy == "recompute",
         port=given.kv_port,
-        **extra,
+        **given.kv_connector_extra_config,
     )
+
+
+def _refuse_bad_keys(given: KVTransferConfig, refusals: Refusals) -> None:
+    if given.kv_connector != CONNECTOR:
+        refusals.add(f"vllm-ironwood cannot use the connector {given.kv_connector}; pass {EXAMPLE}.")
+    if not 0 < given.kv_port < 2**16:
+        refusals.add(f'"kv_port" cannot be {given.kv_port}; use 1 to 65535.')
+    for key, value in given.kv_connector_extra_config.items():
+        with refusals.gathering():
+            _check_extra(key, value)
+    if "peers" in given.kv_connector_extra_config and not given.is_kv_consumer:
+        refusals.add('"peers" limits where prompts are collected from, and a kv_producer collects none; remove it.')
 
 
 def _check_extra(key: str, value: Any) -> None:

@@ -3,6 +3,7 @@
 from fastapi import FastAPI
 
 from vllm_ironwood.plugin.server.api_key import require_key
+from vllm_ironwood.plugin.server.bodies import CheckBodies
 from vllm_ironwood.plugin.server.media import restrict_media
 from vllm_ironwood.plugin.server.operations import refuse_operations
 from vllm_ironwood.plugin.server.shutdown import GracefulShutdown
@@ -13,4 +14,5 @@ def attach(app: FastAPI) -> None:
     refuse_operations(app)
     app.add_middleware(GracefulShutdown)
     restrict_media()
+    app.add_middleware(CheckBodies, takes_token_ids=app.state.args.enable_prompt_token_ids)
     require_key(app)  # last, so that nothing of ours reads a request that has no key

@@ -1,0 +1,99 @@
+"""What the API server refuses before vLLM reads a request. No engine is needed to see it."""
+
+import json
+
+import pytest
+from fastapi import Request
+from starlette.testclient import TestClient
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.app import build_app
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_ironwood.plugin.server.bodies import FIELDS
+
+CHAT, RESPONSES, GENERATE = "/v1/chat/completions", "/v1/responses", "/inference/v1/generate"
+TOKEN_IDS = {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}
+
+
+def server(*flags):
+    """vLLM's app, whose routes answer with the body that reached them."""
+
+    async def echo(request: Request):
+        return {"text": (await request.body()).decode()}
+
+    app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags)), ("generate",))
+    app.router.routes.clear()
+    app.post("/{route:path}")(echo)
+    client = TestClient(app)
+    return lambda route, body: client.post(route, content=json.dumps(body))
+
+
+@pytest.fixture(scope="module")
+def post():
+    return server("--root-path", "/behind")
+
+
+@pytest.mark.parametrize("route", [*FIELDS, f"{CHAT}/render", f"/behind{CHAT}"])
+def test_token_ids_in_kv_transfer_params_are_refused_on_every_route(post, route):
+    response = post(route, TOKEN_IDS)
+    assert (response.status_code, "--enable-prompt-token-ids" in response.text) == (400, True)
+
+
+def test_the_operator_can_allow_them():
+    assert json.loads(server("--enable-prompt-token-ids")(CHAT, TOKEN_IDS).json()["text"]) == TOKEN_IDS
+
+
+@pytest.mark.parametrize("route", [*FIELDS, f"/behind{CHAT}"])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"top_k": 2**64},
+        {"sampling_params": {"seed": -(2**63) - 1}},
+        {"repetition_detection": {"min_count": 2**64}},
+        {"request_id": "\ud800"},
+    ],
+    ids=ascii,
+)
+def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, route, field):
+    response = post(route, field | {"stream": True})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *field)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        (CHAT, {"guided_json": {"type": "object"}}, "use structured_outputs"),
+        (CHAT, {"watermarking": True}, "watermarking"),
+        (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
+        (CHAT, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "--structured-outputs-config"),
+        (CHAT, {"structured_outputs": 1}, "must be a JSON object"),
+        (CHAT, {"logit_bias": {"1": float("nan")}}, "NaN"),
+        (CHAT, {"use_beam_search": True, "stop": ["a"]}, "stop in beam search"),
+        (CHAT, {"kv_transfer_params": {"prompt_features": {"a": 1}}}, "prompt_features"),
+        ("/v1/completions", {"best_of": 2}, "best_of"),
+        (RESPONSES, {"bad_words": ["a"]}, "bad_words in /v1/responses"),
+        ("/v1/messages", {"seed": 0}, "seed in /v1/messages"),
+        (GENERATE, {"temperature": 0}, "temperature in /inference"),
+        (GENERATE, {"sampling_params": {"trace_decode_token_ids": [1]}}, "trace_decode_token_ids"),
+        ("/scale_elastic_ep", {"new_data_parallel_size": 2}, "--data-parallel-size"),
+    ],
+)
+def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):
+    response = post(route, body)
+    assert (response.status_code, message in response.text) == (400, True), response.text
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, {"best_of": 1, "watermarking": False, "thinking_token_budget": -1, "vllm_xargs": {}, "store": True}),
+        (CHAT, {"tools": [{"maximum": 2**64}], "logit_bias": {"1": float("-inf")}, "seed": 2**63}),
+        (CHAT, {"use_beam_search": True, "n": 2, "top_p": 1.0, "stop": [], "response_format": {"type": "text"}}),
+        (CHAT, {"kv_transfer_params": {"do_remote_decode": True, "prompt_token_ids": None}}),
+        (RESPONSES, {"n": 1, "bad_words": None}),
+        ("/tokenize", {"temperature": 0.5}),
+        (CHAT, ["no object"]),
+    ],
+)
+def test_a_request_that_asks_for_nothing_we_lack_arrives_unchanged(post, route, body):
+    assert post(route, body).json() == {"text": json.dumps(body)}

@@ -1,0 +1,117 @@
+"""Every flag and request field that vLLM has is honoured, harmless or refused, so a new one fails here."""
+
+import dataclasses
+import inspect
+import typing
+
+import pytest
+from pydantic import BaseModel
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import SpeculativeConfig
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.serve.engine.protocol import _REMOVED_GUIDED_FIELDS
+from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
+from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import utils as engine_launch
+
+from vllm_ironwood.plugin import flag_fates, request_fates
+from vllm_ironwood.plugin.processor import BoundedProcessor
+from vllm_ironwood.plugin.refusals import ENGINE_FAILED
+from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
+
+ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+
+
+def assert_classified(names, fates):
+    assert set(names) - set(fates.names) == set(), "unclassified"
+    assert set(fates.names) - set(names) == set(), "gone from vLLM"
+    assert len(fates.names) == len(set(fates.names)), "classified twice"
+
+
+def keys_of(config):
+    return [field.name for field in dataclasses.fields(config) if field.init]
+
+
+def alternatives(annotation):
+    return typing.get_args(annotation) or [annotation]
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+@pytest.fixture(scope="module")
+def bodies(parser):
+    """By route, the models of the bodies that it takes."""
+
+    def flatten(routes):
+        for route in routes:
+            yield from flatten(route.original_router.routes) if hasattr(route, "original_router") else [route]
+
+    app = build_app(parser.parse_args(["--enable-scale-out"]), ("generate",))
+    posts = [route for route in flatten(app.routes) if "POST" in getattr(route, "methods", ())]
+    return {route.path: alternatives(route.body_field and route.body_field.field_info.annotation) for route in posts}
+
+
+def test_every_engine_flag_is_classified():
+    assert_classified(ENGINE_FIELDS, flag_fates.ENGINE)
+
+
+def test_every_other_flag_of_vllm_serve_is_classified(parser):
+    assert_classified({action.dest for action in parser._actions} - ENGINE_FIELDS.keys(), flag_fates.FRONTEND)
+
+
+def test_every_key_of_a_config_that_we_accept_is_classified():
+    configs = {"speculative_config": SpeculativeConfig}  # it stays a dictionary until the model is known
+    for name, annotation in ENGINE_FIELDS.items():
+        for kind in filter(dataclasses.is_dataclass, alternatives(annotation)):
+            configs[name] = kind
+    del configs["ir_op_priority"]  # its keys are the names of torch's operations
+    assert configs.keys() - flag_fates.ENGINE.why_refused.keys() == flag_fates.NESTED.keys()
+    for name, fates in flag_fates.NESTED.items():
+        assert_classified(keys_of(configs[name]), fates)
+
+
+def test_every_sampling_parameter_is_classified():
+    assert_classified(SAMPLING_FIELDS, request_fates.SAMPLING)
+    assert_classified(keys_of(StructuredOutputsParams), request_fates.STRUCTURED_OUTPUTS)
+    assert keys_of(RepetitionDetectionParams) == ["max_pattern_size", "min_pattern_size", "min_count"]  # all vLLM's
+
+
+def test_every_field_of_every_route_is_classified(bodies):
+    served = [
+        model for route, models in bodies.items() for model in models if route not in request_fates.REFUSED_ROUTES
+    ]
+    fields = {name for model in served if model and issubclass(model, BaseModel) for name in model.model_fields}
+    assert_classified(fields - SAMPLING_FIELDS, request_fates.HTTP)
+    assert set(request_fates.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
+
+
+def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothing(bodies):
+    others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
+    others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
+    assert bodies.keys() - others == FIELDS.keys() | request_fates.REFUSED_ROUTES.keys()
+
+
+@pytest.mark.parametrize("model", [ChatCompletionRequest, CompletionRequest])
+def test_beam_search_reads_only_the_parameters_that_we_let_through(model):
+    source = inspect.getsource(model.to_beam_search_params)
+    read = {name for name in SAMPLING_FIELDS if f"self.{name}" in source}
+    assert read - {"watermarking"} == BEAM_FIELDS - {"max_tokens", "logprobs"}  # the server passes those two itself
+
+
+def test_a_failed_engine_is_named_and_reported_as_we_expect():
+    source = inspect.getsource(engine_launch)
+    assert 'else "EngineCore"' in source
+    assert f'"{ENGINE_FAILED} "' in source
+
+
+def test_the_preprocessor_has_the_step_that_we_guard():
+    ours, theirs = (cls._apply_hf_processor_main for cls in (BoundedProcessor, Qwen3VLMultiModalProcessor))
+    assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
