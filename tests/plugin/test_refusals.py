@@ -1,10 +1,9 @@
 """Hints are dropped, and all that is refused comes in one message."""
 
 import dataclasses
-import os
+import json
+import multiprocessing
 import shlex
-import subprocess
-import sys
 
 import jax
 import pytest
@@ -12,14 +11,15 @@ from vllm import LLM, EngineArgs
 
 from tests.deployments import config_folder
 from tests.small import small_config
-from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy, size_pools
 from vllm_ironwood.plugin.flag_fates import ENGINE
 from vllm_ironwood.plugin.flags import drop_hints, refuse_unsupported
-from vllm_ironwood.plugin.refusals import Refusals
+from vllm_ironwood.plugin.refusals import Refusals, refusal_ends_the_engine
 from vllm_ironwood.plugin.settings import Settings
 from vllm_ironwood.plugin.summary import summarise
+from vllm_ironwood.specs.config import read_model
+from vllm_ironwood.specs.layout import Layout
 
 HINTS = """
     --enforce-eager --cudagraph-capture-sizes 1 2 -cc.cudagraph_mode FULL -O3 --performance-mode throughput
@@ -44,6 +44,7 @@ FAULTS = {
     "--max-num-seqs 0": "--max-num-seqs cannot be 0",
     "--additional-config.kernel pallas": "Unknown key 'kernel'",
     "--additional-config.precision best": "Unknown value 'best'",
+    "--reasoning-config.reasoning_end_str a": "Remove 'reasoning_end_str'",
     "--max-model-len 5000": "4,096 positions",
 }
 
@@ -100,20 +101,19 @@ def test_offline_the_refusal_is_an_exception(folder):
         LLM(folder, enable_lora=True, data_parallel_size=3)
 
 
+def refuse_in_our_code():
+    Layout(3).check(read_model(small_config()))
+
+
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("process", "fail", "ending"),
     [
-        ("-dp 2 --enable-lora --block-size 16", "cannot start, for 2 reasons"),  # -dp sets the number of API servers
-        pytest.param("--enable-lora --block-size 16", "cannot start, for 2 reasons", marks=pytest.mark.thorough),
-        pytest.param("--gpu-memory-utilization 2", "gpu_memory_utilization: ", marks=pytest.mark.thorough),
-        pytest.param("--num-gpu-blocks-override 2 --max-model-len 1000", "a rank has 2", marks=pytest.mark.thorough),
-        pytest.param("--api-server-count 2 --max-num-active-seqs 65", "A rank holds 64", marks=pytest.mark.thorough),
+        ("EngineCore", refuse_in_our_code, SystemExit),
+        ("EngineCore", lambda: json.loads("{"), ValueError),
+        ("MainProcess", refuse_in_our_code, ValueError),
     ],
 )
-def test_vllm_serve_ends_with_the_refusal_and_no_traceback(flags, message):
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL_FOLDER]
-    command += ["--host", "127.0.0.1", "--port", "0"]
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    ended = subprocess.run([*command, *flags.split()], env=environment, capture_output=True, text=True, timeout=600)
-    printed = ended.stdout + ended.stderr
-    assert (ended.returncode, printed.count(message), "Traceback" in printed) == (1, 1, False), printed
+def test_only_our_own_refusal_in_the_engines_process_loses_its_traceback(monkeypatch, process, fail, ending):
+    monkeypatch.setattr(multiprocessing.current_process(), "name", process)
+    with pytest.raises(ending), refusal_ends_the_engine():
+        fail()

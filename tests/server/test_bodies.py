@@ -9,6 +9,8 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from benchmarks.proxy import FOR_PREFILL, prefill_body
+from vllm_ironwood.plugin.connector.params import Source
 from vllm_ironwood.plugin.server.bodies import FIELDS
 
 CHAT, RESPONSES, GENERATE = "/v1/chat/completions", "/v1/responses", "/inference/v1/generate"
@@ -75,7 +77,8 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
         ("/v1/messages", {"seed": 0}, "seed in /v1/messages"),
         (GENERATE, {"temperature": 0}, "temperature in /inference"),
         (GENERATE, {"sampling_params": {"trace_decode_token_ids": [1]}}, "trace_decode_token_ids"),
-        ("/scale_elastic_ep", {"new_data_parallel_size": 2}, "--data-parallel-size"),
+        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "adaptive"),
+        ("/generative_scoring", {}, "prompt_logprobs instead"),
     ],
 )
 def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):
@@ -89,6 +92,7 @@ def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):
         (CHAT, {"best_of": 1, "watermarking": False, "thinking_token_budget": -1, "vllm_xargs": {}, "store": True}),
         (CHAT, {"tools": [{"maximum": 2**64}], "logit_bias": {"1": float("-inf")}, "seed": 2**63}),
         (CHAT, {"use_beam_search": True, "n": 2, "top_p": 1.0, "stop": [], "response_format": {"type": "text"}}),
+        (CHAT, {"use_beam_search": True, "top_k": -1}),
         (CHAT, {"kv_transfer_params": {"do_remote_decode": True, "prompt_token_ids": None}}),
         (RESPONSES, {"n": 1, "bad_words": None}),
         ("/tokenize", {"temperature": 0.5}),
@@ -96,4 +100,36 @@ def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):
     ],
 )
 def test_a_request_that_asks_for_nothing_we_lack_arrives_unchanged(post, route, body):
+    assert post(route, body).json() == {"text": json.dumps(body)}
+
+
+CHAT_DEFAULTS = {"n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False, "user": "a"}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+CLIENTS = {
+    "OpenAI's chat": (CHAT, CHAT_DEFAULTS | STREAMED | {"store": False, "parallel_tool_calls": True, "stop": None}),
+    "OpenAI's completions": (
+        "/v1/completions",
+        {"best_of": 1, "n": 1, "echo": False, "logit_bias": {}, "suffix": None},
+    ),
+    "a coding agent": (
+        RESPONSES,
+        {"store": False, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "a", "tool_choice": "auto"},
+    ),
+    "Anthropic's messages": (
+        "/v1/messages",
+        {"max_tokens": 9, "temperature": 1, "metadata": {"user_id": "a"}, "thinking": {"type": "adaptive"}},
+    ),
+    "lm-eval": ("/v1/completions", {"max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": True, "seed": 1234}),
+    "vllm bench serve": (
+        "/v1/completions",
+        STREAMED | {"repetition_penalty": 1.0, "logprobs": None, "ignore_eos": True},
+    ),
+    "a prefill proxy": (CHAT, prefill_body({"max_completion_tokens": 9, "min_tokens": 2} | STREAMED)),
+    "a prefill proxy, for responses": (RESPONSES, {"max_output_tokens": 1, "kv_transfer_params": FOR_PREFILL}),
+    "a decode proxy": (CHAT, {"kv_transfer_params": Source("10.0.0.1", 14579, "0" * 32).as_params()}),
+}
+
+
+@pytest.mark.parametrize(("route", "body"), CLIENTS.values(), ids=CLIENTS)
+def test_what_clients_send_unasked_arrives_unchanged(post, route, body):
     assert post(route, body).json() == {"text": json.dumps(body)}

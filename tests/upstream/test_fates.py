@@ -21,10 +21,12 @@ from vllm.v1.engine import utils as engine_launch
 from vllm_ironwood.plugin import flag_fates, request_fates
 from vllm_ironwood.plugin.processor import BoundedProcessor
 from vllm_ironwood.plugin.refusals import ENGINE_FAILED
+from vllm_ironwood.plugin.server import operations
 from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+REFUSED_ROUTES = {*request_fates.REFUSED_ROUTES, *operations.REFUSED}
 
 
 def assert_classified(names, fates):
@@ -85,9 +87,7 @@ def test_every_sampling_parameter_is_classified():
 
 
 def test_every_field_of_every_route_is_classified(bodies):
-    served = [
-        model for route, models in bodies.items() for model in models if route not in request_fates.REFUSED_ROUTES
-    ]
+    served = [model for route, models in bodies.items() for model in models if route not in REFUSED_ROUTES]
     fields = {name for model in served if model and issubclass(model, BaseModel) for name in model.model_fields}
     assert_classified(fields - SAMPLING_FIELDS, request_fates.HTTP)
     assert set(request_fates.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
@@ -96,7 +96,7 @@ def test_every_field_of_every_route_is_classified(bodies):
 def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothing(bodies):
     others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
     others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
-    assert bodies.keys() - others == FIELDS.keys() | request_fates.REFUSED_ROUTES.keys()
+    assert bodies.keys() - others - operations.REFUSED.keys() == FIELDS.keys() | request_fates.REFUSED_ROUTES.keys()
 
 
 @pytest.mark.parametrize("model", [ChatCompletionRequest, CompletionRequest])

@@ -23,7 +23,7 @@ from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.parallel.topology import compile_only_devices
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
-from vllm_ironwood.plugin.settings import cache_folder
+from vllm_ironwood.plugin.settings import Settings, cache_folder
 from vllm_ironwood.plugin.summary import summarise
 from vllm_ironwood.runner.program_cache import ProgramCache
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state
@@ -39,8 +39,9 @@ def compile_deployment(
     deployment, reason = choose_deployment(config, devices)
     mesh = mesh_for(deployment, devices)
     memory = size_pools(config, deployment, on_tpu=True)
+    hints = Settings.of(config).sizes.hints
     print(
-        summarise(deployment, memory, hardware=devices[0].device_kind, reason=reason),
+        summarise(deployment, memory, hardware=devices[0].device_kind, reason=reason, hints=hints),
         file=sys.stderr if as_json else sys.stdout,
         flush=True,
     )

@@ -197,7 +197,10 @@ NESTED = {
         backend disable_any_whitespace disable_additional_properties reasoning_parser reasoning_parser_plugin
         enable_in_reasoning
     """),
-    "reasoning_config": Fates("reasoning_parser reasoning_start_str reasoning_end_str"),
+    "reasoning_config": Fates(
+        honoured="reasoning_parser",  # vLLM copies --reasoning-parser here
+        refused={"no request can have the thinking budget that it serves": "reasoning_start_str reasoning_end_str"},
+    ),
     "logging_config": Fates("log_level formatter configure_logging pylogging_config_file"),
     "watchdog_config": Fates("timeout check_interval dump_dir"),
     "profiler_config": Fates(

@@ -75,8 +75,15 @@ def refusal_ends_the_engine() -> Iterator[None]:
     """For what only the devices can tell. In an engine's own process vLLM would log two tracebacks, and then exit."""
     try:
         yield
-    except ValueError as refusal:
-        if multiprocessing.current_process().name != "EngineCore" or logger.isEnabledFor(logging.DEBUG):
+    except ValueError as error:
+        is_engine = multiprocessing.current_process().name == "EngineCore"
+        if not (is_engine and _is_refusal(error)) or logger.isEnabledFor(logging.DEBUG):
             raise
-        logger.error("%s", refusal)
+        logger.error("%s", error)
         raise SystemExit(1) from None
+
+
+def _is_refusal(error: ValueError) -> bool:
+    """A library's error needs its traceback, and so does one of ours that reports a library's."""
+    *_, (origin, _) = traceback.walk_tb(error.__traceback__)
+    return origin.f_globals["__name__"].startswith("vllm_ironwood.") and error.__cause__ is None

@@ -3,17 +3,13 @@
 from vllm_ironwood.plugin.fates import Fates
 
 # The numbers that ask for nothing, where that is not 0.
-NEUTRAL = {
-    "n": 1,
-    "best_of": 1,
-    "top_p": 1,
-    "repetition_penalty": 1,
-    "thinking_token_budget": -1,
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "detokenize": True,
-    "temperature": None,
-    "seed": None,
+NEUTRAL: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "detokenize"), (True,)),
+    "top_k": (-1, 0),
+    "thinking_token_budget": (-1,),
+    "temperature": (),
+    "seed": (),
 }
 
 # `SamplingParams`, which `LLM()` and /inference/v1/generate take as they are. `sampling_of` reads those that we apply.
@@ -48,7 +44,7 @@ STRUCTURED_OUTPUTS = Fates(
 # The other fields of the bodies that vLLM's routes take. A name means the same on each route that has it.
 HTTP = Fates(
     honoured="""
-        model request_id stream stream_options cache_salt priority kv_transfer_params session_id
+        model request_id stream stream_options cache_salt priority kv_transfer_params
 
         messages prompt suffix input instructions system documents tools tool_choice parallel_tool_calls max_tool_calls
         chat_template chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens
@@ -66,7 +62,7 @@ HTTP = Fates(
         generate_chunk stream_state prompt_tokens prompt_token_ids chat_request completion_request
     """,
     harmless={
-        "they label a request": "user metadata safety_identifier",
+        "they label a request": "user metadata safety_identifier session_id",
         "they are hints for OpenAI's own service": """
             service_tier prompt_cache_key prompt_cache_options prompt_cache_retention
         """,
@@ -93,10 +89,7 @@ REMOVED = Fates(
 )
 
 # Every field of these is refused with its route.
-REFUSED_ROUTES = {
-    **dict.fromkeys(
-        ("/generative_scoring", "/v1/decisions", "/v1/systemone"),
-        "it needs logprob_token_ids; ask /v1/completions for logprobs or prompt_logprobs instead",
-    ),
-    "/scale_elastic_ep": "the ranks are fixed at start-up; start again with another --data-parallel-size",
-}
+REFUSED_ROUTES = dict.fromkeys(
+    ("/generative_scoring", "/v1/decisions", "/v1/systemone"),
+    "it needs logprob_token_ids; ask /v1/completions for logprobs or prompt_logprobs instead",
+)

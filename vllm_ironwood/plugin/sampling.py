@@ -38,7 +38,7 @@ def refuse_fields(values: Mapping[str, Any], fates: Fates) -> None:
 def asks_for_something(name: str, value: Any) -> bool:
     """Clients often send every field that they know, each with a value that turns it off."""
     if isinstance(value, bool | int | float):
-        return value != NEUTRAL.get(name, 0)
+        return value not in NEUTRAL.get(name, (0,))
     return value is not None and not (isinstance(value, dict | list | str) and not value)
 
 

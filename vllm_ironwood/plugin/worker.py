@@ -30,6 +30,7 @@ from vllm_ironwood.plugin.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.operations import RefusingWorker
 from vllm_ironwood.plugin.profiler import JaxProfiler
+from vllm_ironwood.plugin.refusals import refusal_ends_the_engine
 from vllm_ironwood.plugin.settings import Settings, given_settings
 from vllm_ironwood.plugin.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
 from vllm_ironwood.plugin.summary import summarise
@@ -44,8 +45,10 @@ logger = init_logger("vllm.ironwood")  # vLLM prints only the loggers under its 
 
 
 class IronwoodWorker(RefusingWorker, WorkerBase):
+    @refusal_ends_the_engine()
     def init_device(self) -> None:
-        layout, hosts = Settings.of(self.vllm_config).layout, self.parallel_config.nnodes
+        settings = Settings.of(self.vllm_config)
+        layout, hosts = settings.layout, self.parallel_config.nnodes
         if hosts > 1:
             join_hosts(self.parallel_config)
             check_hosts_agree({"the layout": str(layout or "left open")})
@@ -64,10 +67,12 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.transfers = ConnectorSettings.of(self.vllm_config)
         self.listener = listen(self.transfers) if self.transfers.sends else None  # a taken port shows at once
         hardware = devices[0].device_kind if on_tpu else "simulated CPU"
-        logger.info("vllm-ironwood\n%s", summarise(self.deployment, self.memory, hardware=hardware, reason=reason))
+        summary = summarise(self.deployment, self.memory, hardware=hardware, reason=reason, hints=settings.sizes.hints)
+        logger.info("vllm-ironwood\n%s", summary)
         self.seeds = random.Random(self.model_config.seed)
         self.profiler = JaxProfiler(self.vllm_config.profiler_config)
 
+    @refusal_ends_the_engine()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """What fails soonest comes first: the checkpoint's headers, the kernels, and only then the weights."""
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)

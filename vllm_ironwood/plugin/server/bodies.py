@@ -70,6 +70,8 @@ class CheckBodies:
             _refuse_unsendable(body)
             _refuse_unsupported(body)
             _refuse_unread(body, FIELDS[route], route)
+            if "thinking" in FIELDS[route]:
+                _refuse_thinking_budget(body.get("thinking"))
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -126,6 +128,16 @@ def _refuse_grammar_options(grammar: Any) -> None:
         refuse_fields(grammar, STRUCTURED_OUTPUTS)
     elif grammar is not None:  # vLLM would fail on it before it checks the type
         raise VLLMValidationError("structured_outputs must be a JSON object.", parameter="structured_outputs")
+
+
+def _refuse_thinking_budget(thinking: Any) -> None:
+    """vLLM makes a thinking_token_budget of it, and the refusal would name a field that the client never sent."""
+    if isinstance(thinking, dict) and thinking.get("type") == "enabled":
+        raise VLLMValidationError(
+            'vllm-ironwood does not support budget_tokens; give thinking the type "adaptive", '
+            "and limit the answer with max_tokens.",
+            parameter="thinking.budget_tokens",
+        )
 
 
 def _refuse_unread(body: Mapping[str, Any], read: Collection[str], where: str) -> None:
