@@ -21,12 +21,16 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(checkpoint, traces, tmp_path_factory):
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "log"
+
+
+@pytest.fixture(scope="module")
+def url(checkpoint, traces, log):
     flags = "-dp 2 --api-server-count 1 --dtype float32 --max-num-seqs 2 --max-num-batched-tokens 16".split()  # noqa: SIM905
     flags += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}', "--block-size", "128"]
-    flags += ["--language-model-only"]
+    flags += ["--language-model-only", "--max-cudagraph-capture-size", "256"]
     profiler = json.dumps({"profiler": "torch", "torch_profiler_dir": str(traces), "ignore_frontend": True})
-    log = tmp_path_factory.mktemp("server") / "log"
     with local_server(checkpoint.folder, [*flags, "--profiler-config", profiler], log=log) as url:
         yield url
 
@@ -40,6 +44,10 @@ def metric(url, name):
     return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)))
 
 
+def test_the_summary_names_a_hint_for_other_hardware(url, log):
+    assert re.findall(r"No effect here: +(\S+):", log.read_text()) == ["--max-cudagraph-capture-size"]
+
+
 def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": PIXEL}}]}]
     bad = [
@@ -47,6 +55,7 @@ def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
         ("v1/completions", {"prompt": [10**7]}, "vocabulary"),
         ("v1/completions", {"prompt": [1] * 5000}, "context length"),
         ("v1/completions", {"prompt": [1], "vllm_xargs": {"a": 1}}, "vllm_xargs"),
+        ("v1/completions", {"prompt": [1], "top_k": 2**64, "stream": True}, "beyond 64 bits"),
         ("v1/completions", {"prompt": [1], "allowed_token_ids": [64], "bad_words": ["a"]}, "Every token is ruled out"),
     ]
     good = {"prompt": [1, 2, 3], "max_tokens": 60, "temperature": 0, "logprobs": 0, "ignore_eos": True}

@@ -96,6 +96,7 @@ def test_every_field_of_every_route_is_classified(bodies):
 def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothing(bodies):
     others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
     others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
+    others |= {"/adapters"}  # SageMaker's LoRA route, which stays once any app in this process has had it
     assert bodies.keys() - others - operations.REFUSED.keys() == FIELDS.keys() | request_fates.REFUSED_ROUTES.keys()
 
 

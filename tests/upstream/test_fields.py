@@ -8,12 +8,14 @@ import re
 from pathlib import Path
 
 import pytest
+import uvicorn
 from vllm import EngineArgs
 from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
 from vllm.config import CacheConfig, CompilationConfig, ModelConfig, ParallelConfig, SchedulerConfig, VllmConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
+from vllm.entrypoints.launchers import launcher
 from vllm.outputs import RequestError
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -25,6 +27,7 @@ from vllm.v1.metrics.stats import PrefillStats, PrefixCacheStats, SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
+from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ironwood import plugin
@@ -106,6 +109,7 @@ MESSAGES = {
     RequestError: ("code message", "retryable"),
     CompilationTimes: ("language_model encoder", "num_kv_blocks"),
     KVCacheBlocks: ("blocks", ""),
+    XgrammarBackend: ("vllm_config tokenizer vocab_size", ""),
     KVCacheConfig: (
         "num_blocks kv_cache_tensors kv_cache_groups",
         """prefix_cache_retention_interval kv_cache_layout hash_block_size cache_hit_alignment_tokens pipeline_stages
@@ -126,6 +130,7 @@ MESSAGES = {
 # The classes of the objects whose attributes we assign, by what the plugin calls them.
 OWNERS = {
     "args": EngineArgs,
+    "defaults": EngineArgs,
     "vllm_config": VllmConfig,
     "config": VllmConfig,
     "cache_config": CacheConfig,
@@ -148,8 +153,9 @@ OWNERS_BY_ATTRIBUTE = {
     "kv_connector_output": ModelRunnerOutput,
     "kv_connector_stats": KVConnectorOutput,
     "error": RequestFuncOutput,
+    "timeout_graceful_shutdown": uvicorn.Config,
 }
-NOT_VLLMS = {"name_or_path"}  # transformers'
+NOT_VLLMS = {"name_or_path", "excepthook"}  # transformers' and Python's
 
 
 def fields_of(cls):
@@ -198,13 +204,15 @@ def test_every_attribute_that_we_overwrite_exists():
     assigned = [node for node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
     ours = {node.attr for node in assigned if ast.unparse(node.value) == "self"}
     ours |= {ast.unparse(node.target) for node in nodes(ast.AnnAssign)}
+    app_state = re.findall(r"app\.state\.(\w+) = ", inspect.getsource(launcher))
     unknown = set()
     for node in assigned:
         name = ast.unparse(node.value).split(".")[-1]
         if name == "self" or node.attr in NOT_VLLMS:
             continue
-        owner = OWNERS.get(name) or OWNERS_BY_ATTRIBUTE.get(node.attr)
-        if node.attr not in (attributes_of(owner) if owner else ours):
+        owner = OWNERS_BY_ATTRIBUTE.get(node.attr) or OWNERS.get(name)
+        known = app_state if name == "state" else attributes_of(owner) if owner else ours
+        if node.attr not in known:
             unknown.add(ast.unparse(node))
     assert not unknown
     assert {"num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency"} <= attributes_of(CacheConfig)

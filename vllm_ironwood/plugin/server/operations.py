@@ -28,7 +28,7 @@ ONLY_EXTENSIONS = "vllm-ironwood's worker takes calls only from its engine; call
 
 def refuse_operations(app: FastAPI) -> None:
     """Put a check in front of each such route that this server has. vLLM drops the route that ours repeats."""
-    checks = {path: _always(reason) for path, reason in REFUSED.items()}
+    checks: dict[str, Callable[..., Awaitable[None]]] = {path: _always(reason) for path, reason in REFUSED.items()}
     checks |= {"/sleep": _check_sleep, "/collective_rpc": _check_call}
     for route in list(app.routes):
         if isinstance(route, APIRoute) and (check := checks.get(route.path)):
