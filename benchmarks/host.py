@@ -110,7 +110,7 @@ def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
         table.order_snapshots(plan.snapshots)
         step = pack(table, plan)
         tokens = np.where(step.batch.samples, 1, NOT_SAMPLED)
-        return PendingOutputs(schedules, PendingResult(step, [tokens], [], {})).get_output()
+        return PendingOutputs(schedules, PendingResult(step, np.zeros_like(tokens), [tokens], [], {})).get_output()
 
     return config, Loop(build(DataParallelScheduler, config, cache), work, work_is_timed=True)
 

@@ -1,14 +1,17 @@
 """vLLM's engine, in this process."""
 
 import itertools
+import socket
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.sampling_params import RequestOutputKind
 
 from tests.oracle import FLOAT32_LIMIT
@@ -50,6 +53,29 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+@contextmanager
+def after_each_draft(engine, visit):
+    """`visit(computed, row)` sees each running request's next row, and may change the drafts in it."""
+    runner, real = engine.runner, engine.runner.programs["draft"]
+
+    def draft(caches, weights, checked):
+        caches, progress = real(caches, weights, checked)
+        rows = np.array(progress.tokens)
+        for seat in np.flatnonzero(np.asarray(checked.sampled[0]) >= 0):
+            visit(int(np.asarray(progress.computed)[seat]), rows[seat])
+        return caches, replace(progress, tokens=jax.device_put(rows, progress.tokens.sharding))
+
+    with mock.patch.dict(runner.programs, draft=draft):
+        yield
+
+
+def transfer_config():
+    """For an engine that plays a prefill and a decode server, on a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return KVTransferConfig(kv_connector="IronwoodConnector", kv_role="kv_both", kv_port=port)
 
 
 class Engine:

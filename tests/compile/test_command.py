@@ -28,7 +28,7 @@ def test_json_alone_is_on_standard_output_and_lists_every_program(tmp_path):
     programs = {program["name"]: program for program in report["programs"]}
     assert list(programs) == ["forward_16", "sample", "logprobs", "set_rules", "set_masks", "set_pages"]
     assert programs["forward_16"]["pallas_calls"] >= 4
-    assert programs["forward_16"]["collectives"] == 1
+    assert programs["forward_16"]["collectives"] == 2  # the embeddings, and which prompts have failed
     assert all(program["hbm_bytes"] > 0 and program["compile_seconds"] >= 0 for program in programs.values())
     assert report["requests_that_fit"] == 4
 

@@ -1,11 +1,9 @@
 import functools
-import socket
 
 import numpy as np
 import pytest
-from vllm.config import KVTransferConfig
 
-from tests.engines import HOST_BYTES, Engine
+from tests.engines import HOST_BYTES, Engine, transfer_config
 from tests.oracle import write_checkpoint
 from vllm_ironwood.specs.chip import GIB
 
@@ -53,8 +51,6 @@ def roomy_engines(checkpoint):
 @pytest.fixture(scope="package")
 def linked_engine(checkpoint):
     """Two ranks that take requests in turn, offload, and play a prefill and a decode server for each other."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     return Engine(
         checkpoint.folder,
         drafts=3,
@@ -64,7 +60,7 @@ def linked_engine(checkpoint):
         num_gpu_blocks_override=5,
         additional_config={"placement": "round_robin"},
         kv_offloading_size=HOST_BYTES / GIB,
-        kv_transfer_config=KVTransferConfig(kv_connector="IronwoodConnector", kv_role="kv_both", kv_port=port),
+        kv_transfer_config=transfer_config(),
         disable_log_stats=False,
     )
 

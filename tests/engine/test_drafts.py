@@ -1,35 +1,15 @@
 """Drafts change how many steps an answer takes, and nothing else."""
 
-import contextlib
-import dataclasses
 import itertools
-from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.engines import assert_right, chosen_logprobs, greedy, tokens
+from tests.engines import after_each_draft, assert_right, chosen_logprobs, greedy, tokens
 from tests.oracle import FLOAT32_LIMIT
 
 DRAFTS = 3
-
-
-@contextlib.contextmanager
-def after_each_draft(engine, visit):
-    """`visit(computed, row)` sees the one running request's next row, and may change the drafts in it."""
-    runner, real = engine.runner, engine.runner.programs["draft"]
-
-    def draft(caches, weights, checked):
-        caches, progress = real(caches, weights, checked)
-        rows = np.array(progress.tokens)
-        for seat in np.flatnonzero(np.asarray(checked.sampled[0]) >= 0):
-            visit(int(np.asarray(progress.computed)[seat]), rows[seat])
-        return caches, dataclasses.replace(progress, tokens=jax.device_put(rows, progress.tokens.sharding))
-
-    with mock.patch.dict(runner.programs, draft=draft):
-        yield
 
 
 def with_told_drafts(engine, prompt, params, answer, right):

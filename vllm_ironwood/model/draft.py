@@ -14,7 +14,7 @@ from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.attention import AttentionWeights, attention, keys_and_values
 from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward, feed_forward_of
-from vllm_ironwood.model.norm import centred_norm
+from vllm_ironwood.model.norm import centred_norm, input_norm
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import all_rows, own_rows
 
@@ -46,10 +46,10 @@ def draft_head(
     """`following` holds the next tokens' embeddings. The result stands in for those tokens' hidden states."""
     eps, layer, cache_layer = step.model.norm_eps, jnp.int32(0), jnp.int32(step.model.attention_layers)
     x = _merge(weights, hidden=hidden, following=following, step=step)
-    normed = centred_norm(weights.mixer_norm, x, eps=eps)
+    normed = input_norm(weights.mixer_norm, x, eps=eps)
     mixed, pages = attention(weights.attention, pages, normed, layer=layer, cache_layer=cache_layer, step=step)
     x += mixed
-    x += feed_forward(weights.feed_forward, centred_norm(weights.feed_forward_norm, x, eps=eps), layer=layer, step=step)
+    x += feed_forward(weights.feed_forward, input_norm(weights.feed_forward_norm, x, eps=eps), layer=layer, step=step)
     return all_rows(centred_norm(weights.final_norm, x, eps=eps), step.kernels), pages
 
 
@@ -58,7 +58,7 @@ def store_draft_keys(
 ) -> PagedCache:
     """All that `draft_head` would leave behind. Being one layer, it needs neither attention nor experts for that."""
     x = _merge(weights, hidden=hidden, following=following, step=step)
-    normed = all_rows(centred_norm(weights.mixer_norm, x, eps=step.model.norm_eps), step.kernels)
+    normed = all_rows(input_norm(weights.mixer_norm, x, eps=step.model.norm_eps), step.kernels)
     k, v = keys_and_values(weights.attention, normed, layer=jnp.int32(0), step=step)
     layer = jnp.int32(step.model.attention_layers)
     return step.kernels.append_pages(pages, k=k, v=v, page_table=step.page_table, layer=layer, batch=step.batch)

@@ -17,6 +17,15 @@ def centred_norm(weight: Array, x: Array, *, eps: float) -> Array:
     return rms_norm(1 + weight, x, eps=eps).astype(x.dtype)
 
 
+def input_norm(weight: Array, x: Array, *, eps: float) -> Array:
+    """`centred_norm` on the way into a mixer or a feed-forward, which then sees zeros for NaN and infinity.
+
+    In a page or a state they would reach earlier tokens too, since a weight of zero does not hide them. The residual
+    stream keeps them, so their own token still comes out as not finite, and fails its request if it stands.
+    """
+    return centred_norm(weight, jnp.where(jnp.isfinite(x), x, 0), eps=eps)
+
+
 def by_head(x: Array, head_dim: int) -> Array:
     """[tokens, heads * head_dim] as [tokens / 8, 8, heads, head_dim].
 

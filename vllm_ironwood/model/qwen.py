@@ -16,7 +16,7 @@ from vllm_ironwood.model.attention import AttentionWeights, attention
 from vllm_ironwood.model.delta_net import DeltaNetWeights, delta_net
 from vllm_ironwood.model.draft import DraftWeights
 from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward, feed_forward_of
-from vllm_ironwood.model.norm import centred_norm
+from vllm_ironwood.model.norm import centred_norm, input_norm
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vision import VisionWeights
@@ -70,18 +70,18 @@ def decoder(
     model, eps = step.model, step.model.norm_eps
 
     def add_feed_forward(layer: Array, x: Array) -> Array:
-        normed = centred_norm(weights.feed_forward_norm[layer], x, eps=eps)
+        normed = input_norm(weights.feed_forward_norm[layer], x, eps=eps)
         return x + feed_forward(weights.feed_forward, normed, layer=layer, step=step)
 
     def delta_net_layer(block: Array, index: Array, carry: Carry) -> Carry:
         (x, states, pages), layer = carry, block * model.block_layers + index
-        normed = centred_norm(weights.mixer_norm[layer], x, eps=eps)
+        normed = input_norm(weights.mixer_norm[layer], x, eps=eps)
         mixed, states = delta_net(weights.delta_net, states, normed, layer=layer - block, slots=slots, step=step)
         return add_feed_forward(layer, x + mixed), states, pages
 
     def attention_layer(block: Array, carry: Carry) -> Carry:
         (x, states, pages), layer = carry, (block + 1) * model.block_layers - 1
-        normed = centred_norm(weights.mixer_norm[layer], x, eps=eps)
+        normed = input_norm(weights.mixer_norm[layer], x, eps=eps)
         mixed, pages = attention(weights.attention, pages, normed, layer=block, cache_layer=block, step=step)
         return add_feed_forward(layer, x + mixed), states, pages
 

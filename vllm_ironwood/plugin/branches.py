@@ -36,7 +36,7 @@ class Branches:
             min(most // self._block_tokens, len(request.block_hashes)), cached // self._block_tokens, -1
         ):
             leader, shared = self._first_with.get(request.block_hashes[blocks - 1]), blocks * self._block_tokens
-            if leader and leader.num_computed_tokens < shared and leader.priority <= request.priority:
+            if leader and done_tokens(leader) < shared and leader.priority <= request.priority:
                 return shared, leader
         return cached, None
 
@@ -58,7 +58,7 @@ class Branches:
         prompt = self._prompts.get(request)
         if not prompt or not prompt.leader or prompt.leader not in self._prompts:
             return False
-        return prompt.leader.num_computed_tokens < prompt.expected_hit
+        return done_tokens(prompt.leader) < prompt.expected_hit
 
     def stops(self, request: Request) -> set[int]:
         """The second is where vLLM found the cached pages to end, with no state there."""
@@ -68,10 +68,15 @@ class Branches:
     def backlog(self) -> int:
         """The prompt tokens that this rank has yet to compute."""
         return sum(
-            request.num_prompt_tokens - max(request.num_computed_tokens, prompt.expected_hit)
+            max(request.num_prompt_tokens - max(request.num_computed_tokens, prompt.expected_hit), 0)
             for request, prompt in self._prompts.items()
         )
 
     def _last_block_end(self, request: Request) -> int:
         """A hit leaves at least one token to compute."""
         return (request.num_tokens - 1) // self._block_tokens * self._block_tokens
+
+
+def done_tokens(request: Request) -> int:
+    """Those of steps that have ended. Only they are known to be sound, so only they are cached."""
+    return request.num_computed_tokens - request.num_in_flight_tokens

@@ -67,6 +67,13 @@ class RankScheduler(Scheduler):
             schedule.kv_connector_metadata = self.connector.build_connector_meta(schedule)
         return schedule, snapshots
 
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._snapshots.cache_ended_chunks()
+        return outputs
+
     def make_stats(self, *args: Any, **options: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **options)
         if stats and self._hits:
@@ -107,6 +114,8 @@ class RankScheduler(Scheduler):
         start = request.num_computed_tokens + num_new_local_computed_tokens
         stops = self.branches.stops(request) if self._caching else set()
         if self.connector and request.request_id in self.connector.sender.to_offer:
+            if start == handed_tokens(request) and request.num_in_flight_tokens:
+                return 0  # the last token's step makes the offer, and an earlier one may yet fail the request
             stops.add(handed_tokens(request))
         tokens = min(start + num_new_tokens, request.num_tokens, *(stop for stop in stops if stop > start)) - start
         return self._budget.grant(tokens, context=start) if self._budget else tokens

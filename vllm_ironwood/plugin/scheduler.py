@@ -37,7 +37,7 @@ FAILURES = {
     ),
     NOT_A_NUMBER: RequestError(
         "internal_error",
-        'The model gave logits that are not numbers; check the checkpoint, and try {"kernels": "reference"}.',
+        'The model computed NaN or infinity for this request; check the checkpoint, and try {"kernels": "reference"}.',
     ),
 }
 RECOMPUTE_INSTEAD = 'Send the request again, or set "kv_load_failure_policy" to "recompute".'
@@ -97,6 +97,7 @@ class DataParallelScheduler(SchedulerInterface):
     def update_from_output(
         self, scheduler_output: RankSchedules, model_runner_output: RankOutputs
     ) -> dict[int, EngineCoreOutputs]:
+        """Failures come first, so that nothing that a failed step wrote is cached."""
         for request_id, reason in model_runner_output.failures.items():
             self._fail(request_id, FAILURES[reason])
         for request_id, cause in () if self._transfers.recomputes else model_runner_output.lost_prompts():

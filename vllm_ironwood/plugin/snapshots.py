@@ -3,16 +3,20 @@
 A snapshot is a state at a block's end, which the devices write to a spare slot. One is taken where a prompt branches
 and at its last block, and at each block of an answer, where it replaces the one before. With no spare slot it is left
 out, and so is an answer's while slots are scarce. A request holds a cached slot only while a step may still read it.
+
+Nothing is cached before the step that computes it has ended, since that step may fail the request.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from vllm_ironwood.plugin.branches import Branches
+from vllm_ironwood.plugin.branches import Branches, done_tokens
 from vllm_ironwood.plugin.pools import STATES
 from vllm_ironwood.runner.plan import Snapshot
 from vllm_ironwood.specs.deployment import Deployment
@@ -25,9 +29,17 @@ class _Running:
     next_block_end: int  # in the answer
     due: int = 0  # nothing is to be done before this many tokens are scheduled; 0 throughout the prefill
     held: KVCacheBlock | None = None  # the cached slot, or the snapshot, that the request reads or is about to
-    held_at: int = 0  # the position of a snapshot that is not in the cache yet
+    held_at: int = 0  # the position of a snapshot in the answer that is not in the cache yet
     last_in_prompt: int = 0  # the position of the state that a next turn needs most
     last_in_answer: int = 0  # the position of the one that the next will replace
+
+
+class _Chunk(NamedTuple):
+    """Part of a prompt, in a step that has not ended."""
+
+    running: _Running
+    end: int
+    snapshot: list[KVCacheBlock]  # the slot, if there is one. The chunk holds it
 
 
 # For each other running request: its own, and the states of its prompt and answer in this turn and the last. With
@@ -41,6 +53,7 @@ class Snapshots:
         states = cache.coordinator.single_type_managers[STATES]
         self._pool, self._slots_of, self._block_tokens = states.block_pool, states.req_to_blocks, states.block_size
         self._running: dict[str, _Running] = {}
+        self._in_flight: list[_Chunk] = []
         # They hear of each state that is cached to stay, or found there: the request, the position and the slot.
         self.listeners: list[Callable[[Request, int, KVCacheBlock], None]] = []
 
@@ -50,13 +63,13 @@ class Snapshots:
         running = self._running[request.request_id] = _Running(request, request.num_tokens, block_end)
         if cached:
             (running.held,) = cached
+            self._cache.cache_blocks(request, cached_tokens)
             if running.held.block_hash is None:  # it was loaded
-                running.held_at = cached_tokens
-                self._publish(running)
+                self._publish(request, cached_tokens, running.held)
             self.on_kept(request, cached_tokens, running.held)
 
     def plan(self, scheduled: Iterable[str]) -> dict[str, Snapshot]:
-        """Call it once a step's schedule is final, so that no request finds in the cache what that step is to write."""
+        """Call it once a step's schedule is final, and `cache_ended_chunks` once the step has ended."""
         orders, read_for_the_last_time = {}, list[KVCacheBlock]()
         for name in scheduled:
             running = self._running[name]
@@ -73,6 +86,18 @@ class Snapshots:
         self._pool.free_blocks(read_for_the_last_time)
         return orders
 
+    def cache_ended_chunks(self) -> None:
+        """Requests that failed must be released first."""
+        for running, end, snapshot in self._take_chunks(lambda chunk: chunk.end <= done_tokens(chunk.running.request)):
+            request = running.request
+            self._cache.cache_blocks(request, end)
+            if snapshot and not self._find(request, end):
+                self._publish(request, end, *snapshot)
+                self.on_kept(request, end, *snapshot)
+            self._pool.free_blocks(snapshot)
+            if end >= running.prefill_end:
+                self._branches.remove(request)
+
     def slot_to_read(self, request: Request) -> KVCacheBlock:
         """Before `plan`: where the state is that a prompt's chunk starts from."""
         running = self._running.get(request.request_id)
@@ -81,7 +106,10 @@ class Snapshots:
     def release(self, request: Request) -> None:
         """Before its blocks are freed. Within one row of its position, a snapshot may not have been written yet."""
         if running := self._running.pop(request.request_id, None):
-            self._cache.cache_blocks(request, done := _done_tokens(request))
+            self.cache_ended_chunks()
+            for chunk in self._take_chunks(lambda chunk: chunk.running is running):
+                self._pool.free_blocks(chunk.snapshot)
+            self._cache.cache_blocks(request, done := done_tokens(request))
             if running.held_at and done >= running.held_at + self._deployment.drafts:
                 self._publish_in_answer(running)
             if running.last_in_answer and request.is_finished():
@@ -90,27 +118,26 @@ class Snapshots:
             self._requeue(request, running.last_in_answer)
             self._requeue(request, running.last_in_prompt)
 
+    def _take_chunks(self, is_wanted: Callable[[_Chunk], bool]) -> list[_Chunk]:
+        taken = list(filter(is_wanted, self._in_flight))
+        self._in_flight = list(itertools.filterfalse(is_wanted, self._in_flight))
+        return taken
+
     def _after_chunk(self, running: _Running, end: int) -> Snapshot | None:
-        request, order = running.request, None
-        self._cache.cache_blocks(request, end)
-        if (
-            end in self._branches.stops(request)
-            and not self._find(request, end)
-            and (order := self._take(running, end))
-        ):
-            self._publish(running)  # steps run in order, so whoever finds it comes later
-            self.on_kept(request, end, running.held)
+        request = running.request
+        is_wanted = end in self._branches.stops(request) and not self._find(request, end)
+        order = self._take(running, end) if is_wanted else None
+        snapshot = [running.held] if order else []
+        self._pool.touch(snapshot)
+        self._in_flight.append(_Chunk(running, end, snapshot))
         if end >= running.prefill_end:
-            running.due, running.last_in_prompt = (
-                running.next_block_end,
-                (end - 1) // self._block_tokens * self._block_tokens,
-            )
-            self._branches.remove(request)
+            running.due = running.next_block_end
+            running.last_in_prompt = (end - 1) // self._block_tokens * self._block_tokens
         return order
 
     def _after_decode(self, running: _Running, end: int) -> Snapshot | None:
         """`end` counts every draft as standing, so it reaches a block's end no later than the devices do."""
-        order, done = None, _done_tokens(running.request)
+        order, done = None, done_tokens(running.request)
         if running.held and done > running.held_at + self._deployment.recurrent.replay_tokens:
             self._cache.cache_blocks(running.request, done)
             self._publish_in_answer(running)
@@ -119,7 +146,8 @@ class Snapshots:
             self._requeue(running.request, running.last_in_prompt)  # or it would age while its answer is written
             if SLOTS_TO_KEEP_ANSWERS * (len(self._running) - 1) < self._pool.num_gpu_blocks:
                 self._requeue(running.request, running.last_in_answer, evict_first=True)
-                order = self._take(running, running.next_block_end)
+                if order := self._take(running, running.next_block_end):
+                    running.held_at = order.position
             running.next_block_end += self._block_tokens
         running.due = 1 if running.held else running.next_block_end
         return order
@@ -133,7 +161,7 @@ class Snapshots:
             return None
         (slot,) = self._pool.get_new_blocks(1)
         self._slots_of[running.request.request_id].append(slot)
-        running.held, running.held_at = slot, position
+        running.held = slot
         return Snapshot(slot.block_id, position)
 
     def _let_go(self, running: _Running) -> Iterable[KVCacheBlock]:
@@ -143,15 +171,14 @@ class Snapshots:
         self._slots_of[running.request.request_id].remove(slot)
         return [slot]
 
-    def _publish(self, running: _Running) -> None:
-        blocks, running.held_at = running.held_at // self._block_tokens, 0
-        self._pool.cache_full_blocks(
-            running.request, [running.held] * blocks, blocks - 1, blocks, self._block_tokens, STATES
-        )
+    def _publish(self, request: Request, position: int, slot: KVCacheBlock) -> None:
+        blocks = position // self._block_tokens
+        self._pool.cache_full_blocks(request, [slot] * blocks, blocks - 1, blocks, self._block_tokens, STATES)
 
     def _publish_in_answer(self, running: _Running) -> None:
+        self._publish(running.request, running.held_at, running.held)
         running.last_in_answer = running.held_at
-        self._publish(running)
+        running.held_at = 0
 
     def _requeue(self, request: Request, position: int, *, evict_first: bool = False) -> None:
         """Make a state the last to be evicted, or the first, if it is cached."""
@@ -161,8 +188,3 @@ class Snapshots:
 
     def _find(self, request: Request, position: int) -> list[KVCacheBlock]:
         return self._pool.get_cached_block(request.block_hashes[position // self._block_tokens - 1], [STATES]) or []
-
-
-def _done_tokens(request: Request) -> int:
-    """Those of steps that have ended."""
-    return request.num_computed_tokens - request.num_in_flight_tokens

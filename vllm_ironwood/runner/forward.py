@@ -12,7 +12,7 @@ from vllm_ironwood.model.vocabulary import embed
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.caches import Caches
 from vllm_ironwood.runner.cursors import plan_slots
-from vllm_ironwood.runner.progress import Progress, look_up
+from vllm_ironwood.runner.progress import Progress, is_decode, look_up, row_seats
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -25,8 +25,11 @@ def forward(
     tokens: int,
     deployment: Deployment,
     kernels: Kernels,
-) -> tuple[Caches, Array]:
-    """The hidden states are padded to the largest bucket, so that one sampling program follows every bucket."""
+) -> tuple[Caches, Array, Array]:
+    """Return the caches, the hidden states, and whether each seat's prompt has met NaN or infinity.
+
+    The hidden states are padded to the largest bucket, so that one sampling program follows every bucket.
+    """
     batch = Batch.view(words, deployment)
     rows = progress.own_rows(batch)
     slots, cursors = plan_slots(caches.cursors, batch, rows, replay_tokens=deployment.recurrent.replay_tokens)
@@ -37,7 +40,17 @@ def forward(
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.gallery)
     x, states, paged = decoder(weights, caches.states, caches.pages, x, slots=slots, step=step)
     caches = Caches(states, paged, page_table, cursors, caches.gallery)
-    return caches, jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
+    hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
+    return caches, hidden, _failed_prefills(x, batch)
+
+
+def _failed_prefills(hidden: Array, batch: Batch) -> Array:
+    """i32[seats], on all devices. A decode is left to the sampler, which knows the tokens that stand."""
+    is_bad = lax.all_gather(~jnp.isfinite(hidden).all(axis=1), "dp")[:, None]
+    token = jnp.arange(len(hidden))
+    in_row = (batch.starts[:, :-1, None] <= token) & (token < batch.starts[:, 1:, None])
+    has_failed = (is_bad & in_row).any(axis=2) & ~is_decode(batch)
+    return jnp.zeros(has_failed.size, jnp.int32).at[row_seats(batch)].set(has_failed.astype(jnp.int32), mode="drop")
 
 
 def set_pages(caches: Caches, pages: Array, seat: Array) -> Caches:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 NO_TOKEN = -1  # sampled when every token is ruled out
-NOT_A_NUMBER = -2  # sampled when the logits are not numbers
+NOT_A_NUMBER = -2  # sampled when the logits, or a hidden state of the prompt, are not finite
 NOT_SAMPLED = -3  # in mid-prompt, and after a draft that was rejected
 
 

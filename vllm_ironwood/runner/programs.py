@@ -106,7 +106,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
             forward_name(bucket),
             partial(forward, tokens=bucket, deployment=deployment, kernels=kernels),
             takes=(shapes.caches, shapes.weights, shapes.progress, shapes.words),
-            returns=(shapes.caches, shapes.hidden),
+            returns=(shapes.caches, shapes.hidden, shapes.by_seat),
         )
     for bucket, patches in shapes.patches.items():
         function = partial(encode, deployment=deployment, kernels=kernels)

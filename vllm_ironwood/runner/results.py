@@ -17,18 +17,24 @@ class PendingResult:
     """It holds all that it needs, since later steps may have changed the request table by the time it is read."""
 
     step: PackedStep
+    failed_prefills: Array  # by seat
     sampled: Sequence[Array]  # for each token of a decode row, by seat
     logprobs: Sequence[Logprobs]  # likewise, or none
     prompt_rounds: dict[int, Logprobs]
 
     def __post_init__(self) -> None:
-        jax.copy_to_host_async((self.sampled, self.logprobs, self.prompt_rounds))
+        jax.copy_to_host_async(self._arrays)
+
+    @property
+    def _arrays(self) -> tuple:
+        return self.failed_prefills, self.sampled, self.logprobs, self.prompt_rounds
 
     def wait(self) -> StepResult:
         """Call it in the order of the steps."""
         step = self.step
-        sampled, logprobs, rounds = jax.device_get((self.sampled, self.logprobs, self.prompt_rounds))
+        failed_prefills, sampled, logprobs, rounds = jax.device_get(self._arrays)
         tokens = np.stack(sampled, axis=1)[step.seats]
+        tokens[failed_prefills[step.seats] > 0] = NOT_A_NUMBER
         # A failure after an accepted draft may lie past the answer's end. If not, the next step meets it first.
         failed = np.flatnonzero((tokens[:, 0] == NO_TOKEN) | (tokens[:, 0] == NOT_A_NUMBER))
         failures = {step.request_ids[row]: int(tokens[row, 0]) for row in failed}

@@ -31,6 +31,7 @@ class Forwarded:
     step: PackedStep
     words: Array
     hidden: Array
+    failed_prefills: Array  # by seat
 
 
 class Runner:
@@ -71,7 +72,8 @@ class Runner:
         )
         scored = sampled if self.table.wants_logprobs[step.seats].any() else ()
         logprobs = [self._logprobs(hidden, step.batch.sample_index + i, tokens) for i, tokens in enumerate(scored)]
-        result = PendingResult(step, sampled, logprobs, self._score_prompts(step, hidden) if step.prompt_chunks else {})
+        prompt_rounds = self._score_prompts(step, hidden) if step.prompt_chunks else {}
+        result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
         if self.deployment.drafts:
             checked = Checked(forwarded.words, hidden, sampled, before, self.progress)
             self.caches = self.programs[draft_keys_name(step.bucket)](self.caches, self.weights, checked)
@@ -111,8 +113,9 @@ class Runner:
 
     def _forward(self, step: PackedStep) -> Forwarded:
         words = to_devices(step.words, self.shapes.words)
-        self.caches, hidden = self.programs[forward_name(step.bucket)](self.caches, self.weights, self.progress, words)
-        return Forwarded(step, words, hidden)
+        forward = self.programs[forward_name(step.bucket)]
+        self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, words)
+        return Forwarded(step, words, hidden, failed_prefills)
 
     def _encode_pictures(self, to_encode: Mapping[str, Sequence[int]]) -> None:
         seats, gallery = {self.table.seat_of[name]: indices for name, indices in to_encode.items()}, self.table.gallery

@@ -27,7 +27,7 @@ class Offload:
         return restorable * self._block_tokens, pages * self._block_tokens
 
     def keep(self, request: Request, position: int, slot: KVCacheBlock) -> None:
-        """`slot` has the request's state at `position`, or will after the step that is being planned."""
+        """`slot` has the request's state at `position`."""
         blocks = position // self._block_tokens
         prefix = prefix_of(request, blocks)
         missing = self._index.missing(prefix)
