@@ -15,7 +15,7 @@ from vllm_ironwood.plugin.allocator import QuickAllocator
 from vllm_ironwood.plugin.connector.connector import IronwoodConnector
 from vllm_ironwood.plugin.connector.metrics import Prometheus
 from vllm_ironwood.plugin.platform import IronwoodPlatform
-from vllm_ironwood.plugin.pools import StatePool, TwoPools
+from vllm_ironwood.plugin.pools import SlotPool, StatePool, TwoPools
 from vllm_ironwood.plugin.profiler import JaxProfiler
 from vllm_ironwood.plugin.quantization import LoadedByUs
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankScheduler
@@ -25,7 +25,7 @@ from vllm_ironwood.plugin.worker import IronwoodWorker
 
 # vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
 OUR_OWN = """
-    _fail _take_failures _owner _move_caches _offer_prompts plan use_host_memory device_count
+    _fail _take_failures _get_new_block _owner _move_caches _offer_prompts plan use_host_memory device_count
     reach pages_before_load _never_called request_finished_all_groups
     _check_kernels
 """
@@ -36,7 +36,7 @@ OUR_OWN = """
     [
         (IronwoodWorker, Worker),  # vLLM calls some of a worker's methods by name, without declaring them
         (DataParallelScheduler, Scheduler),
-        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, StatePool, JaxProfiler)),
+        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, SlotPool, StatePool, JaxProfiler)),
         (LoadedByUs, LoadedByUs.__base__),
         *((ours, ours.__base__) for ours in (PendingOutputs, RankScheduler, AsyncRankScheduler)),
         (QuickAllocator, KVCacheManager),

@@ -10,10 +10,11 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_config_builder import KVCacheConfigBuilder
-from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock
+from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock, get_block_hash
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
+from vllm_ironwood.plugin.eviction import StateHistory
 from vllm_ironwood.specs.deployment import Deployment
 
 PAGES, STATES = 0, 1  # the order of the cache groups, and so of a request's block ids
@@ -40,6 +41,25 @@ class TwoPools(KVCacheConfigBuilder):
         return kv_cache_groups[PAGES].page_size_bytes
 
 
+class SlotPool(BlockPool):
+    """vLLM's pool, except for which cached state it gives up."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.history = StateHistory()
+
+    def get_new_blocks(self, num_blocks: int) -> list[KVCacheBlock]:
+        return [self._get_new_block() for _ in range(num_blocks)]
+
+    def _get_new_block(self) -> KVCacheBlock:
+        free = self.free_block_queue.get_all_free_blocks()
+        if free and all(slot.block_hash for slot in free):
+            victim = [free[self.history.choose_victim([get_block_hash(slot.block_hash) for slot in free])]]
+            self.touch(victim)
+            self.free_blocks(victim, evict_first=True)
+        return super().get_new_blocks(1)[0]
+
+
 class StatePool(SingleTypeKVCacheManager):
     """Hands out state slots from a pool of its own.
 
@@ -58,7 +78,7 @@ class StatePool(SingleTypeKVCacheManager):
 
     def __init__(self, kv_cache_group: KVCacheGroup, block_pool: BlockPool, **settings: Any) -> None:
         slots = kv_cache_group.manager_config.params.slots
-        own_pool = BlockPool(slots, block_pool.enable_caching, block_pool.hash_block_size)
+        own_pool = SlotPool(slots, block_pool.enable_caching, block_pool.hash_block_size)
         super().__init__(kv_cache_group, own_pool, **settings)
 
     @classmethod

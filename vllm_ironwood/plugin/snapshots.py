@@ -61,6 +61,7 @@ class Snapshots:
         *cached, _ = self._slots_of[request.request_id]
         block_end = (request.num_tokens // self._block_tokens + 1) * self._block_tokens
         running = self._running[request.request_id] = _Running(request, request.num_tokens, block_end)
+        self._pool.history.admit(request.block_hashes[: (request.num_tokens - 1) // self._block_tokens])
         if cached:
             (running.held,) = cached
             self._cache.cache_blocks(request, cached_tokens)
@@ -97,6 +98,9 @@ class Snapshots:
             self._pool.free_blocks(snapshot)
             if end >= running.prefill_end:
                 self._branches.remove(request)
+
+    def count_slots_in_flight(self) -> int:
+        return sum(len(chunk.snapshot) for chunk in self._in_flight)
 
     def slot_to_read(self, request: Request) -> KVCacheBlock:
         """Before `plan`: where the state is that a prompt's chunk starts from."""
@@ -174,6 +178,8 @@ class Snapshots:
     def _publish(self, request: Request, position: int, slot: KVCacheBlock) -> None:
         blocks = position // self._block_tokens
         self._pool.cache_full_blocks(request, [slot] * blocks, blocks - 1, blocks, self._block_tokens, STATES)
+        ends_a_prompt = blocks == (request.num_prompt_tokens - 1) // self._block_tokens
+        self._pool.history.keep(request.block_hashes[blocks - 1], ends_a_prompt=ends_a_prompt)
 
     def _publish_in_answer(self, running: _Running) -> None:
         self._publish(running.request, running.held_at, running.held)

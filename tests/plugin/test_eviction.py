@@ -1,0 +1,88 @@
+"""More conversations than state slots, through one rank's scheduler. Blocks have 128 tokens here."""
+
+import functools
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.host import build, configure, make_request, sample_ones
+from vllm_ironwood.plugin.pools import STATES, StatePool
+from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
+
+SLOTS = 24
+
+
+@functools.cache
+def configured():
+    config, deployment, cache = configure(4, pages=3000, tokens=2048, flags="--block-size 128")
+    pool = StatePool.config(slots=SLOTS + 1, deployment=deployment)
+    cache.kv_cache_groups[STATES] = replace(cache.kv_cache_groups[STATES], manager_config=pool)
+    return config, cache
+
+
+class Conversations:
+    def __init__(self, *, instructions=0, new_tokens=128, answer_tokens=2):
+        self.config, cache = configured()
+        self.scheduler = build(AsyncRankScheduler, self.config, cache)
+        self.instructions, self.new_tokens, self.answer_tokens = [0] * instructions, new_tokens, answer_tokens
+        self.texts, self.names = {}, itertools.count()
+
+    def turn(self, number):
+        """Return how many tokens were cached."""
+        prompt = self.texts.get(number, self.instructions + [2 + number] * 250) + [2 + number] * self.new_tokens
+        request = make_request(self.config, str(next(self.names)), prompt, self.answer_tokens)
+        self.scheduler.add_request(request)
+        hits = []
+        while not request.is_finished():
+            schedule, _ = self.scheduler.plan(False, someone_decodes=False)
+            hits += [new.num_computed_tokens for new in schedule.scheduled_new_reqs]
+            self.scheduler.update_from_output(schedule, sample_ones(self.scheduler, schedule))
+        self.texts[number] = list(request.all_token_ids) if self.new_tokens else prompt
+        return hits[0]
+
+    def hit_rate(self, numbers):
+        return sum(self.turn(number) > len(self.instructions) for number in numbers) / len(numbers)
+
+
+@pytest.mark.parametrize("count", [8, 20, 32, 64, 200])
+@pytest.mark.parametrize(
+    "load",
+    [{}, {"new_tokens": 0}, {"instructions": 256}, {"answer_tokens": 140}],
+    ids=["short answers", "repeated prompts", "shared instructions", "long answers"],
+)
+def test_hits_fall_in_proportion_when_conversations_outnumber_the_slots(count, load):
+    conversations = Conversations(**load)
+    _, second, *later = [conversations.hit_rate(range(count)) for _ in range(5)]
+    assert min(later) >= (1 if count == 8 else 0.7 * min(SLOTS / count, 1))
+    assert second >= 0.4 * min(SLOTS / count, 1)
+
+
+def test_turns_need_not_keep_their_order():
+    conversations, rng = Conversations(), random.Random(0)
+    orders = [sorted(range(48), key=lambda number: number + rng.uniform(-12, 12)) for _ in range(8)]
+    _, *rates = map(conversations.hit_rate, orders)
+    assert min(rates) >= 0.5 * SLOTS / 48
+
+
+def test_shared_instructions_stay_cached_throughout():
+    conversations = Conversations(instructions=256)
+    hits = [conversations.turn(number) for _ in range(4) for number in range(64)]
+    assert min(hits[2:]) == 256
+
+
+def test_conversations_that_have_ended_give_way_to_new_ones():
+    conversations = Conversations()
+    for _ in range(3):
+        conversations.hit_rate(range(64))
+    rates = [conversations.hit_rate(range(100, 108)) for _ in range(8)]
+    assert rates[-3:] == [1, 1, 1]
+
+
+def test_a_conversation_that_returns_after_a_long_pause_misses_only_once():
+    conversations = Conversations()
+    for first in range(0, 40, 4):
+        for _ in range(3):
+            conversations.hit_rate(range(first, first + 4))
+    assert [conversations.hit_rate([0, 36, 37, 38, 39]) for _ in range(3)] == [0.8, 1, 1]

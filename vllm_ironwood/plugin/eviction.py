@@ -1,0 +1,77 @@
+"""Chooses the cached state that a new one replaces.
+
+That is the least recently used one, while states outlast the usual wait for a next turn. With more conversations than
+slots, that rule would drop each state just before its turn, and nothing would hit. Then the states that save least go
+first, and after them the newest, so that the others stay until they are asked for.
+"""
+
+import statistics
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+REMEMBERED_STATES = 32_768  # evicted ones too, or no wait could be seen to be longer than the cache lasts
+REMEMBERED_WAITS = 32
+
+
+@dataclass(slots=True)
+class _State:
+    last_used: int
+    ends_a_prompt: bool  # and no later prompt has gone on past it
+    hits: int = 0
+
+    @property
+    def is_shared_prefix(self) -> bool:
+        return not self.ends_a_prompt and self.hits > 1
+
+    @property
+    def saves_little(self) -> bool:
+        """An answer's state, or an earlier turn's: the same conversation has one at the end of its latest prompt."""
+        return not self.ends_a_prompt and not self.is_shared_prefix
+
+
+class StateHistory:
+    """States go by the hashes of their last blocks, and time is counted in admitted requests."""
+
+    def __init__(self) -> None:
+        self._states: OrderedDict[Hashable, _State] = OrderedDict()
+        self._waits: deque[int] = deque(maxlen=REMEMBERED_WAITS)
+        self._now = 0
+
+    def admit(self, prefixes: Sequence[Hashable]) -> None:
+        """`prefixes` are all that the request could hit. The longest that ever had a state counts as hit."""
+        self._now += 1
+        known = [prefix for prefix in prefixes if prefix in self._states]
+        for prefix in known:
+            self._states[prefix].ends_a_prompt &= prefix == prefixes[-1]
+        if known:
+            state = self._states[known[-1]]
+            state.hits += 1
+            if not state.is_shared_prefix:
+                self._waits.append(self._now - state.last_used)
+        for prefix in known:
+            if prefix == known[-1] or self._states[prefix].is_shared_prefix:
+                self._use(prefix)
+
+    def keep(self, prefix: Hashable, *, ends_a_prompt: bool) -> None:
+        self._states.setdefault(prefix, _State(self._now, ends_a_prompt))
+        self._use(prefix)
+        if len(self._states) > REMEMBERED_STATES:
+            self._states.popitem(last=False)
+
+    def choose_victim(self, cached: Sequence[Hashable]) -> int:
+        """Return an index into `cached`, which has the least recently used first."""
+        states = [self._states.get(prefix, _State(0, ends_a_prompt=False)) for prefix in cached]
+        waits = self._waits or [0]
+        oldest_age = self._now - states[0].last_used
+        if oldest_age >= 2 * statistics.median(waits):
+            return 0
+        if lesser := [index for index, state in enumerate(states) if state.saves_little]:
+            return lesser[0]
+        if oldest_age > max(waits):
+            return 0
+        return max((index for index, state in enumerate(states) if not state.is_shared_prefix), default=0)
+
+    def _use(self, prefix: Hashable) -> None:
+        self._states[prefix].last_used = self._now
+        self._states.move_to_end(prefix)
