@@ -4,8 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from vllm.v1.core.sched.scheduler import Scheduler
-
 KEEPS_MEMORY = "vllm-ironwood cannot give up its weights or caches; pause it with sleep level 0, or stop the server."
 FIXED_WEIGHTS = "vllm-ironwood cannot update, save or checksum its weights; start a server on the new checkpoint."
 FIXED_LAYOUT = "vllm-ironwood cannot change its ranks while it runs; start a server with another --data-parallel-size."
@@ -46,22 +44,3 @@ def refuse_to_free_memory() -> None:
         if name == "release_kv_cache_memory" or (name == "sleep" and frame.f_locals["level"] >= 1):
             raise NotImplementedError(KEEPS_MEMORY)
         frame = frame.f_back
-
-
-def can_reset_prefix_cache(ranks: list[Scheduler], *, preempting: bool) -> bool:
-    """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
-    if not any(_holds_blocks(rank, preempting=preempting) for rank in ranks):
-        return True
-    if preempting:
-        raise RuntimeError("Cannot reset the prefix cache while blocks are being copied or handed over; try again.")
-    return False
-
-
-def _holds_blocks(rank: Scheduler, *, preempting: bool) -> bool:
-    preempted = rank.running if preempting else []
-    for manager in rank.kv_cache_manager.coordinator.single_type_managers:
-        references = sum(block.ref_cnt for block in manager.block_pool.blocks if not block.is_null)
-        given_up = [block for request in preempted for block in manager.req_to_blocks[request.request_id]]
-        if references > sum(not block.is_null for block in given_up):
-            return True
-    return False

@@ -74,6 +74,16 @@ class RankScheduler(Scheduler):
         self._snapshots.cache_ended_chunks()
         return outputs
 
+    def holds_blocks(self, *, after_preempting: bool) -> bool:
+        """Whether a request, a copy or an offer holds any page or state."""
+        managers = self.kv_cache_manager.coordinator.single_type_managers
+        references = sum(block.ref_cnt for manager in managers for block in manager.block_pool.blocks)
+        if after_preempting:
+            running = [self.kv_cache_manager.get_blocks(request.request_id).blocks for request in self.running]
+            references -= sum(len(blocks) for groups in running for blocks in groups)
+            references -= self._snapshots.count_slots_in_flight()
+        return references > 0
+
     def make_stats(self, *args: Any, **options: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **options)
         if stats and self._hits:

@@ -19,6 +19,8 @@ from vllm_ironwood.plugin.connector.host_index import HostIndex
 from vllm_ironwood.plugin.connector.params import fault_in_params, rename_prefill_hits
 from vllm_ironwood.plugin.connector.settings import ConnectorSettings
 from vllm_ironwood.plugin.events.publisher import Publisher
+from vllm_ironwood.plugin.grammars import bound_grammar_cache
+from vllm_ironwood.plugin.operations import refuse_to_free_memory
 from vllm_ironwood.plugin.pictures import fault_in_pictures
 from vllm_ironwood.plugin.placement import place
 from vllm_ironwood.plugin.pools import STATES
@@ -63,6 +65,7 @@ class DataParallelScheduler(SchedulerInterface):
                 rank.use_host_memory(self.host_index)
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
         count_every_rank(vllm_config.cache_config, len(self.ranks))
+        bound_grammar_cache(settings["structured_output_manager"])
 
     def get_kv_event_publisher_config(self) -> Any:
         return self.events.socket.get_publisher_config()
@@ -112,6 +115,7 @@ class DataParallelScheduler(SchedulerInterface):
         return merged
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
+        refuse_to_free_memory()
         if request_ids is not None and not isinstance(request_ids, str):
             request_ids = list(request_ids)
         return [request for rank in self.ranks for request in rank.finish_requests(request_ids, finished_status)]
@@ -156,17 +160,22 @@ class DataParallelScheduler(SchedulerInterface):
 
     @property
     def pause_state(self) -> PauseState:
+        refuse_to_free_memory()
         return self.ranks[0].pause_state
 
     def set_pause_state(self, pause_state: PauseState) -> None:
+        refuse_to_free_memory()
         for rank in self.ranks:
             rank.set_pause_state(pause_state)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        try:
-            succeeded = [rank.reset_prefix_cache(reset_running_requests, reset_connector) for rank in self.ranks]
-        finally:  # a forced reset raises if a copy is under way
-            self.events.flush()
+        """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
+        if any(rank.holds_blocks(after_preempting=reset_running_requests) for rank in self.ranks):
+            if reset_running_requests:
+                raise RuntimeError("Cannot reset the prefix cache while blocks are being copied; try again.")
+            return False
+        succeeded = [rank.reset_prefix_cache(reset_running_requests, reset_connector) for rank in self.ranks]
+        self.events.flush()
         return all(succeeded)
 
     def reset_encoder_cache(self) -> None:
