@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from importlib.util import find_spec
 
@@ -56,6 +57,14 @@ def pytest_terminal_summary(terminalreporter):
             f"Skipped {count} of the tests because {NO_COMPILER}. `make test-compiler` installs it and runs them.",
             yellow=True,
         )
+
+
+@pytest.fixture(autouse=True)
+def _thaw_vllms_variables():
+    """An engine freezes them for its whole process, and later tests set their own."""
+    yield
+    if envs := sys.modules.get("vllm.envs"):
+        envs.disable_envs_cache()
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ from vllm_ironwood.plugin.worker import IronwoodWorker
 OUR_OWN = """
     _fail _take_failures _get_new_block _owner _move_caches _offer_prompts plan use_host_memory device_count
     reach pages_before_load _never_called request_finished_all_groups
-    _check_kernels
+    _check_kernels holds_blocks
 """
 
 
