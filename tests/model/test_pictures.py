@@ -119,6 +119,19 @@ def test_a_picture_that_is_too_large_fails_alone(engine, seeing):
     assert error(seeing, requests[1], small) < FLOAT32_LIMIT
 
 
+@pytest.mark.parametrize("settings", [{"image_mean": [float("nan")] * 3}, {"rescale_factor": 1e36}], ids=str)
+def test_pixels_that_would_give_nan_fail_alone(engine, seeing, settings):
+    """The tower encodes a step's pictures together."""
+    rng = np.random.default_rng(int("image_mean" in settings) + 6)
+    bad = {"prompt": IMAGE, "multi_modal_data": {"image": noise(rng, 64, 64)}, "mm_processor_kwargs": settings}
+    engine.llm.add_request("bad", bad, greedy(2))
+    request = IMAGE, [noise(rng, 64, 96)], greedy(2)
+    (sound,) = run(engine, request)
+    assert sound.outputs[0].finish_reason == "length"
+    assert error(seeing, request, sound) < FLOAT32_LIMIT
+    assert engine.finished.pop("bad").outputs[0].finish_reason == "error"
+
+
 def test_without_the_tower_nothing_of_it_is_loaded(seeing):
     engine = Engine(seeing.folder, language_model_only=True)
     assert engine.runner.weights.vision is engine.runner.caches.gallery is None
