@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 from fastapi import FastAPI, WebSocket
 from starlette.testclient import TestClient, WebSocketDenialResponse
-from vllm import envs
 
 from benchmarks.proxy import Proxy
 from tests.deploy.manifests import FOLDERS, servers
@@ -20,7 +19,6 @@ SERVERS = servers()
 
 @pytest.fixture(autouse=True)
 def environment():
-    envs.disable_envs_cache()  # an engine of an earlier test may have frozen vLLM's view
     with mock.patch.dict(os.environ):
         os.environ.pop("VLLM_API_KEY", None)
         yield os.environ

@@ -45,10 +45,10 @@ class StateHistory:
         for prefix in known:
             self._states[prefix].ends_a_prompt &= prefix == prefixes[-1]
         if known:
-            state = self._states[known[-1]]
-            state.hits += 1
-            if not state.is_shared_prefix:
-                self._waits.append(self._now - state.last_used)
+            longest = self._states[known[-1]]
+            longest.hits += 1
+            if not longest.is_shared_prefix:
+                self._waits.append(self._now - longest.last_used)
         for prefix in known:
             if prefix == known[-1] or self._states[prefix].is_shared_prefix:
                 self._use(prefix)
