@@ -1,6 +1,7 @@
 """Loads a folder as the worker does, and compares what the devices hold."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,9 +10,10 @@ from tests.oracle import write_shards
 from tests.small import small_config
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.parallel.compiling import lower_and_compile
-from vllm_ironwood.plugin import checkpoint as served
+from vllm_ironwood.plugin.checkpoint import open_checkpoint
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
+from vllm_ironwood.runner.compilation import Compilation
 
 SMALLEST = {
     "num_hidden_layers": 2,
@@ -41,7 +43,13 @@ def configure(model, flags=""):
 def load(model, flags=""):
     """Return the deployment and its weights."""
     config, deployment, mesh = configure(model, flags)
-    return deployment, served.load(config, deployment, mesh, compile=_compile_once)
+    return deployment, load_configured(config, deployment, mesh)
+
+
+def load_configured(config, deployment, mesh):
+    cache = SimpleNamespace(get=_compile_once)
+    with open_checkpoint(config, deployment, mesh) as loader, Compilation(cache, {}) as compilation:
+        return loader.load(compilation)
 
 
 def save_float32(checkpoint):

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 from tests.checkpoint import stand_ins
+from tests.checkpoint.loaded import load_configured
 from vllm_ironwood.checkpoint.files import list_tensors
 from vllm_ironwood.checkpoint.inventory import find_tensors
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.checkpoint.streamer import open_streamer
-from vllm_ironwood.parallel.compiling import lower_and_compile
-from vllm_ironwood.plugin import checkpoint as served
 from vllm_ironwood.plugin.command_line import serve_config
 from vllm_ironwood.plugin.deployment import deploy
 
@@ -44,7 +43,7 @@ def load(model, flags=""):
     """From another thread, as the worker does."""
     config = serve_config(str(model), ["-dp", "8", "--language-model-only", *flags.split()])
     with ThreadPoolExecutor() as thread:
-        return thread.submit(served.load, config, *deploy(config, jax.devices()), compile=lower_and_compile).result()
+        return thread.submit(load_configured, config, *deploy(config, jax.devices())).result()
 
 
 def test_the_streamer_gives_the_same_weights_from_a_bucket_and_from_a_folder(folder, monkeypatch):
