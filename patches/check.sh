@@ -12,7 +12,7 @@ die() {
 
 installed=$("$python" -c 'from importlib.metadata import distribution as d; print(d("vllm").locate_file(""))') ||
   die "$python has no vLLM. Run make setup, or set PYTHON to the absolute path of one that has."
-[ -d "$installed/vllm-0.35.0.dist-info" ] || die "The patches are against vLLM 0.35.0, which is not in $installed."
+[ -d "$installed/vllm-0.36.0.dist-info" ] || die "The patches are against vLLM 0.36.0, which is not in $installed."
 
 if [ $# -gt 0 ]; then
   mkdir -- "$1" || die "Usage: $0 [NEW_FOLDER]"
@@ -38,25 +38,34 @@ git config core.compression 0
 git config maintenance.auto false
 echo __pycache__ >.git/info/exclude
 git add vllm
-git commit --quiet --message 'vLLM 0.35.0'
+git commit --quiet --message 'vLLM 0.36.0'
 git tag stock
 
 # pytest exits with 1 when tests ran and failed, and with more when they could not run.
-expect() {
-  local wanted=$1 moment=$2 status=0 log
+run_tests() {
+  local wanted=$1 moment=$2 status=0
   log=$("$python" -m pytest -q -c /dev/null --rootdir . -p no:cacheprovider tests 2>&1) || status=$?
-  [ "$status" = "$wanted" ] || die "$log"$'\n'"pytest exited with $status $moment the patch, not with $wanted."
-  echo "  $moment: ${log##*$'\n'}"
+  [ "$status" = "$wanted" ] || die "$log"$'\n'"pytest exited with $status $moment, not with $wanted."
 }
+
+# Importing vLLM takes most of the time, so one run has all the tests fail.
+for patch in "$patches"/*.patch; do
+  git apply --include 'tests/*' "$patch"
+done
+run_tests 1 'without the patches'
+stock_log=$log
+rm -r tests
 
 for patch in "$patches"/*.patch; do
   basename "$patch"
-  git apply --include 'tests/*' "$patch"
-  expect 1 before
-  rm -r tests
   git am --quiet "$patch"
-  expect 0 after
+  test_file=$(git ls-files tests)
+  failures=$(grep -cF "FAILED $test_file::" <<<"$stock_log") || die "$test_file passes without its patch."
+  run_tests 0 'after the patch'
+  echo "  before: $failures failed"
+  echo "  after: ${log##*$'\n'}"
   git reset --quiet --hard stock
 done
 git am --quiet "$patches"/*.patch
-echo "They also apply together."
+run_tests 0 'with all the patches'
+echo "Together: ${log##*$'\n'}"
