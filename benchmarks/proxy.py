@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         reply = self._post(self.server.prefill_url, prefill_body(body))
-        if reply.ok:
+        if reply.ok and not self.path.endswith("tokenize"):
             params = reply.json()["kv_transfer_params"]
             reply = self._post(self.server.decode_url, body | {"kv_transfer_params": params})
         with reply, suppress(ConnectionError):  # a client that hangs up ends the decode server's request
