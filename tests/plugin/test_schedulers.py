@@ -195,6 +195,16 @@ def test_with_a_threshold_a_shrunken_chunk_still_leaves_room_for_short_prompts()
         assert budget.grant(10, context=0) == short
 
 
+@pytest.mark.parametrize(("flag", "threshold"), [("", 200), ("--long-prefill-token-threshold-adaptive", 512)])
+def test_a_shrunken_chunk_follows_the_threshold_that_vllm_applies(flag, threshold):
+    config, _, cache = configure(8, pages=99, tokens=1024, flags=f"--long-prefill-token-threshold 200 {flag}")
+    scheduler = build(AsyncRankScheduler, config, cache)
+    for number in range(2):
+        scheduler.add_request(make_request(config, str(number), [number] * 8000, 1))
+    schedule, _ = scheduler.plan(False, someone_decodes=True)
+    assert schedule.num_scheduled_tokens["0"] == scheduler._budget.long_prefill_threshold == threshold
+
+
 @pytest.mark.parametrize("conversations", [20, 32])
 def test_a_prompts_state_outlasts_its_answer_for_a_next_turn_that_drops_the_answer(conversations):
     config, _, cache = configure(64, pages=3000, tokens=8192)

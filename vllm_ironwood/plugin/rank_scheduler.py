@@ -55,7 +55,7 @@ class RankScheduler(Scheduler):
     def plan(self, throttle_prefills: bool, *, someone_decodes: bool) -> tuple[SchedulerOutput, dict[str, Snapshot]]:
         """`schedule`, and the snapshots that go with it."""
         decode_tokens = self.deployment.decode_tokens * sum(not request.is_prefill_chunk for request in self.running)
-        longest = self.scheduler_config.long_prefill_token_threshold
+        longest = self._effective_long_prefill_threshold(sum(self.get_request_counts()))
         self._budget = PrefillBudget(self._seconds, decode_tokens, longest) if someone_decodes else None
         schedule = self.schedule(throttle_prefills)
         for new in schedule.scheduled_new_reqs if self._caching else ():
