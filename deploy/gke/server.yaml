@@ -38,7 +38,7 @@ spec:
         - --enable-auto-tool-choice
         - --tool-call-parser=qwen3_coder
         - '--additional-config={"compile_cache": "/data/compile-cache"}'
-        # vLLM drains on SIGTERM only with a timeout, and only with a single API server.
+        # vLLM drains on SIGTERM only with a timeout.
         - --shutdown-timeout=300
         - --api-server-count=1
         # Images and videos come only as data: URLs. To fetch them too, end this list with --allowed-media-domains and
