@@ -148,6 +148,8 @@ def test_logits_that_are_not_numbers_fail_the_request_instead_of_giving_text(eng
         {"prompt_logprob_token_ids": [[1], [2]]},
         {"extra_args": {"anything": 1}},
         {"logit_bias": {1: float("nan")}},
+        {"logit_bias": {1: 1e39}},
+        {"seed": 2**64 - 1, "n": 2, "temperature": 1.0},
         {"watermarking": True},
         {"routed_experts_prompt_start": 1},
         {"min_tokens": 0.5},

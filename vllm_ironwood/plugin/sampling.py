@@ -1,6 +1,5 @@
 """vLLM's sampling parameters as ours. Each one is applied here, applied by vLLM, or refused."""
 
-import math
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from vllm_ironwood.plugin.fates import Fates
 from vllm_ironwood.plugin.request_fates import NEUTRAL, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.runner.plan import Sampling
 
+LARGEST_BIAS = float(np.finfo(np.float32).max)
 _DECODER = msgspec.msgpack.Decoder(SamplingParams, dec_hook=lambda _, value: value)
 
 
@@ -23,10 +23,12 @@ def refuse_unsupported(params: SamplingParams) -> None:
     refuse_fields({name: getattr(params, name) for name in params.__struct_fields__}, SAMPLING)
     if params.structured_outputs:
         refuse_fields(vars(params.structured_outputs), STRUCTURED_OUTPUTS)
-    if not all(bias < math.inf for bias in (params.logit_bias or {}).values()):
-        raise VLLMValidationError("logit_bias holds NaN or infinity; use -100 to 100.", parameter="logit_bias")
+    if not all(bias <= LARGEST_BIAS for bias in (params.logit_bias or {}).values()):
+        raise VLLMValidationError("logit_bias is NaN or too large; use -100 to 100.", parameter="logit_bias")
     _check_extra_args(params)
     _check_arrival(params)
+    if params.seed is not None and params.seed + params.n > 2**64:  # vLLM adds each answer's index to the seed
+        raise VLLMValidationError(f"The seeds of {params.n} answers pass 64 bits; lower seed.", parameter="seed")
 
 
 def refuse_fields(values: Mapping[str, Any], fates: Fates) -> None:
