@@ -104,7 +104,8 @@ def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothin
 def test_beam_search_reads_only_the_parameters_that_we_let_through(model):
     source = inspect.getsource(model.to_beam_search_params)
     read = {name for name in SAMPLING_FIELDS if f"self.{name}" in source}
-    assert read - {"watermarking"} == BEAM_FIELDS - {"max_tokens", "logprobs"}  # the server passes those two itself
+    # The server passes max_tokens and logprobs itself, and a seed has nothing to change.
+    assert read - {"watermarking"} == BEAM_FIELDS - {"max_tokens", "logprobs", "seed"}
 
 
 def test_a_failed_engine_is_named_and_reported_as_we_expect():

@@ -24,10 +24,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm_ironwood.plugin.request_fates import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.sampling import asks_for_something, refuse_fields
 
+BATCH = "/v1/chat/completions/batch"
 # The routes that generate text, and the fields that each reads.
 FIELDS = {
     "/v1/chat/completions": {*ChatCompletionRequest.model_fields},
-    "/v1/chat/completions/batch": {*ChatCompletionRequest.model_fields, *BatchChatCompletionRequest.model_fields},
+    BATCH: {*ChatCompletionRequest.model_fields, *BatchChatCompletionRequest.model_fields},
     "/v1/completions": {*CompletionRequest.model_fields},
     "/v1/responses": {*ResponsesRequest.model_fields},
     "/v1/messages": {*AnthropicMessagesRequest.model_fields},
@@ -37,6 +38,7 @@ FIELDS = {
 BEAM_FIELDS = {
     *("n", "max_tokens", "temperature", "ignore_eos", "logprobs", "allowed_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens"),
+    "seed",  # it draws no random number, so any seed gives the same answer again
 }
 RENDERED = ("messages", "input", "system", "tools", "documents")  # they become text, so any number will do
 PRERENDERED = ("prompt_token_ids", "prompt_features")  # in kv_transfer_params
@@ -72,6 +74,8 @@ class CheckBodies:
             _refuse_unread(body, FIELDS[route], route)
             if "thinking" in FIELDS[route]:
                 _refuse_thinking_budget(body.get("thinking"))
+        if route == BATCH and body.get("stream"):
+            raise VLLMValidationError(f"vLLM does not stream {BATCH}; remove stream.", parameter="stream")
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -115,6 +119,8 @@ def _refuse_unsendable(body: Mapping[str, Any]) -> None:
 
 
 def _refuse_unsupported(body: Mapping[str, Any]) -> None:
+    if body.get("best_of") == body.get("n"):  # every answer is returned, so none has to be chosen
+        body = {**body, "best_of": None}
     for fates in (HTTP, REMOVED):
         refuse_fields(body, fates)
     for params in (body, body.get("sampling_params")):
@@ -142,7 +148,7 @@ def _refuse_thinking_budget(thinking: Any) -> None:
 
 def _refuse_unread(body: Mapping[str, Any], read: Collection[str], where: str) -> None:
     """vLLM drops a sampling parameter that the route lacks, and most of them under beam search."""
-    if body.get("use_beam_search") is True and "use_beam_search" in read:
+    if body.get("use_beam_search") and "use_beam_search" in read:
         read, where = BEAM_FIELDS, "beam search"
     for name in (*SAMPLING.names, "response_format"):
         if name not in read and asks_for_something(name, body.get(name)) and body[name] != {"type": "text"}:
