@@ -14,6 +14,7 @@ from vllm_ironwood.plugin.connector.params import Source
 from vllm_ironwood.plugin.server.bodies import FIELDS
 
 CHAT, RESPONSES, GENERATE = "/v1/chat/completions", "/v1/responses", "/inference/v1/generate"
+NAMED_TOOL, FLAT_TOOL = {"type": "function", "function": {"name": "f"}}, {"type": "function", "name": "f"}
 TOKEN_IDS = {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}
 
 
@@ -69,6 +70,8 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
         (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
         (CHAT, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "--structured-outputs-config"),
         (CHAT, {"structured_outputs": 1}, "must be a JSON object"),
+        (CHAT, {"tools": [FLAT_TOOL], "tool_choice": NAMED_TOOL}, "no function name"),
+        ("/invocations", {"tools": [{"function": {}}], "tool_choice": NAMED_TOOL}, "no function name"),
         (CHAT, {"logit_bias": {"1": float("nan")}}, "NaN"),
         (CHAT, {"use_beam_search": True, "stop": ["a"]}, "stop in beam search"),
         (CHAT, {"use_beam_search": 1, "stop": ["a"]}, "stop in beam search"),
@@ -98,6 +101,8 @@ def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):
         ("/v1/completions", {"best_of": 2, "n": 2}),
         (f"{CHAT}/batch", {"stream": False}),
         (CHAT, {"kv_transfer_params": {"do_remote_decode": True, "prompt_token_ids": None}}),
+        (CHAT, {"tools": [NAMED_TOOL], "tool_choice": NAMED_TOOL}),
+        (RESPONSES, {"tools": [FLAT_TOOL], "tool_choice": FLAT_TOOL}),
         (RESPONSES, {"n": 1, "bad_words": None}),
         ("/tokenize", {"temperature": 0.5}),
         (CHAT, ["no object"]),

@@ -68,6 +68,7 @@ class CheckBodies:
         body = _parse(content)
         if not self._takes_token_ids:
             _refuse_prerendered(body.get("kv_transfer_params"))
+        _refuse_nameless_tools(body.get("tool_choice"), body.get("tools"), route)
         if route in FIELDS:
             _refuse_unsendable(body)
             _refuse_unsupported(body)
@@ -106,6 +107,16 @@ def _refuse_prerendered(params: Any) -> None:
                 "or start the server with --enable-prompt-token-ids if every client may do so.",
                 parameter=f"kv_transfer_params.{key}",
             )
+
+
+def _refuse_nameless_tools(choice: Any, tools: Any, route: str) -> None:
+    """vLLM looks for the chosen tool before it checks their form, and answers a missing key with HTTP 500."""
+    if route.startswith(("/v1/chat/", "/invocations")) and isinstance(choice, dict) and isinstance(tools, list):
+        for tool in tools:
+            function = tool.get("function") if isinstance(tool, dict) else None
+            if not isinstance(function, dict) or "name" not in function:
+                form = '{"type": "function", "function": {"name": ...}}'
+                raise VLLMValidationError(f"A tool has no function name; write each as {form}.", parameter="tools")
 
 
 def _refuse_unsendable(body: Mapping[str, Any]) -> None:
