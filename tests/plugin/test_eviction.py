@@ -66,6 +66,19 @@ def test_turns_need_not_keep_their_order():
     assert min(rates) >= 0.5 * SLOTS / 48
 
 
+def test_a_quick_conversation_hits_among_slow_ones_that_outnumber_the_slots():
+    """Evicting the newest state would drop it. Its pace is known from its second turn."""
+    conversations, slow = Conversations(), itertools.cycle(range(60))
+    for _ in range(3):
+        conversations.hit_rate(range(60))
+    for quick in range(100, 104):
+        hits = []
+        for _ in range(12):
+            hits.append(conversations.turn(quick))
+            conversations.hit_rate([next(slow) for _ in range(3)])
+        assert all(hits[2:])
+
+
 def test_shared_instructions_stay_cached_throughout():
     conversations = Conversations(instructions=256)
     hits = [conversations.turn(number) for _ in range(4) for number in range(64)]

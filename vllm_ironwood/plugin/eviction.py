@@ -2,9 +2,10 @@
 
 That is the least recently used one, while states outlast the usual wait for a next turn. With more conversations than
 slots, that rule would drop each state just before its turn, and nothing would hit. Then the states that save least go
-first, and after them the newest, so that the others stay until they are asked for.
+first, and after them the one whose next turn is farthest off, so that the others stay until they are asked for.
 """
 
+import math
 import statistics
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 REMEMBERED_STATES = 32_768  # evicted ones too, or no wait could be seen to be longer than the cache lasts
 REMEMBERED_WAITS = 32
+OVERDUE_WAITS = 4
 
 
 @dataclass(slots=True)
@@ -19,6 +21,7 @@ class _State:
     last_used: int
     ends_a_prompt: bool  # and no later prompt has gone on past it
     hits: int = 0
+    wait: int | None = None  # between its conversation's last two turns
 
     @property
     def is_shared_prefix(self) -> bool:
@@ -49,28 +52,37 @@ class StateHistory:
             longest.hits += 1
             if not longest.is_shared_prefix:
                 self._waits.append(self._now - longest.last_used)
+                self._states.setdefault(prefixes[-1], _State(self._now, ends_a_prompt=True)).wait = self._waits[-1]
         for prefix in known:
             if prefix == known[-1] or self._states[prefix].is_shared_prefix:
                 self._use(prefix)
+        while len(self._states) > REMEMBERED_STATES:
+            self._states.popitem(last=False)
 
     def keep(self, prefix: Hashable, *, ends_a_prompt: bool) -> None:
         self._states.setdefault(prefix, _State(self._now, ends_a_prompt))
         self._use(prefix)
-        if len(self._states) > REMEMBERED_STATES:
-            self._states.popitem(last=False)
 
     def choose_victim(self, cached: Sequence[Hashable]) -> int:
         """Return an index into `cached`, which has the least recently used first."""
         states = [self._states.get(prefix, _State(0, ends_a_prompt=False)) for prefix in cached]
         waits = self._waits or [0]
+        usual_wait = statistics.median(waits)
         oldest_age = self._now - states[0].last_used
-        if oldest_age >= 2 * statistics.median(waits):
+        if oldest_age >= 2 * usual_wait:
             return 0
         if lesser := [index for index, state in enumerate(states) if state.saves_little]:
             return lesser[0]
         if oldest_age > max(waits):
             return 0
-        return max((index for index, state in enumerate(states) if not state.is_shared_prefix), default=0)
+        others = [index for index, state in enumerate(states) if not state.is_shared_prefix]
+        return max(others, key=lambda index: self._next_turn(states[index], usual_wait), default=0)
+
+    def _next_turn(self, state: _State, usual_wait: float) -> float:
+        """A conversation keeps its own pace. One that is long overdue has ended."""
+        if state.wait is None:
+            return state.last_used + usual_wait
+        return math.inf if self._now - state.last_used > OVERDUE_WAITS * state.wait else state.last_used + state.wait
 
     def _use(self, prefix: Hashable) -> None:
         self._states[prefix].last_used = self._now
