@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from vllm.logger import init_logger
 
 ENGINE_FAILED = "Engine core initialization failed."  # how vLLM's error starts, once the engine has given its own
+FRONTEND_CHECKS = {"validate_parsed_serve_args", "validate_api_server_args"}  # vLLM's, which run before ours
 
 logger = init_logger("vllm.ironwood")
 
@@ -64,6 +65,8 @@ class _PlainRefusals:
             self._usual(kind, error, trace)
         elif isinstance(error, ValueError) and "create_engine_config" in functions:
             print(message_of(error), file=sys.stderr)
+        elif isinstance(error, ValueError | TypeError | KeyError) and functions & FRONTEND_CHECKS:
+            print(*error.args, file=sys.stderr)
         elif isinstance(error, RuntimeError) and str(error).startswith(ENGINE_FAILED):
             print(error, file=sys.stderr)
         else:

@@ -99,7 +99,7 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 
 def _refuse_prerendered(params: Any) -> None:
-    """vLLM lets these replace the rendered messages on any server with a connector, even one that only offloads."""
+    """vLLM lets these replace the rendered messages on any server with our connector, even if it only offloads."""
     for key in PRERENDERED:
         if isinstance(params, dict) and params.get(key) is not None:
             raise VLLMValidationError(
