@@ -50,6 +50,7 @@ def test_a_scaled_down_point_is_compared_with_nothing():
     assert row[6:] == ["10,000.0", "-", "-", "-", "-"]
 
 
+@pytest.mark.thorough
 def test_one_failed_request_fails_the_sweep_and_withholds_the_rate(tmp_path, capfd):
     write_tokenizer(tmp_path)
     answers = iter(["warm", "warm", "a", None, "b", "c"])

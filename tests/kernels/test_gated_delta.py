@@ -336,7 +336,7 @@ def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_toke
     ("change", "tokens", "message"),
     [
         ({"key_dim": 64}, 16, "not 64 x 128; use"),
-        ({"value_heads": 256}, 16, "at most 128 value heads .* use --additional-config"),
+        ({"value_heads": 256}, 16, "at most 128 value heads .* use the reference"),
         ({"value_heads": 128, "conv_dtype": "float32"}, 16, "MiB of VMEM .* use --dtype bfloat16"),
         ({}, 24, "multiple of 16"),
     ],

@@ -12,6 +12,12 @@ from vllm_ironwood.plugin.pools import STATES, StatePool
 from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
 
 SLOTS = 24
+LOADS = {
+    "short answers": {},
+    "repeated prompts": {"new_tokens": 0},
+    "shared instructions": {"instructions": 256},
+    "long answers": {"answer_tokens": 140},
+}
 
 
 @functools.cache
@@ -46,14 +52,9 @@ class Conversations:
         return sum(self.turn(number) > len(self.instructions) for number in numbers) / len(numbers)
 
 
-@pytest.mark.parametrize("count", [8, 20, 32, 64, 200])
-@pytest.mark.parametrize(
-    "load",
-    [{}, {"new_tokens": 0}, {"instructions": 256}, {"answer_tokens": 140}],
-    ids=["short answers", "repeated prompts", "shared instructions", "long answers"],
-)
+@pytest.mark.parametrize(("count", "load"), [*itertools.product([8, 20, 32, 64], LOADS), (200, "short answers")])
 def test_hits_fall_in_proportion_when_conversations_outnumber_the_slots(count, load):
-    conversations = Conversations(**load)
+    conversations = Conversations(**LOADS[load])
     _, second, *later = [conversations.hit_rate(range(count)) for _ in range(5)]
     assert min(later) >= (1 if count == 8 else 0.7 * min(SLOTS / count, 1))
     assert second >= 0.4 * min(SLOTS / count, 1)

@@ -117,8 +117,6 @@ def requests_for(media, host):
         tokens = [MARKS[name] for name in ("vision_start", f"{kind}_pad", "vision_end")]
         body = {"token_ids": tokens, "content_parts": [{"type": f"{kind}_url", "url": url}]}
         yield "/inference/v1/generate", body | {"sampling_params": {"max_tokens": 2}}
-    question = {"type": "choice", "instructions": "Which?", "criteria": {"oak": None, "elm": None}}
-    yield "/v1/systemone", {"state": "a tree", "questions": {"tree": question}, "images": [image]}
 
 
 class TestAsShipped:
@@ -167,6 +165,11 @@ class TestAsShipped:
             reply = post(url + route, body)
             assert (reply.status_code, media.hits) == (400, []), (route, reply.text)
             assert "data: URL" in reply.text and "--allowed-media-domains" in reply.text, (route, reply.text)
+
+    def test_a_route_that_we_refuse_fetches_nothing(self, url, media):
+        question = {"type": "choice", "instructions": "Which?", "criteria": {"oak": None, "elm": None}}
+        body = {"state": "a tree", "questions": {"tree": question}, "images": [media.url("/image")]}
+        assert (post(f"{url}/v1/systemone", body).status_code, media.hits) == (400, [])
 
     def test_a_url_in_any_other_field_or_inside_a_file_is_not_fetched(self, url, media):
         image, video = media.url("/image"), media.url("/video")

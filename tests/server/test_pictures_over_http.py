@@ -15,6 +15,8 @@ from vllm_ironwood.cli.server import local_server, loopback
 
 FPS, ORIENTATION = 2, 0x0112
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
