@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm_ironwood.plugin import flags, hf_config, sizes
 from vllm_ironwood.plugin.backends import asked_dtype, refuse_other_layouts
 from vllm_ironwood.plugin.connector.settings import choose_connector, refuse_bad_transfers
+from vllm_ironwood.plugin.model_config import check_length
 from vllm_ironwood.plugin.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.refusals import Refusals
 from vllm_ironwood.plugin.settings import Settings
@@ -34,8 +35,8 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
         model = hf_config.standardise(args)
         if model.vision:
             refuse_oversized_settings(args, model.vision, refusals)
-        if args.max_model_len and args.max_model_len > model.max_positions:
-            refusals.add(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
+        with refusals.gathering():
+            check_length(args.max_model_len or 0, model)
         if layout:
             layout.check(model)
     refusals.raise_together()

@@ -21,6 +21,6 @@ class Fates:
     def why_refused(self) -> dict[str, str]:
         return {name: reason for reason, names in self.refused.items() for name in names.split()}
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return " ".join([self.honoured, *self.harmless.values(), *self.refused.values()]).split()

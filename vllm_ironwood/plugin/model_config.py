@@ -12,11 +12,15 @@ def model_spec(config: VllmConfig) -> ModelSpec:
     """Raise ValueError for a model that we cannot serve as the flags ask."""
     flags = config.model_config
     model = read_model(whole_config(config), with_vision=flags.supports_multimodal_inputs)
-    if flags.max_model_len > model.max_positions:
-        raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
+    check_length(flags.max_model_len, model)
     if model.vision and not config.scheduler_config.enable_chunked_prefill:
         raise ValueError("Pictures need chunks; remove --no-enable-chunked-prefill, or pass --language-model-only.")
     return model
+
+
+def check_length(max_model_len: int, model: ModelSpec) -> None:
+    if max_model_len > model.max_positions:
+        raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")
 
 
 def whole_config(config: VllmConfig) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-QUERIES = 128
+from vllm_ironwood.costs.references import VISION_QUERIES
 
 
 def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array) -> Array:
@@ -26,5 +26,5 @@ def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array
     def unless_padding(some: tuple[Array, Array, Array]) -> Array:
         return lax.cond((some[1] < some[2]).any(), attend, lambda q, *_: jnp.zeros_like(q), *some)
 
-    size = math.gcd(len(q), QUERIES)
+    size = math.gcd(len(q), VISION_QUERIES)
     return lax.map(unless_padding, tuple(x.reshape(-1, size, *x.shape[1:]) for x in (q, starts, ends))).reshape(q.shape)
