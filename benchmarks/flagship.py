@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from vllm_ironwood.plugin.command_line import serve_config
+from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
 
 FAST = "--additional-config.precision fast"  # the precision of the published bounds for whole programs

@@ -17,7 +17,7 @@ from jax._src.lib import tpu
 from jax.extend.mlir import ir
 from jax.stages import Lowered
 
-from vllm_ironwood.parallel.compiling import lower_for
+from vllm_ironwood.compilation.lowering import lower_for
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.slice import describe_slice
 

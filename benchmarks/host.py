@@ -33,15 +33,15 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from benchmarks.flagship import serve_flagship
 from vllm_ironwood.costs.memory import slots_with_caching
-from vllm_ironwood.plugin.backends import layer_configs
-from vllm_ironwood.plugin.deployment import deploy
-from vllm_ironwood.plugin.pools import STATES, TwoPools
-from vllm_ironwood.plugin.scheduler import DataParallelScheduler
-from vllm_ironwood.plugin.steps import PendingOutputs, plan_of
-from vllm_ironwood.runner.packing import pack
+from vllm_ironwood.plugin.cache.backends import layer_configs
+from vllm_ironwood.plugin.cache.pools import STATES, TwoPools
+from vllm_ironwood.plugin.config.deployment import deploy
+from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.scheduling.steps import PendingOutputs, plan_of
+from vllm_ironwood.runner.host.packing import pack
+from vllm_ironwood.runner.host.requests import RequestTable
+from vllm_ironwood.runner.host.results import PendingResult
 from vllm_ironwood.runner.plan import NOT_SAMPLED
-from vllm_ironwood.runner.requests import RequestTable
-from vllm_ironwood.runner.results import PendingResult
 from vllm_ironwood.specs.slice import describe_slice
 
 RANKS = 8

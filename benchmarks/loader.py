@@ -38,9 +38,9 @@ from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy
-from vllm_ironwood.plugin.devices import find_devices
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy
+from vllm_ironwood.plugin.config.devices import find_devices
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.layout import Layout

@@ -12,8 +12,8 @@ import jax
 from jax._src import hardware_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.parallel.topology import compile_only_devices
 from vllm_ironwood.specs.slice import ONE_HOST
 
 

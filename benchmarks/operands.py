@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from vllm_ironwood.runner import hlo
+from vllm_ironwood.compilation import hlo
 
 # Larger arrays are activations, weights and caches, on which no path depends.
 MOST_ELEMENTS = 2**26

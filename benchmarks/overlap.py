@@ -15,9 +15,9 @@ from tabulate import tabulate
 from benchmarks import traffic
 from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
+from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.collectives import least_link_bytes
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.runner.hlo import Operation, parse, walk
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
 from vllm_ironwood.specs.chip import TPU7X
 

@@ -49,8 +49,8 @@ from benchmarks.bundles import BRANCH_CYCLES, Listing, count_from_runs, read_lis
 from benchmarks.machine import place, prepare_compiler
 from benchmarks.operands import KernelCall, kernel_calls, take_operands
 from benchmarks.scalar_unit import trace
-from vllm_ironwood.runner.hlo import Operation as Instruction
-from vllm_ironwood.runner.hlo import parse, walk
+from vllm_ironwood.compilation.hlo import Operation as Instruction
+from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.specs.chip import TPU7X
 
 Runs = Mapping[str, Mapping[str, float]]

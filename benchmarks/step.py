@@ -17,10 +17,10 @@ from benchmarks.cases import attention, experts, gated_delta
 from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
+from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.collectives import Butterfly, Tree, link_bytes
 from vllm_ironwood.costs.step import decode_step_bytes, least_step_bytes
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.runner.hlo import Operation, parse, walk
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, draft_keys_name, forward_name
 from vllm_ironwood.specs.chip import TPU7X
 

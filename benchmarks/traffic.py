@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from vllm_ironwood.compilation.hlo import Array, Operation
 from vllm_ironwood.costs.collectives import least_link_bytes
-from vllm_ironwood.runner.hlo import Array, Operation
 
 NAMES_AN_ARRAY = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "custom-call")
 RUNS_OTHERS = ("while", "conditional", "call")

@@ -5,8 +5,8 @@ import json
 import jax
 
 from tests.oracle import conditional_generation
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
 
 WITH_TOWER = conditional_generation(FLAGSHIP_CONFIG) | {

@@ -17,7 +17,7 @@ from vllm_ironwood.costs.memory import expert_bytes, gib, plan_memory, weight_by
 from vllm_ironwood.costs.step import StepSeconds
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.plugin.summary import summarise
+from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG
 from vllm_ironwood.specs.formats import Format

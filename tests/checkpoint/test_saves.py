@@ -16,8 +16,8 @@ from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored, find_tensors
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.planning.checkpoint import read_checkpoint
-from vllm_ironwood.plugin.checkpoint import served_model
-from vllm_ironwood.plugin.command_line import serve_config
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.worker.checkpoint import served_model
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.layout import Layout

@@ -17,8 +17,8 @@ from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.checkpoint.streamer import open_streamer
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy
 
 URL = f"gs://{stand_ins.BUCKET}/qwen"
 

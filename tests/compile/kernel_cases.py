@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.hashes import kernel_hash
+from vllm_ironwood.compilation.lowering import lower_for
 from vllm_ironwood.kernels.all_reduce.pallas import all_reduce
 from vllm_ironwood.kernels.all_to_all.pallas import all_to_all
 from vllm_ironwood.kernels.attention.cache import PagedCache
@@ -24,7 +25,6 @@ from vllm_ironwood.kernels.reduce_scatter.pallas import reduce_scatter
 from vllm_ironwood.kernels.row_sum.pallas import row_sum
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.kernels.vision_attention.pallas import vision_attention
-from vllm_ironwood.parallel.compiling import lower_for
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.codecs import CODECS

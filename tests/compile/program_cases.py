@@ -10,8 +10,8 @@ from benchmarks.flagship import FAST
 from benchmarks.hashes import program_hash
 from tests.deployments import WITH_TOWER, config_folder
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.runner.programs import Signatures, compiler_options, define_programs
 from vllm_ironwood.specs.flagship import NVFP4_CONFIG
 from vllm_ironwood.specs.slice import ONE_HOST, describe_slice

@@ -14,14 +14,14 @@ from benchmarks.flagship import FAST, flagship_config
 from benchmarks.overlap import overlaps
 from tests.deployments import WITH_TOWER, config_folder, deployment_of
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
+from vllm_ironwood.compilation.hlo import parse, walk
+from vllm_ironwood.compilation.report import check_room
 from vllm_ironwood.costs.memory import plan_memory, weight_bytes
 from vllm_ironwood.costs.step import decode_step_bytes
 from vllm_ironwood.costs.vision import encoding_bytes
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.runner.hlo import parse, walk
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs
-from vllm_ironwood.runner.report import check_room
 from vllm_ironwood.specs.chip import TPU7X
 
 pytestmark = pytest.mark.compiler

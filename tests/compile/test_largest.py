@@ -12,8 +12,8 @@ from tests.largest import LARGEST_CONFIG, SMALLEST_SLICE
 from vllm_ironwood.costs.experts import SPILL_BYTES
 from vllm_ironwood.kernels.experts import pallas
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.layout import Layout

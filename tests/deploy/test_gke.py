@@ -10,7 +10,7 @@ import pytest
 import yaml
 from vllm import envs
 
-from vllm_ironwood.plugin.settings import Settings
+from vllm_ironwood.plugin.config.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy/gke"

@@ -11,7 +11,7 @@ from benchmarks.flagship import flagship_config
 from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deployments import config_folder
-from vllm_ironwood.plugin.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.specs.slice import describe_slice
 
 (SET,) = of_kind("gke-slice", "LeaderWorkerSet").values()

@@ -8,7 +8,7 @@ import yaml
 from tests.deploy.manifests import pods_of
 from tests.deploy.test_gke import BY_KIND, SERVER, TEMPLATE
 from tests.deploy.test_network import API, EVENTS
-from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.specs.chip import GIB
 
 FOLDER = Path(__file__).parents[2] / "deploy/llm-d"

@@ -10,8 +10,8 @@ from tests.deploy import test_llm_d as routed
 from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deploy.test_network import API, BEHIND_SIDECAR, EVENTS, EVERY_PORT
-from vllm_ironwood.plugin.connector.facts import difference, facts_of
-from vllm_ironwood.plugin.connector.settings import ConnectorSettings
+from vllm_ironwood.plugin.transfer.handover.facts import difference, facts_of
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 
 FOLDER = Path(__file__).parents[2] / "deploy/llm-d-pd"
 ROLES, ROLE_LABEL, POD_IP = ("prefill", "decode"), "llm-d.ai/role", "10.8.0.7"

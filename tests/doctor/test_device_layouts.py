@@ -13,13 +13,13 @@ from tests.deployments import deployment_of
 from tests.engines import HOST_BYTES, Engine, assert_right, greedy, tokens
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
 from tests.small import small_config
+from vllm_ironwood.compilation.device_layouts import accepting_any_layout, move_to_formats
 from vllm_ironwood.doctor.case import Case
 from vllm_ironwood.doctor.compare import largest_difference
 from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.parallel.device_layouts import accepting_any_layout, move_to_formats
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.plugin.connector.transport import Transport
+from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.runner.moving.blocks import kinds_of
 from vllm_ironwood.specs.chip import GIB
 

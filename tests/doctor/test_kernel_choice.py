@@ -12,6 +12,7 @@ from tests.engines import Engine
 from tests.model.test_family import errors
 from tests.model.test_layouts import TWO_LAYERS
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
+from vllm_ironwood.compilation.cache_key import subject
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import plan_memory, reserve_bytes
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
@@ -20,10 +21,9 @@ from vllm_ironwood.doctor.start_up import check_programs
 from vllm_ironwood.kernels.matrix import FP8, Matrix
 from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment
-from vllm_ironwood.plugin.summary import summarise
-from vllm_ironwood.runner.cache_key import subject
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment
+from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
 from vllm_ironwood.specs.layout import Layout

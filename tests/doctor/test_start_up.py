@@ -13,6 +13,7 @@ from tests.deployments import deployment_of
 from tests.doctor.stand_ins import halting, replace_kernels
 from tests.engines import Engine
 from tests.small import small_config
+from vllm_ironwood.compilation.program_cache import ProgramCache
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.doctor import start_up
@@ -21,7 +22,6 @@ from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.kernels.reduce_scatter import pallas
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.runner.program_cache import ProgramCache
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
@@ -63,13 +63,13 @@ def test_a_wrong_kernel_stops_the_engine_before_any_weight_is_fetched(monkeypatc
     flags = {"dtype": "bfloat16", "data_parallel_size": 2, "language_model_only": True}
     given = {"placement": "round_robin", "kernels": {"reduce_scatter": "interpret"}}
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="reduce_scatter kernel disagrees") as refusal:
-        patch.setattr("vllm_ironwood.plugin.checkpoint._downloaded", pytest.fail)
+        patch.setattr("vllm_ironwood.plugin.worker.checkpoint._downloaded", pytest.fail)
         Engine(MODEL_FOLDER, **flags, additional_config=dict(given))
     assert way_on(refusal.value) == given | {"kernels": "reference"}
 
 
 def test_a_bad_checkpoint_is_refused_before_any_kernel_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_ironwood.plugin.worker.check_programs", pytest.fail)
+    monkeypatch.setattr("vllm_ironwood.plugin.worker.worker.check_programs", pytest.fail)
     shutil.copytree(MODEL_FOLDER, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*"))
     with pytest.raises(ValueError, match="safetensors"):
         Engine(tmp_path)

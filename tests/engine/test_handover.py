@@ -21,8 +21,8 @@ from vllm.v1.request import Request
 
 from benchmarks.proxy import FOR_PREFILL
 from tests.engines import assert_right, compilations, greedy, tokens
-from vllm_ironwood.plugin.connector import side_channel
-from vllm_ironwood.plugin.placement import place
+from vllm_ironwood.plugin.scheduling.placement import place
+from vllm_ironwood.plugin.transfer.handover import side_channel
 
 SOURCE = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1, "remote_request_id": "0" * 32}
 HIT_COUNTERS = {

@@ -5,8 +5,8 @@ import functools
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
+from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.parallel.topology import compile_only_devices
 
 # Raises on a race or a read out of bounds, and fills memory that was never written with NaN.
 INTERPRETER = Target(interpret=pltpu.InterpretParams(detect_races=True))

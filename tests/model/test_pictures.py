@@ -22,7 +22,7 @@ def seeing(tmp_path_factory):
 def shared_engine(seeing):
     """Each rank has three pages, and a picture of 300 tokens all but fills its encoder cache."""
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "max_num_batched_tokens": 32, "max_model_len": 384}
-    with mock.patch.dict("vllm_ironwood.plugin.deployment.CPU_PICTURE_TOKENS", reference=320):
+    with mock.patch.dict("vllm_ironwood.plugin.config.deployment.CPU_PICTURE_TOKENS", reference=320):
         return Engine(seeing.folder, drafts=2, block_size=128, num_gpu_blocks_override=4, **sizes)
 
 

@@ -9,6 +9,7 @@ from jax import P
 
 from benchmarks.overlap import overlaps
 from tests.kernels.instruments import ironwood_devices
+from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.experts import micro_batch_tokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
@@ -16,7 +17,6 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.experts import run_experts
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.parallel.routes import route_to_experts
-from vllm_ironwood.runner.hlo import parse
 from vllm_ironwood.specs.chip import TPU7X
 
 TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 16, 4, 256, 128

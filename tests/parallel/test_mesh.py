@@ -3,8 +3,8 @@ import random
 import jax
 import pytest
 
+from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.parallel.topology import compile_only_devices
 from vllm_ironwood.specs.slice import describe_slice
 
 

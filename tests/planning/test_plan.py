@@ -21,8 +21,8 @@ from vllm_ironwood.planning.calibration import FITTED_LAYOUT, calibrate
 from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.planning.published import PEER, PEER_LAYOUTS
 from vllm_ironwood.planning.setup import Setup
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.layout import Layout

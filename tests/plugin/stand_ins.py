@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_ironwood.plugin.steps import plan_of
+from vllm_ironwood.plugin.scheduling.steps import plan_of
 
 PAGE = 128
 

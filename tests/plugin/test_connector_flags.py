@@ -14,12 +14,12 @@ from tests.deployments import config_folder
 from tests.small import small_config
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.storage import Folder
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.connector.facts import difference, facts_of
-from vllm_ironwood.plugin.connector.host_memory import check_host_memory
-from vllm_ironwood.plugin.connector.outbox import listen
-from vllm_ironwood.plugin.connector.settings import ConnectorSettings
-from vllm_ironwood.plugin.deployment import deploy
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy
+from vllm_ironwood.plugin.transfer.handover.facts import difference, facts_of
+from vllm_ironwood.plugin.transfer.handover.outbox import listen
+from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 
 
 def transfer(extra=(), **changes):

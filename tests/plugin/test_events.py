@@ -13,10 +13,10 @@ from vllm.v1.request import RequestStatus
 
 from benchmarks.host import Loop, build, configure, make_request, sample_ones
 from benchmarks.indexer import Indexer
-from vllm_ironwood.plugin.connector.orders import Report, Restore
-from vllm_ironwood.plugin.pools import PAGES, STATES
-from vllm_ironwood.plugin.scheduler import DataParallelScheduler
-from vllm_ironwood.plugin.steps import RankOutputs
+from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.scheduling.steps import RankOutputs
+from vllm_ironwood.plugin.transfer.orders import Report, Restore
 
 PAGE = 128
 ROUND_ROBIN = """--additional-config '{"placement": "round_robin"}'"""

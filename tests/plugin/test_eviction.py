@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.host import build, configure, make_request, sample_ones
-from vllm_ironwood.plugin.pools import STATES, StatePool
-from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
+from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 
 SLOTS = 24
 LOADS = {

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_ironwood.plugin import hosts
+from vllm_ironwood.plugin.worker import hosts
 
 
 def test_a_host_that_differs_is_named_with_the_difference(monkeypatch):

@@ -9,8 +9,8 @@ from tests.deployments import config_folder
 from tests.oracle import DENSE
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import requests_that_fit
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.slice import describe_slice
 

@@ -15,13 +15,13 @@ from vllm.v1.request import RequestStatus
 
 from benchmarks.host import Loop, build, configure, make_request
 from tests.plugin.stand_ins import PAGE, Devices, next_prompt
-from vllm_ironwood.plugin.connector.courier import Courier
-from vllm_ironwood.plugin.connector.host_index import Stored, prefix_of
-from vllm_ironwood.plugin.connector.orders import Lost
-from vllm_ironwood.plugin.connector.settings import ConnectorSettings
-from vllm_ironwood.plugin.pools import STATES, StatePool
-from vllm_ironwood.plugin.scheduler import DataParallelScheduler
-from vllm_ironwood.plugin.steps import RankOutputs, RankSchedules
+from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
+from vllm_ironwood.plugin.transfer.courier import Courier
+from vllm_ironwood.plugin.transfer.offload.host_index import Stored, prefix_of
+from vllm_ironwood.plugin.transfer.orders import Lost
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
 from vllm_ironwood.specs.chip import GIB
 

@@ -16,9 +16,9 @@ from vllm.multimodal.processing.context import InputProcessingContext
 
 from tests.pictures import write_processor_configs, write_seeing_checkpoint
 from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.processor_settings import refuse_oversized_settings
-from vllm_ironwood.plugin.refusals import Refusals
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
+from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.vision import VisionSpec
 
 HUGE = 469762048

@@ -8,9 +8,9 @@ import pytest
 from tests.deployments import WITH_TOWER, config_folder
 from tests.oracle import conditional_generation
 from tests.pictures import write_processor_configs
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.plugin.settings import Settings
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, NVFP4_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.slice import describe_slice
 

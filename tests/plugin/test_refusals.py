@@ -11,13 +11,13 @@ from vllm import LLM, EngineArgs
 
 from tests.deployments import config_folder
 from tests.small import small_config
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.plugin.flag_fates import ENGINE
-from vllm_ironwood.plugin.flags import drop_hints, refuse_unsupported
-from vllm_ironwood.plugin.refusals import Refusals, refusal_ends_the_engine
-from vllm_ironwood.plugin.settings import Settings
-from vllm_ironwood.plugin.summary import summarise
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.flag_fates import ENGINE
+from vllm_ironwood.plugin.config.flags import drop_hints, refuse_unsupported
+from vllm_ironwood.plugin.config.refusals import Refusals, refusal_ends_the_engine
+from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.layout import Layout
 

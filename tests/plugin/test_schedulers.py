@@ -15,12 +15,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from benchmarks.host import Loop, build, configure, make_request, sample_ones
 from vllm_ironwood.costs.step import StepSeconds
-from vllm_ironwood.plugin.pools import STATES, StatePool
-from vllm_ironwood.plugin.prefill_budget import PrefillBudget
-from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
-from vllm_ironwood.plugin.scheduler import DataParallelScheduler
-from vllm_ironwood.plugin.stats import merge_outputs
-from vllm_ironwood.plugin.steps import RankOutputs
+from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
+from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.scheduling.stats import merge_outputs
+from vllm_ironwood.plugin.scheduling.steps import RankOutputs
 
 UNCACHED = "--no-enable-prefix-caching"
 EOS, STOP = 7, 8

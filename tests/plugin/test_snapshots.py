@@ -9,9 +9,9 @@ from vllm.v1.request import RequestStatus
 
 from benchmarks.host import Loop, build, configure, make_request
 from tests.plugin.stand_ins import PAGE, Devices, next_prompt
-from vllm_ironwood.plugin.pools import STATES, StatePool
-from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler
-from vllm_ironwood.plugin.steps import RankSchedules
+from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
+from vllm_ironwood.plugin.scheduling.steps import RankSchedules
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ from benchmarks.flagship import FP8_CONFIG, flagship_config
 from tests.deployments import WITH_TOWER, config_folder
 from tests.small import small_config
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import deploy, size_pools
-from vllm_ironwood.plugin.devices import check_free_memory, find_devices
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
+from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.plugin.platform import IronwoodPlatform
-from vllm_ironwood.plugin.summary import summarise
 from vllm_ironwood.specs.slice import describe_slice
 
 DP_ATTENTION = """--additional-config '{"sharding": {"sharding_strategy": {"enable_dp_attention": true%s}}}'"""
@@ -202,7 +202,7 @@ def test_one_device_of_a_tpu_can_be_asked_for(start):
 
 
 def test_a_tpu_host_does_not_fall_back_to_its_cpu(monkeypatch):
-    monkeypatch.setattr("vllm_ironwood.plugin.devices.num_available_tpu_chips_and_device_id", lambda: (4, None))
+    monkeypatch.setattr("vllm_ironwood.plugin.config.devices.num_available_tpu_chips_and_device_id", lambda: (4, None))
     assert len(find_devices(8)) == 8  # JAX_PLATFORMS asks for it
     monkeypatch.delenv("JAX_PLATFORMS")
     with pytest.raises(ValueError, match="4 TPU chips, and JAX cannot use them"):
@@ -213,7 +213,9 @@ def test_configuring_starts_no_jax_backend_which_would_take_the_tpu_from_the_eng
     script = """
 import sys
 from jax._src.xla_bridge import backends_are_initialized
-from vllm_ironwood.plugin import command_line, model, sampling
+from vllm_ironwood.plugin.config import command_line
+from vllm_ironwood.plugin import model
+from vllm_ironwood.plugin.worker import sampling
 command_line.serve_config(sys.argv[1], [])
 assert not backends_are_initialized()
 """

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from vllm_ironwood.runner.sampling.bad_words import BadWords
+from vllm_ironwood.runner.device.sampling.bad_words import BadWords
 
 
 def test_the_flags_ban_just_what_would_complete_a_word_whether_stepped_or_resumed():

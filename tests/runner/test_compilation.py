@@ -8,9 +8,9 @@ import pytest
 
 from tests.engines import Engine
 from vllm_ironwood.checkpoint import load
+from vllm_ironwood.compilation import compiler
+from vllm_ironwood.compilation.compiler import Compilation
 from vllm_ironwood.demo import MODEL_FOLDER
-from vllm_ironwood.runner import compilation
-from vllm_ironwood.runner.compilation import Compilation
 
 PATIENCE_SECONDS = 60  # tells a hang from a slow machine
 
@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 60  # tells a hang from a slow machine
 def test_the_log_counts_the_programs_and_names_one_that_takes_long(monkeypatch):
     lines, may_end = queue.Queue(), threading.Event()
     monkeypatch.setattr(logging.getLogger("vllm.ironwood"), "info", lambda text, *values: lines.put(text % values))
-    monkeypatch.setattr(compilation, "REPORT_SECONDS", 0.01)
+    monkeypatch.setattr(compiler, "REPORT_SECONDS", 0.01)
     cache = SimpleNamespace(get=lambda name, lower: lower(), compiled=["quick", "slow"])
 
     def wait_for(start):
@@ -38,8 +38,8 @@ def test_a_program_that_fails_to_compile_stops_the_weights_from_loading(monkeypa
         concurrent.futures.wait(self._futures.values())
         return dict  # in place of each loading program
 
-    monkeypatch.setattr("vllm_ironwood.plugin.checkpoint.loading_programs", lambda *_: {})
-    monkeypatch.setattr("vllm_ironwood.plugin.worker.define_programs", lambda *_: {"forward_16": lambda: 1 / 0})
+    monkeypatch.setattr("vllm_ironwood.plugin.worker.checkpoint.loading_programs", lambda *_: {})
+    monkeypatch.setattr("vllm_ironwood.plugin.worker.worker.define_programs", lambda *_: {"forward_16": lambda: 1 / 0})
     monkeypatch.setattr(Compilation, "get", once_all_have_ended)
     monkeypatch.setattr(load, "_place_batch", pytest.fail)
     with pytest.raises(ZeroDivisionError):

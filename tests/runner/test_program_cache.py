@@ -16,11 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tests.deployments import deployment_of
 from tests.kernels.instruments import ironwood_devices
 from tests.small import small_config
+from vllm_ironwood.compilation import cache_key, program_cache
+from vllm_ironwood.compilation.program_cache import ProgramCache
+from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.costs.memory import plan_memory
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.parallel.topology import compile_only_devices
-from vllm_ironwood.runner import cache_key, program_cache
-from vllm_ironwood.runner.program_cache import ProgramCache
 
 
 @pytest.fixture(scope="module")

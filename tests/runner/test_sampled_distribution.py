@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec
 from scipy import stats
 
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
+from vllm_ironwood.runner.device.sampling.metadata import Knobs, knob_words
+from vllm_ironwood.runner.device.sampling.sample import choose
+from vllm_ironwood.runner.device.sampling.top import top_logits
 from vllm_ironwood.runner.plan import Sampling
-from vllm_ironwood.runner.sampling.knobs import Knobs, knob_words
-from vllm_ironwood.runner.sampling.sample import choose
-from vllm_ironwood.runner.sampling.top import top_logits
 
 VOCAB, DRAWS = 1024, 4000
 LOGITS = np.random.default_rng(0).normal(scale=2.5, size=VOCAB).astype(np.float32)

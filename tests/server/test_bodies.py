@@ -10,8 +10,8 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.proxy import FOR_PREFILL, prefill_body
-from vllm_ironwood.plugin.connector.params import Source
 from vllm_ironwood.plugin.server.bodies import FIELDS
+from vllm_ironwood.plugin.transfer.handover.params import Source
 
 CHAT, RESPONSES, GENERATE = "/v1/chat/completions", "/v1/responses", "/inference/v1/generate"
 NAMED_TOOL, FLAT_TOOL = {"type": "function", "function": {"name": "f"}}, {"type": "function", "name": "f"}

@@ -18,11 +18,11 @@ from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsPar
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import utils as engine_launch
 
-from vllm_ironwood.plugin import flag_fates, request_fates
-from vllm_ironwood.plugin.processor import BoundedProcessor
-from vllm_ironwood.plugin.refusals import ENGINE_FAILED
-from vllm_ironwood.plugin.server import operations
+from vllm_ironwood.plugin.config import flag_fates
+from vllm_ironwood.plugin.config.refusals import ENGINE_FAILED
+from vllm_ironwood.plugin.server import operations, request_fates
 from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
+from vllm_ironwood.plugin.server.processor import BoundedProcessor
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}

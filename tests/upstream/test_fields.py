@@ -31,7 +31,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.rank_scheduler import RankScheduler
+from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(plugin.__file__).parent.rglob("*.py")}
 

@@ -11,17 +11,17 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_ironwood.plugin.allocator import QuickAllocator
-from vllm_ironwood.plugin.connector.connector import IronwoodConnector
-from vllm_ironwood.plugin.connector.metrics import Prometheus
+from vllm_ironwood.plugin.cache.allocator import QuickAllocator
+from vllm_ironwood.plugin.cache.pools import SlotPool, StatePool, TwoPools
+from vllm_ironwood.plugin.config.quantization import LoadedByUs
 from vllm_ironwood.plugin.platform import IronwoodPlatform
-from vllm_ironwood.plugin.pools import SlotPool, StatePool, TwoPools
-from vllm_ironwood.plugin.profiler import JaxProfiler
-from vllm_ironwood.plugin.quantization import LoadedByUs
-from vllm_ironwood.plugin.rank_scheduler import AsyncRankScheduler, RankScheduler
-from vllm_ironwood.plugin.scheduler import DataParallelScheduler
-from vllm_ironwood.plugin.steps import PendingOutputs
-from vllm_ironwood.plugin.worker import IronwoodWorker
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
+from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
+from vllm_ironwood.plugin.scheduling.steps import PendingOutputs
+from vllm_ironwood.plugin.transfer.connector import IronwoodConnector
+from vllm_ironwood.plugin.transfer.metrics import Prometheus
+from vllm_ironwood.plugin.worker.profiler import JaxProfiler
+from vllm_ironwood.plugin.worker.worker import IronwoodWorker
 
 # vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
 OUR_OWN = """

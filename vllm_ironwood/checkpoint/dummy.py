@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from vllm_ironwood.compilation.lowering import Compile, lower_and_compile
 from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.parallel.compiling import Compile, lower_and_compile
 
 SPREAD = 0.02  # small enough for activations to stay finite
 SMALL_BYTES = 0x0F0F0F0F  # a word of such bytes can be 4-bit values, or their groups' steps

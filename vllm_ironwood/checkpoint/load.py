@@ -19,10 +19,10 @@ from vllm_ironwood.checkpoint.pieces import Piece, Wanted, plan_batches
 from vllm_ironwood.checkpoint.place import placing_programs
 from vllm_ironwood.checkpoint.read import Shards, first_element, read_batches
 from vllm_ironwood.checkpoint.storage import Storage
+from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros
-from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
 from vllm_ironwood.specs.weight import MatrixSpec

@@ -12,10 +12,10 @@ from jax.stages import Lowered
 
 from vllm_ironwood.checkpoint.convert import convert_head, convert_layer
 from vllm_ironwood.checkpoint.pieces import Piece, pieces_of
+from vllm_ironwood.compilation.lowering import Lower, lower_for
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import partitions
-from vllm_ironwood.parallel.compiling import Lower, lower_for
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
 from vllm_ironwood.specs.quantization import HEAD
 from vllm_ironwood.specs.weight import MatrixSpec, TableSpec

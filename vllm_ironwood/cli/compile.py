@@ -16,18 +16,18 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from vllm_ironwood.checkpoint.load import loading_programs
+from vllm_ironwood.compilation.lowering import Lower
+from vllm_ironwood.compilation.program_cache import ProgramCache
+from vllm_ironwood.compilation.report import ProgramReport, check_room, compile_program, report_on
+from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.costs.memory import MemoryPlan, gib, requests_that_fit
 from vllm_ironwood.doctor.start_up import check_programs
-from vllm_ironwood.parallel.compiling import Lower
 from vllm_ironwood.parallel.mesh import mesh_for
-from vllm_ironwood.parallel.topology import compile_only_devices
-from vllm_ironwood.plugin.command_line import serve_config
-from vllm_ironwood.plugin.deployment import choose_deployment, size_pools
-from vllm_ironwood.plugin.settings import Settings, cache_folder
-from vllm_ironwood.plugin.summary import summarise
-from vllm_ironwood.runner.program_cache import ProgramCache
+from vllm_ironwood.plugin.config.command_line import serve_config
+from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
+from vllm_ironwood.plugin.config.settings import Settings, cache_folder
+from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state
-from vllm_ironwood.runner.report import ProgramReport, check_room, compile_program, report_on
 from vllm_ironwood.specs.deployment import Deployment
 
 

@@ -9,7 +9,7 @@ import jax
 
 from vllm_ironwood.doctor.report import as_markdown, describe_host, make_report
 from vllm_ironwood.doctor.survey import SMALL_DEVICES, Finding, examine, plan_survey
-from vllm_ironwood.plugin.devices import find_devices
+from vllm_ironwood.plugin.config.devices import find_devices
 
 
 def run_doctor(*, path: Path, as_json: bool) -> bool:

@@ -10,6 +10,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
+from vllm_ironwood.compilation.device_layouts import accepting_any_layout
+from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.doctor.compare import Difference, largest_difference
 from vllm_ironwood.doctor.deadline import deadline
@@ -20,8 +22,6 @@ from vllm_ironwood.doctor.trials import attention, collectives, experts, gated_d
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.arrays import to_devices
-from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
-from vllm_ironwood.parallel.device_layouts import accepting_any_layout
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.programs import compiler_options
 from vllm_ironwood.specs.deployment import Deployment

@@ -7,12 +7,12 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.doctor.case import Case, Programs, kernels_of
 from vllm_ironwood.doctor.faults import CheckFailed, Fault, describe, refusal
 from vllm_ironwood.doctor.trials.experts import form
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.parallel.compiling import Compile, Lower, lower_and_compile
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.kernel_choice import Operation
 from vllm_ironwood.specs.quantization import EXPERTS

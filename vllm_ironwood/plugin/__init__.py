@@ -33,9 +33,9 @@ def register() -> None:
         _name_the_plugins()
     from vllm import ModelRegistry
 
-    from vllm_ironwood.plugin.backends import register_backends
-    from vllm_ironwood.plugin.connector.settings import register_connector
-    from vllm_ironwood.plugin.quantization import register_methods
+    from vllm_ironwood.plugin.cache.backends import register_backends
+    from vllm_ironwood.plugin.config.quantization import register_methods
+    from vllm_ironwood.plugin.transfer.settings import register_connector
 
     for architecture, name in MODEL_CLASSES.items():
         ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.model:{name}")

@@ -61,7 +61,7 @@ class IronwoodPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
-        return "vllm_ironwood.plugin.pools.TwoPools"
+        return "vllm_ironwood.plugin.cache.pools.TwoPools"
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -69,10 +69,10 @@ class IronwoodPlatform(Platform):
 
         No later hook can tell a default from a choice, and this one is passed nothing, so it looks at its caller.
         """
-        from vllm_ironwood.plugin.refusals import show_refusals_plainly
+        from vllm_ironwood.plugin.config.refusals import show_refusals_plainly
 
         if parser is None:
-            from vllm_ironwood.plugin.arguments import adapt_arguments
+            from vllm_ironwood.plugin.config.arguments import adapt_arguments
 
             caller = _caller()
             args, headless = caller.f_locals["self"], caller.f_locals["headless"]
@@ -91,10 +91,10 @@ class IronwoodPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """vLLM may call this again on its own result."""
-        from vllm_ironwood.plugin.backends import GQA
-        from vllm_ironwood.plugin.devices import avoid_forking_jax
-        from vllm_ironwood.plugin.model_config import model_spec
-        from vllm_ironwood.plugin.settings import Settings
+        from vllm_ironwood.plugin.cache.backends import GQA
+        from vllm_ironwood.plugin.config.devices import avoid_forking_jax
+        from vllm_ironwood.plugin.config.model_config import model_spec
+        from vllm_ironwood.plugin.config.settings import Settings
 
         if vllm_config.model_config is None:
             return
@@ -104,12 +104,12 @@ class IronwoodPlatform(Platform):
             vllm_config.cache_config.cache_dtype = "auto"
         model = model_spec(vllm_config)
         vllm_config.cache_config.block_size = GQA.get_class().layout(vllm_config, model).page_tokens
-        vllm_config.parallel_config.worker_cls = "vllm_ironwood.plugin.worker.IronwoodWorker"
-        vllm_config.scheduler_config.scheduler_cls = "vllm_ironwood.plugin.scheduler.DataParallelScheduler"
+        vllm_config.parallel_config.worker_cls = "vllm_ironwood.plugin.worker.worker.IronwoodWorker"
+        vllm_config.scheduler_config.scheduler_cls = "vllm_ironwood.plugin.scheduling.scheduler.DataParallelScheduler"
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_ironwood.plugin.sampling import refuse_unsupported
+        from vllm_ironwood.plugin.worker.sampling import refuse_unsupported
 
         refuse_unsupported(params)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.runner.sampling.knobs import KNOB_COUNT
+from vllm_ironwood.runner.device.sampling.metadata import KNOB_COUNT
 from vllm_ironwood.specs.deployment import Deployment
 
 

@@ -10,23 +10,23 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
+from vllm_ironwood.compilation.lowering import Lower, lower_for, platform_of
 from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
-from vllm_ironwood.parallel.compiling import Lower, lower_for, platform_of
 from vllm_ironwood.runner.batch import batch_words
-from vllm_ironwood.runner.caches import Caches
-from vllm_ironwood.runner.drafting import Checked, draft, draft_keys
-from vllm_ironwood.runner.encoding import PatchBatch, encode
-from vllm_ironwood.runner.forward import forward, set_pages
+from vllm_ironwood.runner.device.caches import Caches
+from vllm_ironwood.runner.device.drafting import Checked, draft, draft_keys
+from vllm_ironwood.runner.device.encoding import PatchBatch, encode
+from vllm_ironwood.runner.device.forward import forward, set_pages
+from vllm_ironwood.runner.device.progress import Progress
+from vllm_ironwood.runner.device.sampling import grammar
+from vllm_ironwood.runner.device.sampling.logprobs import logprobs
+from vllm_ironwood.runner.device.sampling.processors import Rules, set_seat
+from vllm_ironwood.runner.device.sampling.sample import sample
 from vllm_ironwood.runner.moving import copies
 from vllm_ironwood.runner.moving.blocks import kinds_of
-from vllm_ironwood.runner.progress import Progress
-from vllm_ironwood.runner.sampling import grammar
-from vllm_ironwood.runner.sampling.logprobs import logprobs
-from vllm_ironwood.runner.sampling.rules import Rules, set_seat
-from vllm_ironwood.runner.sampling.sample import sample
 from vllm_ironwood.specs.deployment import Deployment
 
 

@@ -10,17 +10,17 @@ from jax import Array
 
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.arrays import to_devices
-from vllm_ironwood.runner.drafting import Checked
-from vllm_ironwood.runner.encoding import PatchBatch, frames_of, patch_batches
+from vllm_ironwood.runner.device.drafting import Checked
+from vllm_ironwood.runner.device.encoding import PatchBatch, frames_of, patch_batches
+from vllm_ironwood.runner.device.sampling.grammar import mask_transfers
+from vllm_ironwood.runner.device.sampling.processors import Rules
+from vllm_ironwood.runner.host.packing import PackedStep, pack
+from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
+from vllm_ironwood.runner.host.requests import RequestTable
+from vllm_ironwood.runner.host.results import PendingResult
 from vllm_ironwood.runner.moving.mover import Mover
-from vllm_ironwood.runner.packing import PackedStep, pack
 from vllm_ironwood.runner.plan import NewRequest, Sampling, StepPlan
 from vllm_ironwood.runner.programs import Signatures, draft_keys_name, encode_name, forward_name
-from vllm_ironwood.runner.prompt_logprobs import scoring_rounds
-from vllm_ironwood.runner.requests import RequestTable
-from vllm_ironwood.runner.results import PendingResult
-from vllm_ironwood.runner.sampling.grammar import mask_transfers
-from vllm_ironwood.runner.sampling.rules import Rules
 from vllm_ironwood.specs.deployment import Deployment
 
 

@@ -21,8 +21,8 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateReque
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ironwood.plugin.request_fates import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
-from vllm_ironwood.plugin.sampling import asks_for_something, refuse_fields
+from vllm_ironwood.plugin.server.request_fates import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
+from vllm_ironwood.plugin.worker.sampling import asks_for_something, refuse_fields
 
 BATCH = "/v1/chat/completions/batch"
 # The routes that generate text, and the fields that each reads.

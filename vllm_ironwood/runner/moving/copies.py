@@ -11,7 +11,7 @@ import jax
 from jax import Array, lax
 
 from vllm_ironwood.model.shapes import Shapes
-from vllm_ironwood.runner.caches import Caches, on_each_device
+from vllm_ironwood.runner.device.caches import Caches, on_each_device
 from vllm_ironwood.runner.moving.blocks import Kind
 
 type Shares = dict[str, Array]  # one block of each rank

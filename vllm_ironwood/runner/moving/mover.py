@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from vllm_ironwood.runner.caches import Caches
+from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.moving.blocks import Block, kinds_of
 from vllm_ironwood.runner.moving.copies import read_name, write_name
 from vllm_ironwood.runner.moving.lanes import Inward, Item, Lane, Outward

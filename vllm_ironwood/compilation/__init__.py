@@ -1,0 +1,1 @@
+"""Lowering, compiling, the program cache and its reports."""

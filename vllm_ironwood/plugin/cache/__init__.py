@@ -1,0 +1,1 @@
+"""vLLM's view of the two pools: attention pages and recurrent states."""

@@ -1,0 +1,1 @@
+"""Turns vLLM's flags into a deployment, or refuses them."""

@@ -1,0 +1,60 @@
+"""Checks vLLM's arguments and makes them suit us, before vLLM builds its configuration from them."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from functools import partial
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_ironwood.plugin.cache.backends import asked_dtype, refuse_other_layouts
+from vllm_ironwood.plugin.config import flags, hf_config, sizes
+from vllm_ironwood.plugin.config.model_config import check_length
+from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
+from vllm_ironwood.plugin.config.refusals import Refusals
+from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.config.speculation import refuse_other_speculation
+from vllm_ironwood.plugin.transfer.settings import choose_connector, refuse_bad_transfers
+from vllm_ironwood.specs.layout import Layout
+
+
+def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headless: bool) -> None:
+    """Raise one ValueError for every fault that shows without the devices and the weights."""
+    refusals = Refusals()
+    if command_line:
+        flags.refuse_unsupported_in_frontend(command_line, refusals)
+    flags.refuse_unsupported(args, refusals)
+    hints = flags.drop_hints(args)
+    flags.apply_defaults(args)
+    refuse_other_layouts(args, refusals)
+    refuse_other_speculation(args, refusals)
+    refuse_bad_transfers(args, refusals)
+    sizes.refuse_bad_sizes(args, refusals, headless=headless)
+    layout = _read_settings(args, refusals)
+    with refusals.gathering():
+        flags.fetch_from_buckets(args)
+        model = hf_config.standardise(args)
+        if model.vision:
+            refuse_oversized_settings(args, model.vision, refusals)
+        with refusals.gathering():
+            check_length(args.max_model_len or 0, model)
+        if layout:
+            layout.check(model)
+    refusals.raise_together()
+    choose_connector(args)
+    sizes.set_sizes_aside(args, hints=hints)
+
+
+def _read_settings(args: EngineArgs, refusals: Refusals) -> Layout | None:
+    """Return the layout that is asked for, if --additional-config is sound."""
+    read = partial(Settings.read, is_float32=asked_dtype(args) == "float32", caches_prefixes=args.enable_prefix_caching)
+    given = args.additional_config
+    if not isinstance(given, dict):
+        refusals.add("--additional-config must be a JSON object.")
+    elif min(args.data_parallel_size, args.tensor_parallel_size) > 0:
+        own = {sizes.KEY: given.get(sizes.KEY) or asdict(sizes.Sizes.of(args))}
+        for key, value in given.items():  # a reading stops at its first fault
+            with refusals.gathering():
+                read(own | {key: value})
+        with refusals.gathering():
+            return read(own | given).layout
+    return None

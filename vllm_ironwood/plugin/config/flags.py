@@ -1,0 +1,141 @@
+"""Sets our defaults for vLLM's flags, refuses those that we would otherwise ignore, and drops the harmless ones."""
+
+import dataclasses
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm.config import EPLBConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.runai_utils import ObjectStorageModel
+from vllm.transformers_utils.utils import is_cloud_storage
+
+from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
+from vllm_ironwood.plugin.config.flag_fates import ENGINE, FRONTEND, NESTED
+from vllm_ironwood.plugin.config.refusals import Refusals
+from vllm_ironwood.plugin.server.api_key import checked_keys
+from vllm_ironwood.specs.quantization_config import check_quantization
+
+LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")
+MOST_LOGPROBS = 128
+
+
+def apply_defaults(args: EngineArgs) -> None:
+    args.mm_device_do_normalize = False  # the processor then does it, with the checkpoint's own mean and spread
+    if args.enable_prefix_caching is None:
+        args.enable_prefix_caching = True
+
+
+def refuse_unsupported(args: EngineArgs, refusals: Refusals) -> None:
+    already_true = {
+        "distributed_executor_backend": ("uni", "mp"),
+        "data_parallel_size_local": (max(args.data_parallel_size // max(args.nnodes, 1), 1),),
+        "eplb_config": (EPLBConfig(num_redundant_experts=0),),  # what the first process leaves for the API servers
+    }
+    for name, value in _changed(args, EngineArgs(model=args.model)).items():
+        # Turning off what we lack is no request for it.
+        if name in ENGINE.why_refused and value is not False and value not in already_true.get(name, ()):
+            refusals.add(f"Remove {_flag(name)}: in vllm-ironwood {ENGINE.why_refused[name]}.")
+    for name, fates in NESTED.items():
+        for key in _given_keys(getattr(args, name)):
+            if key in fates.why_refused:
+                refusals.add(f"Remove {key!r} from {_flag(name)}: in vllm-ironwood {fates.why_refused[key]}.")
+            elif key not in fates.names:
+                refusals.add(f"Remove {key!r} from {_flag(name)}: vLLM has no such key.")
+    for fault in _faults_in_values(args):
+        refusals.add(fault)
+    with refusals.gathering():
+        if args.quantization is not None:
+            check_quantization(args.quantization)
+    with refusals.gathering():
+        if args.load_format == "runai_streamer":
+            check_installed(args.model)
+
+
+def refuse_unsupported_in_frontend(command_line: Namespace, refusals: Refusals) -> None:
+    from vllm.entrypoints.common.cli_args import FrontendArgs  # `LLM()` has no use for the API server's modules
+
+    with refusals.gathering():
+        checked_keys(getattr(command_line, "api_key", None))
+    for name, reason in FRONTEND.why_refused.items():
+        default = getattr(FrontendArgs, name, None)
+        if getattr(command_line, name, None) not in (default, None, default or False):
+            refusals.add(f"Remove {_flag(f'no_{name}' if default is True else name)}: in vllm-ironwood {reason}.")
+
+
+def drop_hints(args: EngineArgs) -> list[str]:
+    """Give the harmless flags their defaults, so that vLLM does not act on them, and return those that had others."""
+    defaults = EngineArgs(model=args.model)
+    if args.mm_processor_cache_type != "shm":  # the default name is random, so it cannot be told from a choice
+        defaults.mm_shm_cache_buffer_name = args.mm_shm_cache_buffer_name
+    hints = [name for name in _changed(args, defaults) if name in ENGINE.harmless_names]
+    for name in hints:
+        setattr(args, name, getattr(defaults, name))
+    for name, fates in NESTED.items():
+        config = getattr(args, name)
+        if keys := [key for key in _given_keys(config) if key in fates.harmless_names]:
+            setattr(args, name, _without(config, keys))
+            hints += [f"{name}.{key}" for key in keys]
+    return [_flag(name) for name in hints if name != "mm_shm_cache_buffer_name"]
+
+
+def _faults_in_values(args: EngineArgs) -> Iterator[str]:
+    if args.load_format not in LOAD_FORMATS:
+        yield f"vllm-ironwood cannot use --load-format {args.load_format}; use {', '.join(LOAD_FORMATS)}."
+    if not 0 <= args.max_logprobs <= MOST_LOGPROBS:
+        yield f"vllm-ironwood cannot use --max-logprobs {args.max_logprobs}; use 0 to {MOST_LOGPROBS}."
+    if args.runner not in ("auto", "generate") or args.convert not in ("auto", "none"):
+        yield "Remove --runner and --convert: vllm-ironwood only generates text."
+    if is_cloud_storage(args.model) and args.load_format == "safetensors":
+        yield f"Remove --load-format safetensors: only the streamer can read {args.model}."
+    if is_cloud_storage(args.model) and args.revision:
+        yield f"Remove --revision: {args.model} is a bucket, which has none."
+    if _given_keys(args.kv_events_config).get("enable_kv_cache_events") and args.enable_prefix_caching is False:
+        yield "Only cached prefixes are announced; remove --kv-events-config or --no-enable-prefix-caching."
+    if (profiler := _given_keys(args.profiler_config).get("profiler", "torch")) != "torch":
+        yield f'vllm-ironwood lacks the profiler {profiler!r}; name "torch", which gives a JAX trace.'
+
+
+def _changed(given: Any, defaults: Any) -> dict[str, Any]:
+    """The fields in which one dataclass differs from another. None stands for the default."""
+    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(defaults) if field.init}
+    return {name: value for name, value in values.items() if value is not None and value != getattr(defaults, name)}
+
+
+def _given_keys(config: Any) -> dict[str, Any]:
+    """vLLM has parsed some of its nested configs by now, and left others as dictionaries."""
+    if isinstance(config, dict):
+        return {key.replace("-", "_"): value for key, value in config.items() if value is not None}
+    return {} if config is None else _changed(config, type(config)())
+
+
+def _without(config: Any, keys: list[str]) -> Any:
+    if isinstance(config, dict):
+        return {key: value for key, value in _given_keys(config).items() if key not in keys}
+    return dataclasses.replace(config, **{key: getattr(type(config)(), key) for key in keys})
+
+
+def _flag(name: str) -> str:
+    field, dot, key = name.partition(".")
+    return f"--{field.replace('_', '-')}{dot}{key}"
+
+
+def fetch_from_buckets(args: EngineArgs) -> None:
+    """Point `args` at local copies of the config and the tokenizer, as vLLM would a moment later.
+
+    Its own copy rewrites files while other API servers read them, and meets a wrong path with a client's traceback.
+    """
+    copies = {}
+    for url in {args.model, args.tokenizer or args.model}:
+        if is_cloud_storage(url):
+            copies[url] = ObjectStorageModel(url).dir
+            names = copy_small_files(url, Path(copies[url]))
+            needed = "config.json" if url == args.model else "tokenizer_config.json"
+            if needed not in names and not args.hf_config_path:
+                raise ValueError(f"{url} holds no {needed}; give the path of the folder that does.")
+    if args.model in copies:
+        args.served_model_name = args.served_model_name or args.model
+        if args.load_format != "dummy":  # vLLM refuses that format beside a bucket's weights
+            args.model_weights = args.model
+    args.model, args.tokenizer = copies.get(args.model, args.model), copies.get(args.tokenizer, args.tokenizer)

@@ -1,0 +1,73 @@
+"""The parallel sizes, limits, formats and hints that were given. vLLM must not act on them, so they are set aside."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_ironwood.costs.sizing import step_tokens
+from vllm_ironwood.plugin.config.refusals import Refusals
+from vllm_ironwood.specs.layout import Layout
+
+KEY = "_sizes"  # in the additional config
+DEFAULT_SEATS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
+DEFAULT_TOTAL_SEATS = 512
+INTERPRETER_SEATS = 4  # it copies every seat's state several times for each call of a kernel
+
+
+@dataclass(frozen=True)
+class Sizes:
+    data_parallel_size: int
+    tensor_parallel_size: int
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    max_num_scheduled_tokens: int | None
+    kv_cache_dtype: str  # vLLM replaces "auto" with what a ModelOpt checkpoint suggests
+    quantization: str | None  # and this with the checkpoint's method
+    hints: Sequence[str] = ()  # the flags that were given and have no effect here
+
+    @classmethod
+    def of(cls, args: EngineArgs) -> "Sizes":
+        return cls(**{field.name: getattr(args, field.name) for field in fields(cls) if field.name != "hints"})
+
+    def layout(self, strategy: dict[str, Any]) -> Layout | None:
+        """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
+        tensor_size, dp_attention = self.tensor_parallel_size, strategy.get("enable_dp_attention")
+        ranks = strategy.get("attn_dp_size", tensor_size if dp_attention else 1)
+        if type(ranks) is not int or ranks < 1 or tensor_size % ranks or (ranks > 1 and not dp_attention):
+            raise ValueError(
+                f'Cannot use "attn_dp_size": {ranks!r}; give "enable_dp_attention": true, and a divisor of '
+                f"--tensor-parallel-size, which is {tensor_size}."
+            )
+        layout = Layout(self.data_parallel_size * ranks, tensor_size // ranks)
+        return layout if layout.devices > 1 or "attn_dp_size" in strategy else None
+
+    def seats(self, *, in_total: bool, interpreted: bool) -> int:
+        usual = DEFAULT_TOTAL_SEATS if in_total else DEFAULT_SEATS
+        return self.max_num_seqs or (INTERPRETER_SEATS if interpreted else usual)
+
+
+def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) -> None:
+    for name, size in asdict(Sizes.of(args)).items():
+        if isinstance(size, int) and size < 1:
+            refusals.add(f"--{name.replace('_', '-')} cannot be {size}; use 1 or more.")
+    if not 0 <= args.node_rank < args.nnodes:
+        refusals.add(f"--node-rank {args.node_rank} needs --nnodes; give the number of hosts, and count from 0.")
+    elif args.nnodes > 1 and headless != (args.node_rank > 0):
+        refusals.add("Only the host with --node-rank 0 takes requests; pass --headless on all the others.")
+
+
+def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
+    """One JAX process drives all of a host's devices, so vLLM must start one engine, with one worker on each host."""
+    if KEY in args.additional_config:
+        return
+    sizes = replace(Sizes.of(args), hints=hints)
+    args.additional_config = {KEY: asdict(sizes), **args.additional_config}
+    args.quantization = None
+    args.data_parallel_size, args.data_parallel_size_local, args.tensor_parallel_size = 1, None, args.nnodes
+    args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
+    # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.
+    seats = sizes.max_num_seqs or DEFAULT_TOTAL_SEATS
+    args.max_num_batched_tokens = sizes.max_num_batched_tokens or step_tokens(devices=1, seats=seats)
+    args.max_num_seqs = min(seats, args.max_num_batched_tokens)

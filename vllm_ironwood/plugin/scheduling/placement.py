@@ -1,0 +1,42 @@
+"""Chooses the rank for a new request. Ranks step together, so each step takes as long as the busiest one needs."""
+
+from collections.abc import Sequence
+
+from vllm.v1.request import Request
+
+from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
+
+# How far a rank may be ahead of the least loaded one and still get a request whose prefix it holds.
+MOST_EXTRA_REQUESTS = 8
+MOST_EXTRA_BACKLOG = 2  # prompt tokens beyond one step's, for each one that the prefix saves
+
+
+def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
+    """The rank that holds most of the request's prefix, of those that are not overloaded."""
+    least, *others = sorted(ranks, key=_load)
+    if not least.cache_config.enable_prefix_caching:
+        return least
+    hits = {rank: rank.branches.expected_hit(request)[0] for rank in (least, *others)}
+
+    def is_overloaded(rank: RankScheduler) -> bool:
+        extra_backlog = rank.branches.backlog() - least.branches.backlog() - rank.max_num_scheduled_tokens
+        return (
+            len(rank.requests) - len(least.requests) >= MOST_EXTRA_REQUESTS
+            or extra_backlog > MOST_EXTRA_BACKLOG * (hits[rank] - hits[least])
+            or _has_room(least, request.num_tokens - hits[least]) > _has_room(rank, request.num_tokens - hits[rank])
+        )
+
+    return next(rank for rank in sorted(hits, key=hits.__getitem__, reverse=True) if not is_overloaded(rank))
+
+
+def _load(rank: RankScheduler) -> tuple[bool, float]:
+    """Whether a request would wait for a seat; then the shares of seats and pages that are spoken for, added up."""
+    seat_share = len(rank.requests) / rank.max_num_running_reqs
+    pool_tokens = rank.kv_cache_config.num_blocks * rank.block_size
+    tokens = sum(request.num_tokens for request in rank.requests.values())
+    return seat_share >= 1, seat_share + max(tokens / pool_tokens, rank.get_kv_cache_usage())  # offers hold pages too
+
+
+def _has_room(rank: RankScheduler, tokens: int) -> bool:
+    free_tokens = rank.kv_cache_manager.block_pool.get_num_free_blocks() * rank.block_size
+    return len(rank.requests) < rank.max_num_running_reqs and rank.branches.backlog() + tokens <= free_tokens

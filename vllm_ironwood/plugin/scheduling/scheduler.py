@@ -1,0 +1,207 @@
+"""Data-parallel attention inside one engine: a stock scheduler for each rank, with pools of its own."""
+
+import copy
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from vllm.config import VllmConfig
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_ironwood.plugin.cache.pools import STATES
+from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.operations import refuse_to_free_memory
+from vllm_ironwood.plugin.scheduling.grammars import bound_grammar_cache
+from vllm_ironwood.plugin.scheduling.placement import place
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
+from vllm_ironwood.plugin.scheduling.stats import count_every_rank, merge_outputs, merge_stats
+from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
+from vllm_ironwood.plugin.transfer.events.publisher import Publisher
+from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, rename_prefill_hits
+from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.plugin.worker.multimodal import fault_in_pictures
+from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
+from vllm_ironwood.specs.deployment import Deployment
+
+FAILURES = {
+    NO_TOKEN: RequestError(
+        "validation_error",
+        "Every token is ruled out; loosen allowed_token_ids, bad_words, logit_bias, min_tokens or the grammar.",
+    ),
+    NOT_A_NUMBER: RequestError(
+        "internal_error",
+        'The model computed NaN or infinity for this request; check the checkpoint, and try {"kernels": "reference"}.',
+    ),
+}
+RECOMPUTE_INSTEAD = 'Send the request again, or set "kv_load_failure_policy" to "recompute".'
+STREAMED_INPUT = RequestError("validation_error", "vllm-ironwood takes no streamed input; send each prompt whole.")
+
+
+class DataParallelScheduler(SchedulerInterface):
+    connector = ec_connector = None  # the engine would gather several workers' reports for them
+
+    def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, **settings: Any) -> None:
+        scheduler = AsyncRankScheduler if vllm_config.scheduler_config.async_scheduling else RankScheduler
+        deployment = kv_cache_config.kv_cache_groups[STATES].manager_config.params.deployment
+        configs = (_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
+        self.ranks = [scheduler(config, kv_cache_config, **settings) for config in configs]
+        self._turns = itertools.cycle(self.ranks) if Settings.of(vllm_config).placement == "round_robin" else None
+        self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
+        self.host_index: HostIndex | None = None
+        self._transfers = ConnectorSettings.of(vllm_config)
+        if size_bytes := self._transfers.offload_bytes:
+            page_bytes, state_bytes = map(block_bytes, kinds_of(deployment))
+            self.host_index = HostIndex(size_bytes, page_bytes=page_bytes, state_bytes=state_bytes)
+            for rank in self.ranks:
+                rank.use_host_memory(self.host_index)
+        self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
+        count_every_rank(vllm_config.cache_config, len(self.ranks))
+        bound_grammar_cache(settings["structured_output_manager"])
+
+    def get_kv_event_publisher_config(self) -> Any:
+        return self.events.socket.get_publisher_config()
+
+    def get_kv_connector(self) -> Any:
+        return self.ranks[0].connector
+
+    def add_request(self, request: Request) -> None:
+        rank = self._owner(request.request_id) or (next(self._turns) if self._turns else place(request, self.ranks))
+        if fault := fault_in_params(request, self._transfers):
+            request.kv_transfer_params = None
+        rank.add_request(request)
+        if request.resumable:
+            self._fail(request.request_id, STREAMED_INPUT)
+        elif fault := fault or fault_in_pictures(request, rank.deployment):
+            self._fail(request.request_id, fault)
+
+    def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
+        decoding = any(not request.is_prefill_chunk for rank in self.ranks for request in rank.running)
+        return RankSchedules.of(
+            *zip(*(rank.plan(throttle_prefills, someone_decodes=decoding) for rank in self.ranks), strict=True)
+        )
+
+    def get_grammar_bitmask(self, scheduler_output: RankSchedules) -> GrammarOutput | None:
+        request_ids, masks = [], []
+        for rank, schedule in zip(self.ranks, scheduler_output.ranks, strict=True):
+            if grammar := rank.get_grammar_bitmask(schedule):
+                request_ids += grammar.structured_output_request_ids
+                masks.append(grammar.grammar_bitmask.copy())  # the next rank fills the same buffer
+        return GrammarOutput(request_ids, np.concatenate(masks)) if masks else None
+
+    def update_from_output(
+        self, scheduler_output: RankSchedules, model_runner_output: RankOutputs
+    ) -> dict[int, EngineCoreOutputs]:
+        """Failures come first, so that nothing that a failed step wrote is cached."""
+        for request_id, reason in model_runner_output.failures.items():
+            self._fail(request_id, FAILURES[reason])
+        for request_id, cause in () if self._transfers.recomputes else model_runner_output.lost_prompts():
+            self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
+        steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
+        outputs = [rank.update_from_output(schedule, output) for rank, schedule, output in steps]
+        merged = merge_outputs([*outputs, self._take_failures()])
+        if self._transfers.sends:
+            for client_outputs in merged.values():
+                rename_prefill_hits(client_outputs)
+        self.events.flush()
+        return merged
+
+    def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
+        refuse_to_free_memory()
+        if request_ids is not None and not isinstance(request_ids, str):
+            request_ids = list(request_ids)
+        return [request for rank in self.ranks for request in rank.finish_requests(request_ids, finished_status)]
+
+    def _fail(self, request_id: str, error: RequestError) -> None:
+        self._failed += [(ended, error) for ended in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)]
+
+    def _take_failures(self) -> dict[int, EngineCoreOutputs]:
+        outputs: dict[int, EngineCoreOutputs] = {}
+        for request, error in self._failed:
+            report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)
+        self._failed.clear()
+        return outputs
+
+    def _owner(self, request_id: str) -> RankScheduler | None:
+        return next((rank for rank in self.ranks if rank.has_request(request_id)), None)
+
+    # The rest asks every rank.
+
+    def has_request(self, request_id: str) -> bool:
+        return self._owner(request_id) is not None
+
+    def has_requests(self) -> bool:
+        return any(rank.has_requests() for rank in self.ranks)
+
+    def has_finished_requests(self) -> bool:
+        return any(rank.has_finished_requests() for rank in self.ranks)
+
+    def get_num_unfinished_requests(self) -> int:
+        return sum(rank.get_num_unfinished_requests() for rank in self.ranks)
+
+    def get_request_counts(self) -> tuple[int, int]:
+        running, waiting = zip(*(rank.get_request_counts() for rank in self.ranks), strict=True)
+        return sum(running), sum(waiting)
+
+    def get_kv_cache_usage(self) -> float:
+        return sum(rank.get_kv_cache_usage() for rank in self.ranks) / len(self.ranks)
+
+    def make_stats(self) -> SchedulerStats | None:
+        return merge_stats([rank.make_stats() for rank in self.ranks])
+
+    @property
+    def pause_state(self) -> PauseState:
+        refuse_to_free_memory()
+        return self.ranks[0].pause_state
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        refuse_to_free_memory()
+        for rank in self.ranks:
+            rank.set_pause_state(pause_state)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
+        if any(rank.holds_blocks(after_preempting=reset_running_requests) for rank in self.ranks):
+            if reset_running_requests:
+                raise RuntimeError("Cannot reset the prefix cache while blocks are being copied; try again.")
+            return False
+        succeeded = [rank.reset_prefix_cache(reset_running_requests, reset_connector) for rank in self.ranks]
+        self.events.flush()
+        return all(succeeded)
+
+    def reset_encoder_cache(self) -> None:
+        for rank in self.ranks:
+            rank.reset_encoder_cache()
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        for rank in self.ranks:
+            rank.update_draft_token_ids(draft_token_ids)
+
+    def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: RankSchedules) -> None:
+        for rank, schedule in zip(self.ranks, scheduler_output.ranks, strict=True):
+            rank.update_draft_token_ids_in_output(draft_token_ids, schedule)
+
+    def shutdown(self) -> None:
+        for rank in self.ranks:
+            rank.shutdown()
+        self.events.socket.shutdown()
+
+
+def _for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConfig:
+    config = copy.copy(config)
+    config.kv_events_config = None
+    config.parallel_config = copy.copy(config.parallel_config)
+    config.parallel_config.data_parallel_index = rank
+    limits = config.scheduler_config = copy.copy(config.scheduler_config)
+    limits.max_num_scheduled_tokens = Settings.of(config).sizes.max_num_scheduled_tokens
+    limits.max_num_seqs, limits.max_num_batched_tokens = deployment.seats, deployment.max_tokens
+    return config

@@ -1,0 +1,95 @@
+"""The fate of each field of a request. One that is refused may still be sent with a value that turns it off."""
+
+from vllm_ironwood.plugin.config.fates import Fates
+
+# The numbers that ask for nothing, where that is not 0.
+NEUTRAL: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "detokenize"), (True,)),
+    "top_k": (-1, 0),
+    "thinking_token_budget": (-1,),
+    "temperature": (),
+    "seed": (),
+}
+
+# `SamplingParams`, which `LLM()` and /inference/v1/generate take as they are. `sampling_of` reads those that we apply.
+SAMPLING = Fates(
+    honoured="""
+        temperature top_k top_p min_p seed repetition_penalty frequency_penalty presence_penalty logit_bias min_tokens
+        allowed_token_ids bad_words logprobs prompt_logprobs prompt_logprob_start structured_outputs extra_args
+
+        n stop stop_token_ids ignore_eos max_tokens repetition_detection flat_logprobs detokenize skip_special_tokens
+        spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone
+        output_text_buffer_length skip_reading_prefix_cache
+    """,
+    refused={
+        "ask for logprobs instead": "logprob_token_ids",
+        "ask for prompt_logprobs instead": "prompt_logprob_token_ids trace_decode_token_ids",
+        "limit the answer with max_tokens instead": "thinking_token_budget",
+        "remove it, since no text is watermarked": "watermarking",
+        "remove it, since the routed experts are not recorded": "routed_experts_prompt_start",
+    },
+)
+
+STRUCTURED_OUTPUTS = Fates(
+    honoured="json regex choice grammar json_object structural_tag",
+    refused={
+        "vLLM reads it only from the server's --structured-outputs-config": """
+            disable_any_whitespace disable_additional_properties
+        """,
+        "write the whitespace into a grammar instead": "whitespace_pattern",
+    },
+)
+
+# The other fields of the bodies that vLLM's routes take. A name means the same on each route that has it.
+HTTP = Fates(
+    honoured="""
+        model request_id stream stream_options cache_salt priority kv_transfer_params
+
+        messages prompt suffix input instructions system documents tools tool_choice parallel_tool_calls max_tool_calls
+        chat_template chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens
+        reasoning reasoning_effort thinking truncate_prompt_tokens truncation_side truncation media_io_kwargs
+        mm_processor_kwargs previous_response_id background
+
+        max_completion_tokens max_output_tokens stop_sequences top_logprobs response_format text output_config
+        use_beam_search length_penalty
+
+        echo include include_reasoning enable_response_messages return_tokens_as_token_ids return_token_ids
+        return_token_strs return_token_offsets return_prompt_text return_weight_versions mm_payload return_mm_kwargs
+
+        tokens token_ids token_offsets features content_parts sampling_params reasoning_ended reasoning_parser_kwargs
+        return_prompt_features encode_media_fragment output_mode parse_context generate_response generate_responses
+        generate_chunk stream_state prompt_tokens prompt_token_ids chat_request completion_request
+    """,
+    harmless={
+        "they label a request": "user metadata safety_identifier session_id",
+        "they are hints for OpenAI's own service": """
+            service_tier prompt_cache_key prompt_cache_options prompt_cache_retention
+        """,
+        "clients send it unasked; without vLLM's store, a later previous_response_id gets HTTP 404": "store",
+    },
+    refused={
+        "remove it": "vllm_xargs",
+        "send images and videos whole": "ec_transfer_params",
+        "send text or token ids": "prompt_embeds",
+        "ask for n answers instead": "best_of",
+        "beam search is tuned by length_penalty alone": "early_stopping",
+        "send the conversation as input": "previous_input_messages",
+        "the backend is chosen by the server's --structured-outputs-config": "guided_decoding_backend",
+    },
+)
+
+# vLLM once took these, and now answers them with text that follows no grammar.
+REMOVED = Fates(
+    refused={
+        "use structured_outputs instead": """
+            guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
+        """
+    }
+)
+
+# Every field of these is refused with its route.
+REFUSED_ROUTES = dict.fromkeys(
+    ("/generative_scoring", "/v1/decisions", "/v1/systemone"),
+    "it needs logprob_token_ids; ask /v1/completions for logprobs or prompt_logprobs instead",
+)

@@ -1,0 +1,99 @@
+"""The worker's side of the connector: it starts the ranks' jobs, keeps the offloaded blocks, and reports what ended."""
+
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from vllm.logger import init_logger
+from vllm.v1.outputs import KVConnectorOutput
+
+from vllm_ironwood.plugin.transfer.handover.collector import Collector
+from vllm_ironwood.plugin.transfer.handover.outbox import Outbox
+from vllm_ironwood.plugin.transfer.handover.transport import Transport
+from vllm_ironwood.plugin.transfer.metrics import HOST_BYTES, Counts
+from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Offer, Orders, Report, Restore, Store
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.runner.moving.blocks import Block
+from vllm_ironwood.runner.moving.mover import Mover, Parcel
+
+logger = init_logger("vllm.ironwood")
+
+
+@dataclass(eq=False)
+class _Running:
+    job: Job
+    move: Future[Parcel]
+    started: float
+
+
+class Courier:
+    def __init__(self, mover: Mover, settings: ConnectorSettings) -> None:
+        self._mover, self._settings, self._running, self._counts = mover, settings, list[_Running](), Counts()
+        self.host_blocks: dict[Key, Block] = {}
+        self._host_bytes = 0
+
+    def join_fleet(self, transport: Transport, facts: Mapping[str, str], listener: socket.socket | None) -> None:
+        """A server that sends has a listener."""
+        self.outbox = Outbox(self._mover, transport, self._settings, facts)
+        self.collector = Collector(self._mover, transport, self._settings, facts)
+        if listener:
+            threading.Thread(target=self.outbox.serve, args=(listener,), daemon=True).start()
+
+    def start(self, ranks: Sequence[Orders]) -> None:
+        """Every eviction comes first, since it may have made room for another rank."""
+        self._count_host_bytes(-_bytes([self.host_blocks.pop(key) for orders in ranks for key in orders.evicted]))
+        for orders in ranks:
+            self._running += [_Running(job, self._start(job), time.monotonic()) for job in orders.jobs]
+            for notice in orders.notices:
+                self.collector.notify(notice)
+
+    def report(self, ranks: int) -> list[KVConnectorOutput]:
+        if self._settings.sends:
+            self.outbox.expire()
+        outputs = [KVConnectorOutput(finished_recving=set(), kv_connector_worker_meta=Report()) for _ in range(ranks)]
+        for running in [running for running in self._running if running.move.done()]:
+            self._running.remove(running)
+            self._end(running, outputs[running.job.places.rank])
+        outputs[0].kv_connector_stats = self._counts.take()
+        return outputs
+
+    def _start(self, job: Job) -> Future[Parcel]:
+        match job:
+            case Restore():
+                return self._mover.write(job.places, [self.host_blocks[key] for key in job.keys])
+            case Offer():
+                return self.outbox.offer(job)
+            case Collect():
+                return self.collector.collect(job)
+        return self._mover.read(job.places)
+
+    def _end(self, running: _Running, output: KVConnectorOutput) -> None:
+        job, report = running.job, output.kv_connector_worker_meta
+        report.ended.append(job.name)
+        if isinstance(job, Restore | Collect):
+            output.finished_recving.add(job.name)
+        if isinstance(lost := running.move.exception(), Lost):
+            self._counts.add_loss(lost.cause)
+            if lost.message:
+                logger.warning("%s", lost.message)
+            if isinstance(job, Collect):
+                output.failed_recving.add(job.name)
+                report.failures[job.name] = lost.message
+            return
+        parcel, seconds = running.move.result(), time.monotonic() - running.started
+        self._counts.add_move(job.route, pages=len(parcel) - 1, size_bytes=_bytes(parcel), seconds=seconds)
+        if isinstance(job, Store):
+            self.host_blocks.update(zip(job.keys, parcel, strict=True))
+            self._count_host_bytes(_bytes(parcel))
+
+    def _count_host_bytes(self, change: int) -> None:
+        if change:
+            self._host_bytes += change
+            self._counts.add(HOST_BYTES, self._host_bytes)
+
+
+def _bytes(blocks: Sequence[Block]) -> int:
+    return sum(array.nbytes for block in blocks for array in block.values())

@@ -1,0 +1,1 @@
+"""`--kv-transfer-config`: hands a prompt's caches from a prefill server to a decode server."""

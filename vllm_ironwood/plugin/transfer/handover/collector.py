@@ -1,0 +1,74 @@
+"""Fetches a decode server's prompts. Each has a thread, so that a prefill server that hangs holds up only its own."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+
+from vllm.utils.network_utils import join_host_port
+
+from vllm_ironwood.plugin.transfer.handover.side_channel import Answer, Ask, Channel, Receipt
+from vllm_ironwood.plugin.transfer.handover.transport import Transport
+from vllm_ironwood.plugin.transfer.metrics import NOT_RECEIVED
+from vllm_ironwood.plugin.transfer.orders import Collect, Lost, Notice
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.runner.moving.mover import Mover, Parcel
+
+POLL_SECONDS = 0.005
+
+
+class Collector:
+    def __init__(
+        self, mover: Mover, transport: Transport, settings: ConnectorSettings, facts: Mapping[str, str]
+    ) -> None:
+        self._mover, self._transport, self._settings, self._facts = mover, transport, settings, dict(facts)
+
+    def collect(self, job: Collect) -> Future[Parcel]:
+        """Nothing reaches the devices until all has arrived."""
+        outcome = Future[Parcel]()
+
+        def run() -> None:
+            try:
+                parcel = self._fetch(job)
+            except Exception as error:  # JAX's transfer server raises errors of several kinds
+                server = join_host_port(job.source.host, job.source.port)
+                outcome.set_exception(Lost(NOT_RECEIVED, f"Cannot collect the prompt from {server}: {error}."))
+            else:
+                outcome.set_result(self._mover.write(job.places, parcel).result())
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome
+
+    def notify(self, notice: Notice) -> None:
+        """If it is lost, the lease ends by itself."""
+
+        def run() -> None:
+            with suppress(OSError, UnicodeError), self._call(notice.host, notice.port) as channel:
+                channel.send(Ask(notice.action, notice.tickets))
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _fetch(self, job: Collect) -> Parcel:
+        with self._call(job.source.host, job.source.port) as channel:
+            address, *_ = channel.connection.getpeername()
+            channel.send(Ask("collect", [job.source.ticket], self._facts, job.first_page))
+            answer = channel.receive(Answer)
+            if answer.refusal or not answer.port:
+                raise ConnectionError(answer.refusal[:500] or "it is no prefill server")
+            parcel = self._transport.pull(
+                join_host_port(address, answer.port),
+                answer.transfer_id,
+                pages=len(job.places.pages),
+                seconds=channel.seconds_left(),
+                wait=lambda: channel.watch(POLL_SECONDS),
+            )
+            channel.send_last(Receipt())
+            return parcel
+
+    @contextmanager
+    def _call(self, host: str, port: int) -> Iterator[Channel]:
+        deadline = time.monotonic() + self._settings.timeout_seconds
+        with socket.create_connection((host, port), self._settings.timeout_seconds) as connection:
+            yield Channel(connection, deadline=deadline)

@@ -1,0 +1,99 @@
+"""One rank's part in handing a prompt from a prefill server to a decode server.
+
+All but the prompt's last token is handed over, and the decode server computes that one to get its first logits.
+"""
+
+import hashlib
+import json
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_ironwood.plugin.transfer.handover.params import Source, is_for_remote_decode, source_of
+from vllm_ironwood.plugin.transfer.jobs import Jobs
+from vllm_ironwood.plugin.transfer.orders import Collect, Notice, Offer
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+
+RENEWALS_PER_LEASE = 4
+
+
+def ticket_of(request: Request) -> str:
+    """It names the prompt, so no request can collect the cache of another prompt.
+
+    It also lets each of a request's several prompts or choices find its own, though vLLM returns the params of one.
+    """
+    pictures = [(picture.identifier, picture.mm_position.offset) for picture in request.mm_features]
+    head = json.dumps([request.cache_salt, pictures]).encode()
+    return hashlib.sha256(head + array("i", request.prompt_token_ids).tobytes()).hexdigest()[:32]
+
+
+def handed_tokens(request: Request) -> int:
+    return request.num_prompt_tokens - 1
+
+
+class Sender:
+    def __init__(self, jobs: Jobs, settings: ConnectorSettings, *, block_tokens: int) -> None:
+        self._jobs, self._settings, self._block_tokens = jobs, settings, block_tokens
+        self._tickets: dict[Request, str] = {}
+        self.to_offer: dict[str, Request] = {}
+
+    def add(self, request: Request) -> None:
+        if is_for_remote_decode(request):
+            self._tickets[request] = ticket_of(request)
+            if handed_tokens(request):
+                self.to_offer[request.request_id] = request
+
+    def due(self, scheduled: Collection[str]) -> list[Request]:
+        """Those whose last token is in the step that is being planned."""
+        requests = (self.to_offer[name] for name in scheduled if name in self.to_offer) if self.to_offer else ()
+        return [request for request in requests if request.num_computed_tokens > handed_tokens(request)]
+
+    def offer(self, request: Request, slot: KVCacheBlock) -> None:
+        del self.to_offer[request.request_id]
+        pages = -(-handed_tokens(request) // self._block_tokens)
+        offer = Offer(self._jobs.new_name(), self._jobs.places(request, range(pages), slot), self._tickets[request])
+        self._jobs.order(offer, self._jobs.pin(request, pages, slot))
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        """The params for the decode server."""
+        self.to_offer.pop(request.request_id, None)
+        ticket = self._tickets.pop(request, None)
+        if ticket and request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED):
+            return Source(self._settings.host, self._settings.port, ticket).as_params()
+        return None
+
+
+class Receiver:
+    def __init__(self, jobs: Jobs, settings: ConnectorSettings) -> None:
+        self._jobs, self._renewal_seconds = jobs, settings.lease_seconds / RENEWALS_PER_LEASE
+        self._renewed = time.monotonic()
+        self.waiting: dict[Request, Source] = {}  # a request that is preempted later computes its prompt here
+
+    def add(self, request: Request) -> None:
+        """vLLM follows a failed request with one that aborts at once. Declining for it could free another's offer."""
+        if (source := source_of(request)) and handed_tokens(request) and not request.abort_immediately:
+            self.waiting[request] = source._replace(ticket=ticket_of(request))
+
+    def collect(self, request: Request, pages: range, slot: KVCacheBlock) -> None:
+        places = self._jobs.places(request, pages, slot)
+        self._jobs.order(Collect(request.request_id, places, self.waiting.pop(request), pages.start))
+
+    def decline(self, request: Request) -> None:
+        """If its prompt is still on offer, the prefill server may free it."""
+        if source := self.waiting.pop(request, None):
+            self._jobs.notify(Notice("decline", source.host, source.port, [source.ticket]))
+
+    def renew_leases(self) -> None:
+        """For the requests that wait for a seat or for pages."""
+        if time.monotonic() < self._renewed + self._renewal_seconds:
+            return
+        self._renewed, tickets = time.monotonic(), defaultdict(list)
+        for host, port, ticket in self.waiting.values():
+            tickets[host, port].append(ticket)
+        for (host, port), own in tickets.items():
+            self._jobs.notify(Notice("renew", host, port, own))

@@ -1,0 +1,120 @@
+"""A prefill server's prompts, while they wait on the devices for a decode server to collect them."""
+
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from vllm.logger import init_logger
+
+from vllm_ironwood.plugin.transfer.handover.facts import difference
+from vllm_ironwood.plugin.transfer.handover.side_channel import Answer, Ask, Channel, Receipt
+from vllm_ironwood.plugin.transfer.handover.transport import Transport
+from vllm_ironwood.plugin.transfer.metrics import DECLINED, EXPIRED, NOT_SENT
+from vllm_ironwood.plugin.transfer.orders import Lost, Offer
+from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.runner.moving.mover import Mover, Parcel
+
+MOST_LEASES = 10
+UNKNOWN = (
+    "it does not have this prompt. Send both servers the same prompt, pictures, cache_salt and n, once, and within "
+    '"lease_seconds" of each other'
+)
+
+logger = init_logger("vllm.ironwood")
+
+
+@dataclass(eq=False)
+class _Lease:
+    offer: Offer
+    ends: float
+    last_end: float  # no renewal passes it, or two servers could each wait for the pages that the other's offers hold
+    outcome: Future[Parcel]
+
+
+def listen(settings: ConnectorSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=1024)
+    except OSError as error:
+        place = f"{settings.host}, port {settings.port} ({error.strerror})"
+        raise ValueError(f'Cannot listen on {place}; change "host" or "kv_port" in --kv-transfer-config.') from None
+
+
+class Outbox:
+    def __init__(
+        self, mover: Mover, transport: Transport, settings: ConnectorSettings, facts: Mapping[str, str]
+    ) -> None:
+        self._mover, self._transport, self._settings, self._facts = mover, transport, settings, facts
+        self._leases: list[_Lease] = []  # whoever removes one settles its outcome
+        self._lock = threading.Lock()
+
+    def offer(self, offer: Offer) -> Future[Parcel]:
+        now, seconds = time.monotonic(), self._settings.lease_seconds
+        lease = _Lease(offer, now + seconds, now + MOST_LEASES * seconds, Future())
+        with self._lock:
+            self._leases.append(lease)
+        return lease.outcome
+
+    def expire(self) -> None:
+        with self._lock:
+            for lease in [lease for lease in self._leases if lease.ends < time.monotonic()]:
+                self._leases.remove(lease)
+                lease.outcome.set_exception(Lost(EXPIRED, 'No server collected a prompt within "lease_seconds".'))
+
+    def serve(self, listener: socket.socket) -> None:
+        """Until the listener is closed."""
+        while listener.fileno() >= 0:
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # closed, or out of descriptors for now
+                time.sleep(0.1)
+            else:
+                threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
+
+    def _converse(self, connection: socket.socket) -> None:
+        with connection:
+            channel = Channel(connection, deadline=time.monotonic() + self._settings.timeout_seconds)
+            try:
+                ask = channel.receive(Ask)
+            except OSError as error:
+                logger.debug("A caller on the side channel was turned away: %s", error)
+                return channel.send_last(Answer(refusal=str(error)))
+            if ask.action == "renew":
+                return self._renew(set(ask.tickets))
+            lease = self._take(ask.tickets[0])
+            if ask.action == "collect":
+                self._answer(channel, ask, lease)
+            elif lease:
+                lease.outcome.set_exception(Lost(DECLINED, ""))
+
+    def _answer(self, channel: Channel, ask: Ask, lease: _Lease | None) -> None:
+        try:
+            if refusal := difference(self._facts, ask.facts):
+                raise ValueError(refusal)
+            if not lease or ask.first_page >= len(lease.offer.places.pages):
+                raise ValueError(UNKNOWN)
+            places = lease.offer.places
+            parcel = self._mover.read(places._replace(pages=places.pages[ask.first_page :])).result()
+            transfer_id = self._transport.post(parcel, seconds=channel.seconds_left())
+            channel.send(Answer(port=self._transport.port, transfer_id=transfer_id))
+            channel.receive(Receipt)
+            lease.outcome.set_result(parcel)
+        except Exception as error:  # whatever it was, the blocks have to be freed
+            channel.send_last(Answer(refusal=str(error)))
+            if lease:
+                lease.outcome.set_exception(Lost(NOT_SENT, f"A prompt was not handed over: {error}."))
+
+    def _renew(self, tickets: set[str]) -> None:
+        with self._lock:
+            for lease in self._leases:
+                if lease.offer.ticket in tickets:
+                    lease.ends = min(time.monotonic() + self._settings.lease_seconds, lease.last_end)
+
+    def _take(self, ticket: str) -> _Lease | None:
+        with self._lock:
+            if lease := next((lease for lease in self._leases if lease.offer.ticket == ticket), None):
+                self._leases.remove(lease)
+            return lease

@@ -1,0 +1,1 @@
+"""`--kv-offloading-size`: keeps pages and state checkpoints in host memory."""

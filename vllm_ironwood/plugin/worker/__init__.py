@@ -1,0 +1,1 @@
+"""The worker: it passes vLLM's calls on to the runner."""

@@ -1,0 +1,130 @@
+"""The checkpoint that vLLM's flags name: what its files hold, and its weights."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jax.sharding import Mesh
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.transformers_utils.utils import is_cloud_storage
+
+from vllm_ironwood.checkpoint.dummy import dummy_weights
+from vllm_ironwood.checkpoint.file_names import NoWeights
+from vllm_ironwood.checkpoint.files import Contents, find_contents, list_tensors
+from vllm_ironwood.checkpoint.fingerprint import fingerprint
+from vllm_ironwood.checkpoint.hub import Repository, open_repository
+from vllm_ironwood.checkpoint.inventory import as_stored
+from vllm_ironwood.checkpoint.load import load_weights, loading_programs
+from vllm_ironwood.checkpoint.storage import Folder, Storage
+from vllm_ironwood.checkpoint.streamer import open_streamer
+from vllm_ironwood.compilation.compiler import Compilation
+from vllm_ironwood.compilation.lowering import Lower
+from vllm_ironwood.model.qwen import QwenWeights
+from vllm_ironwood.plugin.config.model_config import model_spec
+from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.specs.declared import as_the_flag_asks, disagreements
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.model import ModelSpec
+
+logger = init_logger("vllm.ironwood")
+
+
+def served_model(config: VllmConfig) -> ModelSpec:
+    """The config's model, as the headers correct it. Compiling needs no weights, so it does not insist on them."""
+    contents = None
+    if config.load_config.load_format != "dummy":
+        try:
+            with _open_storage(config) as storage:
+                contents = find_contents(storage)
+        except NoWeights:
+            pass
+        except ValueError as error:
+            logger.warning("Only config.json says what the weights' formats are, because: %s", error)
+    return _model_in(contents, config)
+
+
+@dataclass(frozen=True)
+class Loader:
+    programs: dict[str, Lower]  # that `load` will ask for
+    load: Callable[[Compilation], QwenWeights]
+
+
+@contextmanager
+def open_checkpoint(config: VllmConfig, deployment: Deployment, mesh: Mesh) -> Iterator[Loader]:
+    """A checkpoint that does not fit the deployment is refused here. Only `Loader.load` downloads or reads weights."""
+    if config.load_config.load_format == "dummy":
+        shapes, seed = QwenWeights.abstract(deployment, mesh), config.model_config.seed
+        yield Loader({}, lambda compilation: dummy_weights(shapes, seed=seed, compile=compilation.get))
+        return
+    with _open_storage(config) as storage:
+        contents = find_contents(storage)
+        if _model_in(contents, config) != deployment.model:
+            raise ValueError(
+                f"{storage.location} changed during the start, or could not be read at first; start again."
+            )
+        if passed_over := contents.describe_passed_over():
+            logger.warning("%s", passed_over)
+
+        def load(compilation: Compilation) -> QwenWeights:
+            with _downloaded(storage, contents, config) as local:
+                return load_weights(
+                    local,
+                    contents.tensors if local is storage else list_tensors(local),  # the cache may hold a damaged copy
+                    deployment,
+                    mesh,
+                    show_progress=config.load_config.use_tqdm_on_load,
+                    compile=compilation.get,
+                    between_batches=compilation.raise_any_failure,
+                )
+
+        yield Loader(loading_programs(deployment, mesh), load)
+
+
+def weights_fingerprint(config: VllmConfig) -> str:
+    if config.load_config.load_format == "dummy":
+        return f"dummy, from seed {config.model_config.seed}"
+    with _open_storage(config) as storage:
+        return fingerprint(storage)
+
+
+def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
+    model = model_spec(config)
+    if contents:
+        with_draft = bool(config.num_speculative_tokens)
+        if with_draft and contents.draft_fault:
+            raise ValueError(contents.draft_fault)
+        # vLLM unties the head on seeing its name in any file of a folder.
+        is_tied = model.tied_embeddings or config.model_config.word_embeddings_untied_by_checkpoint
+        declared = replace(model, tied_embeddings=is_tied)
+        try:
+            model = as_stored(declared, contents.tensors, with_draft=with_draft)
+        except ValueError as fault:
+            raise ValueError(f"{fault} {contents.describe_passed_over() or ''}".rstrip()) from None
+        if modules := ", ".join(disagreements(declared, model)):
+            logger.warning_once("The files decide the formats of %s: quantization_config gives others.", modules)
+    return as_the_flag_asks(model, Settings.of(config).sizes.quantization)
+
+
+def _open_storage(config: VllmConfig) -> AbstractContextManager[Storage]:
+    """No weight is downloaded."""
+    model = config.model_config
+    source = model.model_weights or model.model  # for a bucket, `model` is the local copy of its small files
+    if is_cloud_storage(source):
+        return open_streamer(source)
+    if Path(source).is_dir():
+        return _open_folder(Path(source), config)
+    cache_dir = config.load_config.download_dir
+    return nullcontext(open_repository(source, revision=model.revision, cache_dir=cache_dir, token=model.hf_token))
+
+
+def _open_folder(path: Path, config: VllmConfig) -> AbstractContextManager[Storage]:
+    is_streamed = config.load_config.load_format == "runai_streamer"
+    return open_streamer(str(path)) if is_streamed else nullcontext(Folder(path))
+
+
+def _downloaded(storage: Storage, contents: Contents, config: VllmConfig) -> AbstractContextManager[Storage]:
+    if isinstance(storage, Repository):
+        return _open_folder(storage.download(contents.files).path, config)
+    return nullcontext(storage)

@@ -1,0 +1,1 @@
+"""The programs' functions, as one device runs them."""

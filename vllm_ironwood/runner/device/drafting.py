@@ -1,0 +1,85 @@
+"""The two programs that follow sampling when drafts are on, as one device runs them."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from vllm_ironwood.kernels.attention.cache import PagedCache
+from vllm_ironwood.kernels.ragged import RaggedBatch
+from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.model.draft import draft_head, store_draft_keys
+from vllm_ironwood.model.qwen import QwenWeights
+from vllm_ironwood.model.step import Step
+from vllm_ironwood.model.vocabulary import embed, logits_of
+from vllm_ironwood.runner.batch import Batch
+from vllm_ironwood.runner.device.caches import Caches
+from vllm_ironwood.runner.device.progress import Progress, is_decode, look_up, row_seats
+from vllm_ironwood.runner.device.sampling.top import likeliest
+from vllm_ironwood.specs.deployment import Deployment
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Checked:
+    """A step that has been sampled."""
+
+    words: Array
+    hidden: Array
+    sampled: tuple[Array, ...]
+    before: Progress
+    after: Progress
+
+    def following_ids(self, batch: Batch) -> Array:
+        """i32[ranks, tokens]. After a rejected draft they are no tokens, and what they leave is overwritten unread."""
+        return look_up(batch.following_ids, jnp.stack(self.sampled, axis=1))
+
+
+def draft_keys(
+    caches: Caches, weights: QwenWeights, checked: Checked, *, tokens: int, deployment: Deployment, kernels: Kernels
+) -> Caches:
+    """Give the draft head the keys and values of all the step's tokens, from the model's true hidden states."""
+    assert weights.draft
+    batch = Batch.view(checked.words, deployment)
+    rows = checked.before.own_rows(batch)
+    step = Step.of(deployment.model, kernels, rows, caches.page_table, shifts=batch.own_shifts(tokens))
+    following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.gallery)
+    pages = store_draft_keys(
+        weights.draft, caches.pages, hidden=checked.hidden[:tokens], following=following, step=step
+    )
+    return replace(caches, pages=pages)
+
+
+def draft(
+    caches: Caches, weights: QwenWeights, checked: Checked, *, deployment: Deployment, kernels: Kernels
+) -> tuple[Caches, Progress]:
+    """From each row's last token that stands, let the head run on by itself, taking its likeliest token each time."""
+    batch, rank, model = Batch.view(checked.words, deployment), lax.axis_index("dp"), deployment.model
+    seats, contexts = row_seats(batch), checked.before.contexts(batch)
+    standing = jnp.where(is_decode(batch), checked.after.computed[seats] - contexts, jnp.diff(batch.starts))
+    last, tokens = batch.starts[:, :-1] + standing - 1, deployment.padded(deployment.seats)
+    count, padding = batch.num_rows[rank], tokens - deployment.seats
+    starts, every_row = jnp.minimum(jnp.arange(deployment.seats + 1), count), jnp.indices(seats.shape)[1]
+    own_last = jnp.pad(last[rank], (0, padding))
+    shifts = batch.own_shifts(deployment.token_buckets[-1])[:, own_last]
+
+    type Carry = tuple[PagedCache, Array, Array]
+
+    def guess(carry: Carry, depth: Array) -> tuple[Carry, Array]:
+        assert weights.draft
+        pages, hidden, token_ids = carry
+        # At the longest allowed length a request gets no more pages, and its further drafts are never checked.
+        positions = jnp.minimum(contexts + standing - 1 + depth, batch.room - 1)[rank]
+        rows = RaggedBatch(starts, positions, batch.seats[rank], num_decodes=count, num_rows=count)
+        step = Step.of(model, kernels, rows, caches.page_table, shifts=shifts)
+        following = embed(weights.vocabulary, jnp.pad(token_ids, [(0, 0), (0, padding)]), caches.gallery)
+        hidden, pages = draft_head(weights.draft, pages, hidden=hidden, following=following, step=step)
+        token_ids = likeliest(logits_of(weights.vocabulary, hidden, every_row, vocab=model.vocab)).reshape(seats.shape)
+        return (pages, hidden, token_ids), token_ids
+
+    hidden = checked.hidden[own_last]
+    first = caches.pages, hidden, jnp.take_along_axis(checked.following_ids(batch), last, axis=1, mode="clip")
+    (pages, _, _), drafts = lax.scan(guess, first, jnp.arange(deployment.drafts))
+    next_rows = checked.after.tokens.at[seats, 1:].set(jnp.moveaxis(drafts, 0, -1), mode="drop")
+    return replace(caches, pages=pages), replace(checked.after, tokens=next_rows)

@@ -1,0 +1,42 @@
+"""Draws a token by the Gumbel-max method, in two stages: a group of tokens by its total mass, then one of its members.
+
+That needs noise for about 2,000 groups and 128 members instead of 248,320 tokens. The noise is a function of the seed
+and the position alone, so a request's text depends neither on its batch nor on the number of devices.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from vllm_ironwood.model.vocabulary import own_token_ids
+from vllm_ironwood.parallel.mesh import ALL_AXES
+from vllm_ironwood.runner.device.sampling.metadata import Knobs
+from vllm_ironwood.runner.device.sampling.top import by_group, members, pick
+from vllm_ironwood.specs.tiles import LANES
+
+
+def draw(logits: Array, knobs: Knobs, *, peak: Array, cutoff: Array, positions: Array) -> Array:
+    """logits: f32[rows, slice]; `peak` and `cutoff` are a row's largest, and its least to draw. Gives i32[rows, 1]."""
+
+    def scores(logits: Array) -> Array:
+        return jnp.where(logits >= cutoff, (logits - peak) / knobs.temperature, -jnp.inf)
+
+    own_groups, first_id = logits.shape[1] // LANES, own_token_ids(logits.shape[1])[0]
+    noise = _noise(knobs, positions, count=LANES + own_groups * lax.axis_size(ALL_AXES))
+    group_noise = lax.dynamic_slice_in_dim(noise, LANES + first_id // LANES, own_groups, axis=1)
+
+    group_scores = jnp.log(by_group(jnp.sum, jnp.exp(scores(logits)))) + group_noise
+    group = group_scores.argmax(axis=1, keepdims=True)
+    offer = first_id + LANES * group + (scores(members(logits, group)) + noise[:, :LANES]).argmax(axis=1, keepdims=True)
+
+    bids, offers = lax.all_gather((group_scores.max(axis=1, keepdims=True), offer), ALL_AXES, axis=1, tiled=True)
+    return pick(offers, bids.argmax(axis=1, keepdims=True))
+
+
+def _noise(knobs: Knobs, positions: Array, *, count: int) -> Array:
+    def for_row(seed: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(key, position), (count,))
+
+    seeds = jnp.concatenate([knobs.seed_high, knobs.seed_low], axis=1).view(jnp.uint32)
+    return jax.vmap(for_row)(seeds, positions[:, 0])

@@ -1,0 +1,79 @@
+"""The sampling parameters that treat some tokens differently from others, and the history that they need.
+
+Only a request that has such rules sets its seat's rows. Any other ignores what an earlier request left there.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from vllm_ironwood.model.shapes import Shapes
+from vllm_ironwood.model.vocabulary import own_token_ids
+from vllm_ironwood.parallel.mesh import ALL_AXES
+from vllm_ironwood.runner.device.sampling.bad_words import BadWords
+from vllm_ironwood.runner.device.sampling.metadata import Knobs
+from vllm_ironwood.runner.plan import NewRequest
+from vllm_ironwood.specs.deployment import Deployment
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rules:
+    """The arrays are [seats, vocabulary], in JAX or in NumPy."""
+
+    bias: Any  # minus infinity for a token that is never allowed
+    output_counts: Any
+    in_prompt: Any
+    is_stop: Any
+    bad_words: BadWords
+
+    @classmethod
+    def abstract(cls, shapes: Shapes, seats: int) -> "Rules":
+        def table(dtype: Any) -> Any:
+            return shapes.array(seats, shapes.deployment.padded_vocab, dtype=dtype, split=1)
+
+        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), BadWords.abstract(shapes, seats))
+
+    @classmethod
+    def of(cls, request: NewRequest, deployment: Deployment) -> "Rules":
+        """One seat's."""
+        sampling, vocab = request.sampling, deployment.padded_vocab
+        prompt, output = request.token_ids[: request.prompt_length], request.token_ids[request.prompt_length :]
+
+        def counts(token_ids: Any) -> np.ndarray:
+            return np.bincount(np.fromiter(token_ids, np.int64), minlength=vocab)[None, :vocab].astype(np.int32)
+
+        bias = np.zeros((1, vocab), np.float32)
+        bias[0, list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        if sampling.allowed_token_ids:
+            bias[counts(sampling.allowed_token_ids) == 0] = -np.inf
+        bias[counts(word[0] for word in sampling.bad_words if len(word) == 1) > 0] = -np.inf
+        longer_words = [word for word in sampling.bad_words if len(word) > 1]
+        bad_words = BadWords.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
+        return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
+
+    def apply(self, logits: Array, knobs: Knobs, *, positions: Array, applies: Array) -> Array:
+        """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seats, 1]."""
+        scores = logits + self.bias
+        repeated = jnp.where(scores > 0, scores / knobs.repetition_penalty, scores * knobs.repetition_penalty)
+        scores = jnp.where(self.in_prompt | (self.output_counts > 0), repeated, scores)
+        scores -= knobs.frequency_penalty * self.output_counts + knobs.presence_penalty * (self.output_counts > 0)
+        scores = self.bad_words.rule_out(scores, own_token_ids(logits.shape[1]), applies=applies)
+        # A grammar that is complete allows nothing but a stop, and then outranks min_tokens.
+        can_go_on = lax.pmax(jnp.where(self.is_stop, -jnp.inf, scores).max(axis=1, keepdims=True), ALL_AXES) > -jnp.inf
+        too_soon = (positions < knobs.min_length) & (can_go_on | (knobs.has_grammar == 0))
+        return jnp.where(applies, jnp.where(self.is_stop & too_soon, -jnp.inf, scores), logits)
+
+    def after(self, tokens: Array, *, sampled: Array) -> "Rules":
+        """tokens: i32[seats, 1], which count where `sampled`."""
+        is_token = sampled & (own_token_ids(self.bias.shape[1]) == tokens)
+        bad_words = self.bad_words.after(tokens, sampled=sampled)
+        return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words)
+
+
+def set_seat(rules: Rules, new_rules: Rules, seat: Array) -> Rules:
+    return jax.tree.map(lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, seat, axis=0), rules, new_rules)

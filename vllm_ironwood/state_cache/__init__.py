@@ -1,0 +1,1 @@
+"""Who holds which recurrent state, and when it is written. No vLLM."""
