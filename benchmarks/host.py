@@ -79,12 +79,12 @@ def build(scheduler: type, config: VllmConfig, cache: KVCacheConfig) -> Any:
     return scheduler(config, cache, block_size=block_size, hash_block_size=hash_block_size, **settings)
 
 
-def configure(seats: int, *, pages: int, tokens: int, flags: str = "") -> tuple[VllmConfig, Any, KVCacheConfig]:
-    limits = f"-dp {RANKS} --max-num-seqs {seats} --max-num-batched-tokens {tokens}"
+def configure(max_num_seqs: int, *, pages: int, tokens: int, flags: str = "") -> tuple[VllmConfig, Any, KVCacheConfig]:
+    limits = f"-dp {RANKS} --max-num-seqs {max_num_seqs} --max-num-batched-tokens {tokens}"
     config = serve_flagship(shlex.split(f"{limits} --max-model-len {MAX_MODEL_LEN} {flags}"))
     deployment, _ = deploy(config, describe_slice())
     caching = config.cache_config.enable_prefix_caching
-    slots = slots_with_caching(deployment, budget_bytes=None) if caching else seats + 1
+    slots = slots_with_caching(deployment, budget_bytes=None) if caching else max_num_seqs + 1
     groups = TwoPools().get_kv_cache_groups(config, layer_configs(deployment, slots=slots))
     return config, deployment, TwoPools().get_kv_cache_config_from_groups(config, groups, pages)
 
@@ -99,8 +99,8 @@ def make_request(config: VllmConfig, name: str, prompt: list[int], max_tokens: i
 
 
 def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
-    seats = requests // RANKS
-    config, deployment, cache = configure(seats, pages=8 * seats, tokens=16 * seats, flags=flags)
+    max_num_seqs = requests // RANKS
+    config, deployment, cache = configure(max_num_seqs, pages=8 * max_num_seqs, tokens=16 * max_num_seqs, flags=flags)
     table, seeds = RequestTable(deployment), random.Random(0)
 
     def work(schedules: Any) -> Any:

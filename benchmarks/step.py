@@ -112,7 +112,7 @@ class Steps:
         if deployment.drafts:
             runs |= {
                 draft_keys_name(bucket): (1, kernels),
-                "draft": (1, kernel_costs(rows, 1, bucket=deployment.seats)),
+                "draft": (1, kernel_costs(rows, 1, bucket=deployment.max_num_seqs)),
             }
         table, total, rearranged = [], Cost(), 0.0
         for name, (times, own_kernels) in runs.items():

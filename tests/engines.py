@@ -63,8 +63,8 @@ def after_each_draft(engine, visit):
     def draft(caches, weights, checked):
         caches, progress = real(caches, weights, checked)
         rows = np.array(progress.tokens)
-        for seat in np.flatnonzero(np.asarray(checked.sampled[0]) >= 0):
-            visit(int(np.asarray(progress.computed)[seat]), rows[seat])
+        for req_idx in np.flatnonzero(np.asarray(checked.sampled[0]) >= 0):
+            visit(int(np.asarray(progress.computed)[req_idx]), rows[req_idx])
         return caches, replace(progress, tokens=jax.device_put(rows, progress.tokens.sharding))
 
     with mock.patch.dict(runner.programs, draft=draft):
@@ -139,7 +139,7 @@ class Engine:
         self.runner.caches = replace(caches, states=states, pages=pages)
 
     def assert_nothing_is_held(self):
-        assert not self.runner.table.seat_of
+        assert not self.runner.table.req_idx_of
         for rank in self.ranks:
             for manager in rank.kv_cache_manager.coordinator.single_type_managers:
                 assert manager.block_pool.get_usage() == 0

@@ -66,7 +66,7 @@ def prefill_case(
 
 
 def _case(name: str, work: str, layout: PagedLayout, batch: RaggedBatch, q_heads: int = Q_HEADS) -> Case:
-    lengths, contexts = np.diff(batch.starts)[: batch.num_rows].tolist(), batch.context[: batch.num_rows].tolist()
+    lengths, contexts = np.diff(batch.starts)[: batch.num_seqs].tolist(), batch.context[: batch.num_seqs].tolist()
     bucket = -(-sum(lengths) // PACKED_ROWS) * PACKED_ROWS
     q, k = (ShapeDtypeStruct((bucket, heads * layout.head_dim), "bfloat16") for heads in (q_heads, layout.kv_heads))
     pool = {name: ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in layout.arrays(POOL_PAGES).items()}
@@ -104,9 +104,9 @@ def _batch(lengths: Sequence[int], contexts: Sequence[int], decodes: int, decode
     return RaggedBatch(
         starts=np.cumsum([0, *lengths, *padding], dtype=np.int32),
         context=np.array([*contexts, *padding], np.int32),
-        seats=np.arange(ROWS, dtype=np.int32),
+        req_indices=np.arange(ROWS, dtype=np.int32),
         num_decodes=np.int32(decodes),
-        num_rows=np.int32(len(lengths)),
+        num_seqs=np.int32(len(lengths)),
         decode_tokens=decode_tokens,
     )
 

@@ -86,7 +86,7 @@ def share(tp: int) -> RecurrentLayout:
 
 def step_case(name: str, work: str, step: Step) -> Case:
     layout, tokens = step.layout, sum(step.lengths)
-    specs = layout.slot_arrays(ROWS + 1) | layout.seat_arrays(ROWS)
+    specs = layout.slot_arrays(ROWS + 1) | layout.request_arrays(ROWS)
     gates = ShapeDtypeStruct((step.bucket, layout.value_heads), "float32")
     state_bytes = replace(layout, layers=1).slot_arrays(1)["states"].nbytes
     least_bytes = (len(step.waiting) + 2 * len(step.prefills)) * state_bytes + tokens * costs.token_bytes(layout)

@@ -47,7 +47,7 @@ def test_with_default_flags_decode_and_prefill_lower_and_their_experts_fit_vmem(
     config, devices = serve_config(config_folder(tmp_path, LARGEST_CONFIG), []), describe_slice(SMALLEST_SLICE)
     deployment, _ = choose_deployment(config, devices)
     assert deployment.layout == Layout(8, 8)
-    assert bucket in (deployment.padded(deployment.seats), deployment.max_tokens)
+    assert bucket in (deployment.padded(deployment.max_num_seqs), deployment.max_tokens)
 
     memory, mesh = size_pools(config, deployment, on_tpu=True), mesh_for(deployment, devices).abstract_mesh
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.slots)

@@ -18,8 +18,10 @@ def test_the_pages_command_is_the_published_one_and_seats_512_requests_of_full_l
     model, *flags = shlex.split(re.search(r"```sh\n.*?vllm serve (.*?)```", PAGE, re.S)[1].replace("\\\n", ""))
     assert flags == PUBLISHED
     _, config, deployment, memory = serve(model, *flags)
-    assert (deployment.ranks, deployment.seats, deployment.max_tokens) == (8, 64, 1024)
-    assert (memory.pages - 1) * deployment.paged.page_tokens >= deployment.seats * config.model_config.max_model_len
+    assert (deployment.ranks, deployment.max_num_seqs, deployment.max_tokens) == (8, 64, 1024)
+    assert (
+        memory.pages - 1
+    ) * deployment.paged.page_tokens >= deployment.max_num_seqs * config.model_config.max_model_len
 
 
 def test_the_flags_that_other_versions_of_the_recipe_add_are_accepted(serve, tmp_path):

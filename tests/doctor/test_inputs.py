@@ -52,9 +52,9 @@ def test_a_message_is_packed_as_the_model_packs_it(dtype, as_fp8):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
 
 
-@pytest.mark.parametrize(("seats", "max_tokens", "ring"), list(itertools.product((1, 64), (1, 200), (1, 3, 32))))
-def test_the_mixed_step_is_a_legal_one_for_any_flags(seats, max_tokens, ring):
-    deployment = replace(flagship_deployment(jax.devices()), seats=seats, max_tokens=max_tokens)
+@pytest.mark.parametrize(("max_num_seqs", "max_tokens", "ring"), list(itertools.product((1, 64), (1, 200), (1, 3, 32))))
+def test_the_mixed_step_is_a_legal_one_for_any_flags(max_num_seqs, max_tokens, ring):
+    deployment = replace(flagship_deployment(jax.devices()), max_num_seqs=max_num_seqs, max_tokens=max_tokens)
     deployment = replace(deployment, recurrent=replace(deployment.recurrent, replay_tokens=ring))
     workload = Workload.mixed(deployment)
     slots, decodes = gated_delta.trial(deployment, workload).inputs["slots"], slice(workload.decodes)

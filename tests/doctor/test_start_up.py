@@ -30,7 +30,7 @@ from vllm_ironwood.specs.slice import describe_slice
 
 @pytest.fixture
 def small():
-    deployment = replace(flagship_deployment(jax.devices()), kernels="pallas", seats=1, max_tokens=16)
+    deployment = replace(flagship_deployment(jax.devices()), kernels="pallas", max_num_seqs=1, max_tokens=16)
     return deployment, make_mesh(jax.devices(), dp=deployment.ranks, tp=1)
 
 

@@ -64,7 +64,7 @@ def test_the_time_is_the_median_call_of_the_quickest_tpu():
 def test_a_passing_kernel_is_profiled_and_reported_beside_its_floor(monkeypatch):
     """The profiler runs for real, and sees no TPU; the clock's reading is then supplied."""
     replace_kernels(monkeypatch)
-    deployment = replace(flagship_deployment(jax.devices()), kernels="pallas", seats=4)
+    deployment = replace(flagship_deployment(jax.devices()), kernels="pallas", max_num_seqs=4)
     case = Case("paged_attention", deployment, make_mesh(jax.devices(), dp=2, tp=1), Workload.decode(deployment))
     finding = examine(case, on_hang=print)
     assert (finding.result, finding.seconds) == ("ok", None)

@@ -41,7 +41,7 @@ def test_a_request_that_sits_out_steps_goes_on_where_it_was(engine, checkpoint, 
 def test_an_abort_in_mid_prefill_frees_everything(engine, checkpoint, rng):
     aborted = engine.add(tokens(rng, 300), greedy(4))
     engine.step()
-    assert 0 < engine.runner.table.prefilled[[*engine.runner.table.seat_of.values()]] < 300
+    assert 0 < engine.runner.table.prefilled[[*engine.runner.table.req_idx_of.values()]] < 300
     engine.llm.abort_request([aborted])
     engine.drain()
     engine.assert_nothing_is_held()

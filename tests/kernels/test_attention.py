@@ -57,9 +57,9 @@ class Step:
     batch: RaggedBatch
 
     def rows(self):
-        for row in range(self.batch.num_rows):
+        for row in range(self.batch.num_seqs):
             tokens = slice(self.batch.starts[row], self.batch.starts[row + 1])
-            yield tokens, self.batch.context[row], self.page_table[self.batch.seats[row]]
+            yield tokens, self.batch.context[row], self.page_table[self.batch.req_indices[row]]
 
 
 def make_step(shape, *, decodes=(), prefills=()):

@@ -43,7 +43,7 @@ BFLOAT16_ERROR = 1e-2
 
 
 def cache_specs(layout):
-    return RecurrentCache(**layout.slot_arrays(SLOTS), **layout.seat_arrays(ROWS))
+    return RecurrentCache(**layout.slot_arrays(SLOTS), **layout.request_arrays(ROWS))
 
 
 def error(actual, expected):
@@ -53,7 +53,7 @@ def error(actual, expected):
 
 @dataclasses.dataclass
 class Sequence:
-    seat: int
+    req_idx: int
     slot: int
     qkv: np.ndarray  # these three hold every token so far
     log_decay: np.ndarray
@@ -90,8 +90,8 @@ class Engine:
             self.random.uniform(size=(tokens, heads)),
         )
 
-    def admit(self, seat, slot):
-        return Sequence(seat, slot, *self.draw(0))
+    def admit(self, req_idx, slot):
+        return Sequence(req_idx, slot, *self.draw(0))
 
     def recur(self, sequence, tokens):
         """The outputs for a sequence's first tokens, and the state and the convolution's window after them."""
@@ -140,7 +140,7 @@ class Engine:
             self.check(turn, out[start:stop])
         written = [turn.write for turn in turns if turn.write]
         self.check_unchanged(before, ("states", "conv"), but=written)
-        self.check_unchanged(before, self.layout.seat_arrays(1), but=[turn.sequence.seat for turn in decodes])
+        self.check_unchanged(before, self.layout.request_arrays(1), but=[turn.sequence.req_idx for turn in decodes])
 
     def extend(self, turn, inputs, is_prefill):
         sequence, context = turn.sequence, len(turn.sequence.qkv)
@@ -150,7 +150,7 @@ class Engine:
             turn.write_at = context + turn.length
         else:
             assert context + turn.length - sequence.stored <= self.layout.replay_tokens
-        entries = context, sequence.seat, sequence.slot, sequence.stored
+        entries = context, sequence.req_idx, sequence.slot, sequence.stored
         if turn.write_at is None:
             return *entries, 0, sequence.stored
         sequence.slot = turn.write = turn.write or sequence.slot
@@ -181,22 +181,22 @@ def form(request):
 
 def test_prompts_may_start_anywhere_and_be_split_anywhere(form):
     engine = Engine(form)
-    a, b, c, d, e = (engine.admit(seat, slot=seat + 1) for seat in range(5))
+    a, b, c, d, e = (engine.admit(req_idx, slot=req_idx + 1) for req_idx in range(5))
     engine.step(prefills=[Turn(a, 1), Turn(b, 2), Turn(c, 141), Turn(d, 128), Turn(e, 32)])
     engine.step([Turn(e, 2)], [Turn(b, 1), Turn(d, 15), Turn(a, 127), Turn(c, 3)])
 
 
 def test_an_empty_batch_returns_zeros_and_changes_no_bit(form):
     engine = Engine(form)
-    engine.step(prefills=[Turn(engine.admit(seat=1, slot=1), 3)])
+    engine.step(prefills=[Turn(engine.admit(req_idx=1, slot=1), 3)])
     engine.step()
 
 
 def test_a_shared_slot_is_left_as_it_was(form):
     engine = Engine(form)
-    first = engine.admit(seat=0, slot=1)
+    first = engine.admit(req_idx=0, slot=1)
     engine.step(prefills=[Turn(first, 20)])
-    second, third = (dataclasses.replace(first, seat=seat) for seat in (1, 2))
+    second, third = (dataclasses.replace(first, req_idx=req_idx) for req_idx in (1, 2))
     engine.step([Turn(first, 2, write_at=21, write=2)], [Turn(second, 5, write=3), Turn(third, 1, write=4)])
     engine.step([Turn(third, 1), Turn(first, 3), Turn(second, 1)])
 
@@ -204,17 +204,17 @@ def test_a_shared_slot_is_left_as_it_was(form):
 def test_a_used_seat_and_slot_leave_no_trace(form):
     engine = Engine(form)
     for prompt in (7, 1):
-        sequence = engine.admit(seat=3, slot=2)
+        sequence = engine.admit(req_idx=3, slot=2)
         engine.step(prefills=[Turn(sequence, prompt)])
         engine.step([Turn(sequence, 3)])
-    engine.step([Turn(engine.admit(seat=3, slot=2), 2, write_at=1)])
+    engine.step([Turn(engine.admit(req_idx=3, slot=2), 2, write_at=1)])
 
 
 def test_drafts_may_be_taken_back_and_states_written_at_any_pending_token(form):
     engine = Engine(form)
     random = np.random.default_rng(1)
-    sequences = [engine.admit(seat, slot=seat + 1) for seat in range(4)]
-    engine.step(prefills=[Turn(sequence, 1 + sequence.seat) for sequence in sequences])
+    sequences = [engine.admit(req_idx, slot=req_idx + 1) for req_idx in range(4)]
+    engine.step(prefills=[Turn(sequence, 1 + sequence.req_idx) for sequence in sequences])
     for _ in range(6):
         turns = []
         for sequence in random.permutation(sequences):
@@ -238,7 +238,7 @@ def test_tiny_decays_that_follow_huge_ones_are_kept(form, layout):
         return qkv, np.where(np.arange(tokens)[:, None] % 40 == 2, -3000, log_decay), beta
 
     engine.draw = draw_with_extreme_decays
-    sequence = engine.admit(seat=0, slot=1)
+    sequence = engine.admit(req_idx=0, slot=1)
     engine.step(prefills=[Turn(sequence, 150)])
     engine.step([Turn(sequence, 3)])
     engine.step([Turn(sequence, 2, write_at=155)])
@@ -259,14 +259,14 @@ def test_one_key_repeated_with_beta_near_one_stays_stable(form, layout):
     if layout is BFLOAT16:
         # Each token undoes the last, so an output is a sum of a chunk's rounded terms that all but cancel.
         engine.limit = np.sqrt(CHUNK_TOKENS) * 2**-8
-    sequence = engine.admit(seat=0, slot=1)
+    sequence = engine.admit(req_idx=0, slot=1)
     engine.step(prefills=[Turn(sequence, 256)])
     engine.step([Turn(sequence, 3, write_at=259)])
 
 
 def test_decoding_bfloat16_activations_keeps_the_state_exact_to_float32(form):
     engine = Engine(form, BFLOAT16)
-    sequence = engine.admit(seat=0, slot=1)
+    sequence = engine.admit(req_idx=0, slot=1)
     for write_at in (3, None, 9):
         engine.step([Turn(sequence, 3, write_at)])
     assert error(engine.cache.states[LAYER, 1], engine.recur(sequence, 9)[1]) < FLOAT32_ERROR
@@ -274,7 +274,7 @@ def test_decoding_bfloat16_activations_keeps_the_state_exact_to_float32(form):
 
 def test_either_form_continues_from_the_cache_that_the_other_left():
     engine = Engine("pallas")
-    sequence = engine.admit(seat=0, slot=1)
+    sequence = engine.admit(req_idx=0, slot=1)
     engine.step(prefills=[Turn(sequence, 4)])
     for form, write_at in [("reference", None), ("pallas", 7), ("reference", 10)]:
         engine.function = FORMS[form]
@@ -284,7 +284,7 @@ def test_either_form_continues_from_the_cache_that_the_other_left():
 def test_bfloat16_states_work_with_the_smallest_bucket_and_buffer(form):
     layout = dataclasses.replace(BFLOAT16, value_heads=2, replay_tokens=1, state_dtype="bfloat16")
     engine = Engine(form, layout, tokens=16, decode_tokens=1)
-    a, b = engine.admit(seat=0, slot=1), engine.admit(seat=1, slot=2)
+    a, b = engine.admit(req_idx=0, slot=1), engine.admit(req_idx=1, slot=2)
     engine.step(prefills=[Turn(a, 16)])
     engine.step([Turn(a, 1, write_at=17)], [Turn(b, 9)])
     engine.step([Turn(b, 1, write_at=10), Turn(a, 1, write_at=18)])
@@ -306,7 +306,7 @@ def step_and_shapes(layout, *, tokens=1024):
     rows, count = ArraySpec((64,), "int32"), ArraySpec((), "int32")
     return (
         step,
-        RecurrentCache(**layout.slot_arrays(65), **layout.seat_arrays(64)),
+        RecurrentCache(**layout.slot_arrays(65), **layout.request_arrays(64)),
         ArraySpec((tokens, layout.conv_channels), layout.conv_dtype),
         ArraySpec((layout.conv_taps, layout.conv_channels), "float32"),
         ArraySpec((tokens, layout.value_heads), "float32"),
@@ -320,7 +320,7 @@ def step_and_shapes(layout, *, tokens=1024):
 def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dtype):
     layout = dataclasses.replace(LARGEST, conv_dtype=conv_dtype, state_dtype=state_dtype)
     memory = compile_for_ironwood(*step_and_shapes(layout), donate_argnums=0).memory_analysis()
-    assert memory.alias_size_in_bytes == 65 * layout.slot_bytes + 64 * layout.seat_bytes
+    assert memory.alias_size_in_bytes == 65 * layout.slot_bytes + 64 * layout.request_bytes
     assert memory.temp_size_in_bytes < 2**26
 
 
@@ -329,7 +329,7 @@ def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dt
 def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_tokens):
     layout = dataclasses.replace(LARGEST, key_heads=key_heads, value_heads=value_heads, replay_tokens=replay_tokens)
     memory = compile_for_ironwood(lambda cache: cache, cache_specs(layout), donate_argnums=0).memory_analysis()
-    assert memory.argument_size_in_bytes == SLOTS * layout.slot_bytes + ROWS * layout.seat_bytes
+    assert memory.argument_size_in_bytes == SLOTS * layout.slot_bytes + ROWS * layout.request_bytes
 
 
 @pytest.mark.parametrize(
@@ -349,7 +349,7 @@ def test_shapes_that_the_kernel_cannot_take_are_refused_with_a_remedy(change, to
 
 def test_the_reference_takes_other_head_sizes_and_tap_counts():
     engine = Engine("reference", dataclasses.replace(SMALL, key_dim=48, value_dim=48, conv_taps=2), tokens=16)
-    sequence = engine.admit(seat=0, slot=1)
+    sequence = engine.admit(req_idx=0, slot=1)
     engine.step(prefills=[Turn(sequence, 9)])
     engine.step([Turn(sequence, 3)])
     engine.step([Turn(sequence, 2, write_at=13)])

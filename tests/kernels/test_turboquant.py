@@ -64,13 +64,13 @@ def packed_step(name, shape, **rows):
     cache = PagedCache(
         rng.integers(256, size=codes.shape, dtype=np.uint8), np.full(scales.shape, np.nan, np.float32), layout.codec
     )
-    contexts = np.where(np.arange(shape.rows) < batch.num_rows, batch.context, 0)
+    contexts = np.where(np.arange(shape.rows) < batch.num_seqs, batch.context, 0)
     earlier, fresh = contexts.sum(), batch.starts[-1]
     given, restored = (
         vectors.reshape(2, earlier + fresh, -1)
         for vectors in away_from_ties(name, shape, (earlier + fresh) * shape.kv_heads, rng)
     )
-    history = RaggedBatch(np.cumsum([0, *contexts]), 0 * contexts, batch.seats, np.int32(0), batch.num_rows)
+    history = RaggedBatch(np.cumsum([0, *contexts]), 0 * contexts, batch.req_indices, np.int32(0), batch.num_seqs)
     write = jax.jit(functools.partial(reference.append_pages, layer=LAYER))
     cache = write(cache, k=given[0, :earlier], v=given[1, :earlier], page_table=step.page_table, batch=history)
     step.k[:fresh], step.v[:fresh] = given[:, earlier:]

@@ -10,7 +10,7 @@ from vllm.sampling_params import RequestOutputKind
 from tests.engines import Engine, chosen_logprobs, greedy
 from tests.oracle import FLOAT32_LIMIT
 from tests.pictures import IMAGE, noise, write_seeing_checkpoint
-from vllm_ironwood.runner.plan import NewRequest, Picture, Sampling, StepPlan
+from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, Sampling, StepPlan
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def seeing(tmp_path_factory):
 def shared_engine(seeing):
     """Each rank has three pages, and a picture of 300 tokens all but fills its encoder cache."""
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "max_num_batched_tokens": 32, "max_model_len": 384}
-    with mock.patch.dict("vllm_ironwood.plugin.config.deployment.CPU_PICTURE_TOKENS", reference=320):
+    with mock.patch.dict("vllm_ironwood.plugin.config.deployment.CPU_ENCODER_CACHE_TOKENS", reference=320):
         return Engine(seeing.folder, drafts=2, block_size=128, num_gpu_blocks_override=4, **sizes)
 
 
@@ -92,14 +92,14 @@ def test_a_key_that_comes_back_at_another_size_gives_up_its_rows_first(engine):
     runner, rng = engine.runner, np.random.default_rng(5)
 
     def picture(key, tokens):
-        return Picture(key, (1, 2, 2 * tokens), np.arange(tokens), rng.random((4 * tokens, 1536), np.float32))
+        return MultimodalItem(key, (1, 2, 2 * tokens), np.arange(tokens), rng.random((4 * tokens, 1536), np.float32))
 
     engine.llm.reset_encoder_cache()
     for name, pictures in (("a", [picture("camera", 300)] * 2), ("b", [picture("other", 200), picture("camera", 64)])):
         requests = [NewRequest(f"{name}{r}", r, [0] * 300, 300, 1, Sampling(), pictures=pictures) for r in (0, 1)]
         runner.update(StepPlan(admitted=requests, to_encode={r.id: [0] if name == "a" else [0, 1] for r in requests}))
-    assert runner.table.gallery._is_free.sum() == 2 * (320 - 264)
-    runner.update(StepPlan(released=list(runner.table.seat_of)))
+    assert runner.table.encoder_cache._is_free.sum() == 2 * (320 - 264)
+    runner.update(StepPlan(released=list(runner.table.req_idx_of)))
     engine.llm.reset_encoder_cache()
 
 
@@ -134,6 +134,6 @@ def test_pixels_that_would_give_nan_fail_alone(engine, seeing, settings):
 
 def test_without_the_tower_nothing_of_it_is_loaded(seeing):
     engine = Engine(seeing.folder, language_model_only=True)
-    assert engine.runner.weights.vision is engine.runner.caches.gallery is None
+    assert engine.runner.weights.vision is engine.runner.caches.encoder_cache is None
     request = " oak fern", [], greedy(3)
     assert error(seeing, request, run(engine, request)[0]) < FLOAT32_LIMIT

@@ -123,7 +123,7 @@ def test_the_most_requests_is_the_most_that_the_server_holds(plan):
     option = plan("--concurrency 9999 --kv-cache-dtype fp8")["options"][-1]
     most = option["most_requests"]
     assert layout_of(option) == Layout(1, 8) and option["projection"]["running"] == most
-    held = [as_served(f"{option['command']} --max-num-seqs {seats}") for seats in (most, most + 1)]
+    held = [as_served(f"{option['command']} --max-num-seqs {max_num_seqs}") for max_num_seqs in (most, most + 1)]
     assert requests_that_fit(*held[0], tokens=9216) == most >= requests_that_fit(*held[1], tokens=9216)
 
 

@@ -36,32 +36,37 @@ class Devices:
         )
         self.seats[new.id].own, self.seats[new.id].source = new.slot, new.cached_slot or new.slot
 
-    def advance(self, seat, count, read, written):
-        assert not seat.stored or self.slots[seat.source] == seat.text[: seat.stored]
-        for column, page in enumerate(seat.pages[: -(-seat.done // PAGE)]):
-            end = min(PAGE * (column + 1), seat.done)
-            assert self.pages[page][:end] == seat.text[:end]
-        ring, prefill, first = self.deployment.recurrent.replay_tokens, seat.done < seat.prefill, seat.done
-        assert prefill or first + count <= seat.stored + ring
-        read.add((seat.source, id(seat)))
-        sure, (slot, at) = first + (count if prefill else 1), seat.snapshot
-        if not seat.stored < at <= sure:
+    def advance(self, req_idx, count, read, written):
+        assert not req_idx.stored or self.slots[req_idx.source] == req_idx.text[: req_idx.stored]
+        for column, page in enumerate(req_idx.pages[: -(-req_idx.done // PAGE)]):
+            end = min(PAGE * (column + 1), req_idx.done)
+            assert self.pages[page][:end] == req_idx.text[:end]
+        ring, prefill, first = self.deployment.recurrent.replay_tokens, req_idx.done < req_idx.prefill, req_idx.done
+        assert prefill or first + count <= req_idx.stored + ring
+        read.add((req_idx.source, id(req_idx)))
+        sure, (slot, at) = first + (count if prefill else 1), req_idx.snapshot
+        if not req_idx.stored < at <= sure:
             slot, at = (
-                (seat.own, sure)
-                if prefill or first + 2 * self.deployment.decode_tokens > seat.stored + ring
+                (req_idx.own, sure)
+                if prefill or first + 2 * self.deployment.decode_tokens > req_idx.stored + ring
                 else (0, 0)
             )
         if slot:
             assert at == sure or not prefill
-            self.slots[slot], self.seen[slot], seat.source, seat.stored = seat.text[:at], seat.prefill, slot, at
-            written.add((slot, id(seat)))
-        seat.done += count if prefill else self.rng.randint(1, count)
+            self.slots[slot], self.seen[slot], req_idx.source, req_idx.stored = (
+                req_idx.text[:at],
+                req_idx.prefill,
+                slot,
+                at,
+            )
+            written.add((slot, id(req_idx)))
+        req_idx.done += count if prefill else self.rng.randint(1, count)
         for column in range(first // PAGE, -(-(first + count) // PAGE)):
-            self.pages[seat.pages[column]] = None
-        sampled = [self.rng.randrange(9) for _ in range(seat.done + 1 - len(seat.text))]
-        seat.text += sampled
-        for column in range(first // PAGE, -(-seat.done // PAGE)):
-            self.pages[seat.pages[column]] = seat.text[: min(PAGE * (column + 1), seat.done)]
+            self.pages[req_idx.pages[column]] = None
+        sampled = [self.rng.randrange(9) for _ in range(req_idx.done + 1 - len(req_idx.text))]
+        req_idx.text += sampled
+        for column in range(first // PAGE, -(-req_idx.done // PAGE)):
+            self.pages[req_idx.pages[column]] = req_idx.text[: min(PAGE * (column + 1), req_idx.done)]
         return sampled
 
 

@@ -13,9 +13,9 @@ def test_a_host_that_differs_is_named_with_the_difference(monkeypatch):
 
     monkeypatch.setattr(hosts, "get_world_group", lambda: SimpleNamespace(world_size=2, cpu_group=None))
     monkeypatch.setattr("torch.distributed.all_gather_object", gather)
-    hosts.check_hosts_agree({"seats": 4, "the seed": 7})
+    hosts.check_hosts_agree({"max_num_seqs": 4, "the seed": 7})
     with pytest.raises(ValueError, match="Host 1 has the seed 7, and host 0 has 0; start all hosts with the same"):
-        hosts.check_hosts_agree({"seats": 4, "the seed": 0})
+        hosts.check_hosts_agree({"max_num_seqs": 4, "the seed": 0})
 
 
 @pytest.mark.parametrize(("host", "outcome"), [(0, ZeroDivisionError), (1, SystemExit)])

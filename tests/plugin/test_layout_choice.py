@@ -43,7 +43,7 @@ def plan(tmp_path):
 )
 def test_the_flags_give_the_layout_and_the_limits_are_per_rank(plan, flags, layout, kv_heads):
     deployment, _, _ = plan(f"{flags} --max-num-seqs 24")
-    assert (deployment.layout, deployment.seats, deployment.max_tokens) == (layout, 24, 1024 * layout.tp)
+    assert (deployment.layout, deployment.max_num_seqs, deployment.max_tokens) == (layout, 24, 1024 * layout.tp)
     assert (deployment.paged.kv_heads, deployment.recurrent.value_heads) == (kv_heads, 64 // layout.tp)
 
 
@@ -51,7 +51,7 @@ def test_the_flags_give_the_layout_and_the_limits_are_per_rank(plan, flags, layo
 @pytest.mark.parametrize("pages", ["auto", "fp8"])
 def test_with_no_parallel_flag_the_choice_flips_as_the_published_figures_do(plan, requests, layout, pages):
     deployment, _, reason = plan(f"--max-num-seqs {requests} --kv-cache-dtype {pages}")
-    assert (deployment.layout, deployment.all_seats) == (layout, requests)
+    assert (deployment.layout, deployment.total_seqs) == (layout, requests)
     assert f"for {requests} requests" in reason and "projected" in reason
 
 

@@ -15,7 +15,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing.context import InputProcessingContext
 
 from tests.pictures import write_processor_configs, write_seeing_checkpoint
-from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS
+from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.config.refusals import Refusals
@@ -71,7 +71,7 @@ def test_the_checkpoints_own_size_is_refused_and_the_remedy_brings_vllm_to_our_l
         serve_config(str(folder), [])
     _, remedy = shlex.split(re.search("--mm-processor-kwargs '.*'", str(refusal.value))[0])
     largest = processor_of(folder, json.loads(remedy)).info.get_mm_max_tokens_per_item(4096, {kind: 1})
-    assert largest[kind] == TPU_PICTURE_TOKENS
+    assert largest[kind] == TPU_ENCODER_CACHE_TOKENS
     serve_config(str(folder), [f"--limit-mm-per-prompt.{kind}", "0"])
 
 
@@ -89,7 +89,7 @@ def test_of_two_spellings_the_one_that_vllm_follows_decides(folder, kind):
         largest = MULTIMODAL_REGISTRY.get_processing_info(model_config).get_mm_max_tokens_per_item(4096, {kind: 1})
         args = EngineArgs(model=str(folder), mm_processor_kwargs=settings, limit_mm_per_prompt={other: 0})
         refuse_oversized_settings(args, tower, refusals := Refusals())
-        with pytest.raises(ValueError, match="allows") if largest[kind] > TPU_PICTURE_TOKENS else nullcontext():
+        with pytest.raises(ValueError, match="allows") if largest[kind] > TPU_ENCODER_CACHE_TOKENS else nullcontext():
             refusals.raise_together()
 
 

@@ -46,7 +46,7 @@ def start(tmp_path):
 )
 def test_each_spelling_of_one_host_gives_eight_ranks_with_our_defaults(start, flags):
     deployment, memory = start(flags)
-    assert (deployment.ranks, deployment.seats, deployment.max_tokens) == (8, 64, 1024)
+    assert (deployment.ranks, deployment.max_num_seqs, deployment.max_tokens) == (8, 64, 1024)
     assert (deployment.kernels, deployment.precision) == ("pallas", "balanced")
     assert (memory.pages - 1) * 256 >= 262144
 
@@ -68,7 +68,7 @@ def test_the_published_recipe_starts_unchanged_and_holds_512_requests(start):
 def test_with_caching_and_the_tower_512_requests_fit_beside_half_as_many_states_again(start, drafts):
     deployment, memory = start(f"--kv-cache-dtype fp8 --max-model-len 9216 {drafts}", config=WITH_TOWER)
     assert deployment.patch_buckets[-1] * 16 * 16 == 2**24
-    assert (memory.pages - 1) * 256 >= deployment.seats * (9216 + 256)
+    assert (memory.pages - 1) * 256 >= deployment.max_num_seqs * (9216 + 256)
     assert memory.slots - 1 == 96
     assert start("-dp 8 --additional-config.state_slots 70")[1].slots == 71
 
@@ -82,7 +82,7 @@ def test_a_million_tokens_fit_with_yarn_and_fp8_pages(start, tmp_path, drafts):
     deployment, memory = start(flags, config=config)
     assert deployment.model.attention.yarn.factor == 4
     assert min(memory.pages - 1, deployment.page_table_columns) * 256 >= 1010000
-    assert memory.slots > deployment.seats + 2
+    assert memory.slots > deployment.max_num_seqs + 2
     assert serve_config(str(tmp_path), shlex.split(flags)).model_config.max_model_len == 1010000
     with pytest.raises(ValueError, match="The model has 1,048,576 positions"):
         start(f"--hf-overrides '{overrides}' --max-model-len 1100000", config=config)
@@ -98,7 +98,7 @@ def test_offline_defaults_are_ours_and_a_choice_equal_to_vllms_default_is_kept(t
         config = EngineArgs(model=config_folder(tmp_path, small_config()), **flags).create_engine_config()
         assert config.cache_config.enable_prefix_caching
         deployment, _ = deploy(config, jax.devices())
-        return deployment.seats, deployment.max_tokens
+        return deployment.max_num_seqs, deployment.max_tokens
 
     assert limits() == (64, 1024)
     assert limits(max_num_seqs=256, max_num_batched_tokens=8192) == (256, 8192)

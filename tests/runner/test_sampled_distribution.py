@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from scipy import stats
 
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
-from vllm_ironwood.runner.device.sampling.metadata import Knobs, knob_words
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata, knob_words
 from vllm_ironwood.runner.device.sampling.sample import choose
 from vllm_ironwood.runner.device.sampling.top import top_logits
 from vllm_ironwood.runner.plan import Sampling
@@ -30,7 +30,9 @@ def over_the_vocabulary(function, devices):
 
 @functools.cache
 def sampler(devices):
-    return over_the_vocabulary(lambda logits, words, at: choose(logits, Knobs.view(words), positions=at), devices)
+    return over_the_vocabulary(
+        lambda logits, words, at: choose(logits, SamplingMetadata.view(words), positions=at), devices
+    )
 
 
 def draw(samplings, positions=1, *, devices=2):

@@ -93,7 +93,7 @@ def _question(args: argparse.Namespace) -> Question:
         precisions=list(dict.fromkeys(args.precision)),
         kv_cache_dtypes=list(PAGE_DTYPES if "all" in args.kv_cache_dtype else dict.fromkeys(args.kv_cache_dtype)),
         drafts=args.drafts,
-        memory_share=args.gpu_memory_utilization,
+        memory_fraction=args.gpu_memory_utilization,
     )
 
 
@@ -106,7 +106,7 @@ def _as_text(plan: Plan) -> Iterator[str]:
         f"${question.dollars_per_chip_hour:.2f} a chip-hour: concurrency {load.concurrency:,}, with "
         f"{load.input_tokens:,} tokens in and {load.output_tokens:,} out, {load.cache_hit_rate:.0%} cached{drafts}."
     )
-    budget = question.memory_share * TPU7X.hbm_bytes / GIB
+    budget = question.memory_fraction * TPU7X.hbm_bytes / GIB
     yield f"Memory of one device, in GiB of the {budget:.1f} that it may use\n{_memory_table(plan)}"
     yield (
         "PROJECTIONS, not measurements. Each runs from the peer's published efficiency to the hardware's bound.\n"
@@ -120,12 +120,12 @@ def _as_text(plan: Plan) -> Iterator[str]:
     if (most := plan.within_goals) is not None:
         reach = f"with up to {most:,} requests at once" if most else "at no concurrency"
         advice += f" At the slow end it meets the goals {reach}"
-        seats = -(-most // chosen.setup.layout.ranks)
-        advice += f", given --max-num-seqs {seats}." if seats > chosen.seats else "."
+        max_num_seqs = -(-most // chosen.setup.layout.ranks)
+        advice += f", given --max-num-seqs {max_num_seqs}." if max_num_seqs > chosen.max_num_seqs else "."
     if (waiting := load.concurrency - chosen.projection.running) > 0:
         advice += f" {waiting:,} of the requests wait for a seat; more --chips would hold more."
     yield _fill(advice)
-    yield chosen.setup.command(chosen.seats, chosen.memory)
+    yield chosen.setup.command(chosen.max_num_seqs, chosen.memory)
 
 
 def _tie(plan: Plan) -> str:
@@ -168,7 +168,7 @@ def _memory_table(plan: Plan) -> str:
         parts = {
             "weights": memory.weight_bytes,
             "programs": memory.reserve_bytes,
-            "seats": memory.seat_bytes,
+            "seats": memory.request_bytes,
             "states": memory.slots * memory.slot_bytes,
             "page pool": memory.pages * memory.page_bytes,
         }
@@ -273,7 +273,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         return facts | {
             "most_requests": option.most_requests,
             "projection": asdict(option.projection) | {"goals": option.projection.goals(plan.question)},
-            "command": setup.command(option.seats, option.memory),
+            "command": setup.command(option.max_num_seqs, option.memory),
         }
 
     calibration, question = plan.calibration, vars(plan.question) | {"load": asdict(plan.question.load)}

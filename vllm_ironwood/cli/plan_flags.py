@@ -6,7 +6,7 @@ from typing import get_args
 from vllm_ironwood.cli.values import amount, positive, share
 from vllm_ironwood.planning.options import SLICE_CHIPS
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS
-from vllm_ironwood.planning.setup import DEFAULT_MEMORY_SHARE, PAGE_DTYPES
+from vllm_ironwood.planning.setup import DEFAULT_MEMORY_FRACTION, PAGE_DTYPES
 from vllm_ironwood.specs.deployment import Precision
 
 ON_DEMAND_DOLLARS = 12.0  # for a chip-hour: Google's list price in October 2026
@@ -51,5 +51,11 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=["fp8"], help="quantise a BF16 checkpoint while it loads")
     add("--drafts", type=int, choices=ACCEPTANCE_LENGTHS, default=0, help="in each step; default: 0")
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
-    add("--gpu-memory-utilization", metavar="SHARE", type=share, default=DEFAULT_MEMORY_SHARE, help="as in vllm serve")
+    add(
+        "--gpu-memory-utilization",
+        metavar="SHARE",
+        type=share,
+        default=DEFAULT_MEMORY_FRACTION,
+        help="as in vllm serve",
+    )
     add("--language-model-only", action="store_true", help="leave out the vision tower")

@@ -45,8 +45,8 @@ def prefill_row_bytes(layout: RecurrentLayout, *, start: int, tokens: int, has_c
 def decode_row_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, writes: float) -> float:
     """`waiting` tokens are in the replay buffer, and the state is written `writes` times. Both may be averages."""
     one = replace(layout, layers=1, replay_tokens=1)
-    read_bytes = one.slot_bytes + waiting * one.seat_arrays(1)["replay_updates"].nbytes
-    return read_bytes + tokens * (token_bytes(layout) + one.seat_bytes) + writes * one.slot_bytes
+    read_bytes = one.slot_bytes + waiting * one.request_arrays(1)["replay_updates"].nbytes
+    return read_bytes + tokens * (token_bytes(layout) + one.request_bytes) + writes * one.slot_bytes
 
 
 def token_bytes(layout: RecurrentLayout) -> int:

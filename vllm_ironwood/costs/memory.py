@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
 from vllm_ironwood.costs.stacks import layer_weights
-from vllm_ironwood.costs.vision import encoding_bytes, gallery_bytes
+from vllm_ironwood.costs.vision import encoder_cache_bytes, encoding_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
@@ -24,7 +24,7 @@ class MemoryPlan:
 
     weight_bytes: int
     reserve_bytes: int
-    seat_bytes: int
+    request_bytes: int
     slots: int
     slot_bytes: int
     pages: int
@@ -32,7 +32,7 @@ class MemoryPlan:
 
     @property
     def bytes_before_pages(self) -> int:
-        return self.weight_bytes + self.reserve_bytes + self.seat_bytes + self.slots * self.slot_bytes
+        return self.weight_bytes + self.reserve_bytes + self.request_bytes + self.slots * self.slot_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -41,7 +41,7 @@ class MemoryPlan:
     def __str__(self) -> str:
         return (
             f"{gib(self.weight_bytes)} of weights + {gib(self.reserve_bytes)} reserved for programs + "
-            f"{gib(self.seat_bytes)} of replay buffers and requests' tables + "
+            f"{gib(self.request_bytes)} of replay buffers and requests' tables + "
             f"{gib(self.slots * self.slot_bytes)} in {self.slots:,} state slots + "
             f"{gib(self.pages * self.page_bytes)} in {self.pages:,} pages = {gib(self.total_bytes)}"
         )
@@ -55,7 +55,7 @@ def plan_memory(deployment: Deployment, *, pages: int, slots: int) -> MemoryPlan
     return MemoryPlan(
         weight_bytes=weight_bytes(deployment),
         reserve_bytes=reserve_bytes(deployment),
-        seat_bytes=seat_bytes(deployment),
+        request_bytes=request_bytes(deployment),
         slots=slots,
         slot_bytes=deployment.recurrent.slot_bytes,
         pages=pages,
@@ -68,7 +68,7 @@ def slots_with_caching(deployment: Deployment, *, budget_bytes: int | None) -> i
 
     A conversation between turns keeps two states, and a state costs as much as 12,000 tokens of the 397B's FP8 pages.
     """
-    needed, spare = deployment.seats + 1, deployment.seats // 2
+    needed, spare = deployment.max_num_seqs + 1, deployment.max_num_seqs // 2
     if budget_bytes:
         pages = 1 + -(-deployment.model.max_positions // deployment.paged.page_tokens)
         rest = plan_memory(deployment, pages=pages, slots=needed)
@@ -84,7 +84,9 @@ def pages_that_fit(deployment: Deployment, *, budget_bytes: int, slots: int) -> 
 
 def requests_that_fit(deployment: Deployment, plan: MemoryPlan, *, tokens: int) -> int:
     """On all ranks together."""
-    return deployment.ranks * min(deployment.seats, (plan.pages - 1) // -(-tokens // deployment.paged.page_tokens))
+    return deployment.ranks * min(
+        deployment.max_num_seqs, (plan.pages - 1) // -(-tokens // deployment.paged.page_tokens)
+    )
 
 
 def held_bytes(deployment: Deployment, weights: Iterable[WeightSpec]) -> int:
@@ -115,15 +117,15 @@ def table_bytes(deployment: Deployment) -> int:
     return weight_bytes(deployment, under="vocabulary.embedding")
 
 
-def seat_bytes(deployment: Deployment) -> int:
+def request_bytes(deployment: Deployment) -> int:
     """What running requests hold outside the pools."""
-    own = deployment.seats * (deployment.recurrent.seat_bytes + 4 * deployment.page_table_columns)
-    return own + SAMPLER_BYTES_PER_LOGIT * _logits(deployment) + gallery_bytes(deployment)
+    own = deployment.max_num_seqs * (deployment.recurrent.request_bytes + 4 * deployment.page_table_columns)
+    return own + SAMPLER_BYTES_PER_LOGIT * _logits(deployment) + encoder_cache_bytes(deployment)
 
 
 def reserve_bytes(deployment: Deployment) -> int:
     """Room for the programs and their temporaries, were none of these ever freed within a layer."""
-    model, item_bytes = deployment.share, ITEM_BYTES[deployment.dtype]
+    model, item_bytes = deployment.shard, ITEM_BYTES[deployment.dtype]
     widths = model.delta_net.qkv_width + 3 * model.delta_net.value_width + 3 * model.mlp_width + 4 * model.hidden
     own_tokens = 4 * deployment.max_tokens * widths
     rows_per_token = 2 + (model.experts.top_k if model.experts else 0)
@@ -146,4 +148,4 @@ def moving_bytes(deployment: Deployment) -> int:
 
 
 def _logits(deployment: Deployment) -> int:
-    return deployment.all_seats * deployment.padded_vocab // deployment.devices
+    return deployment.total_seqs * deployment.padded_vocab // deployment.devices

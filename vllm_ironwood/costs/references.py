@@ -15,7 +15,7 @@ STATE_COPIES = 4  # as stored, as replayed, and before and after a token
 
 def reference_step_bytes(deployment: Deployment) -> int:
     """One operation runs at a time. The all-to-all's reference never serves, and an all-reduce has few rows."""
-    model, tokens = deployment.share, deployment.max_tokens
+    model, tokens = deployment.shard, deployment.max_tokens
     all_tokens = deployment.ranks * tokens if model.experts else tokens
     expert = 3 * model.hidden * model.experts.width if model.experts else 0
     state = deployment.recurrent.value_heads * deployment.recurrent.key_dim * deployment.recurrent.value_dim

@@ -6,31 +6,31 @@ from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_mem
 from vllm_ironwood.specs.deployment import Deployment
 
 DEFAULT_TOKENS = 1024  # in a step, for each device of a rank
-TPU_PICTURE_TOKENS = 16384  # the 16.7 megapixels that the published preprocessor allows
+TPU_ENCODER_CACHE_TOKENS = 16384  # the 16.7 megapixels that the published preprocessor allows
 CPU_POOL_TOKENS = {"reference": 32768, "interpret": 4096}  # per rank; the interpreter copies a pool to use it
 
 
 @dataclass(frozen=True)
 class PoolFlags:
     longest: int  # the tokens of a request that must fit
-    memory_share: float
+    memory_fraction: float
     caches_prefixes: bool = True
     slots: int | None = None  # per rank, without the null slot
     pages: int | None = None
 
 
-def step_tokens(*, devices: int, seats: int) -> int:
+def step_tokens(*, devices: int, max_num_seqs: int) -> int:
     """For a rank of `devices`."""
-    return max(DEFAULT_TOKENS * devices, seats)
+    return max(DEFAULT_TOKENS * devices, max_num_seqs)
 
 
 def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True) -> MemoryPlan:
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
     page_tokens, budget_bytes = deployment.paged.page_tokens, deployment.chip.hbm_bytes
-    usable_bytes = int(budget_bytes * flags.memory_share)
-    if flags.slots and flags.slots <= deployment.seats:
-        raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.seats}.')
-    slots = 1 + (flags.slots or deployment.seats)
+    usable_bytes = int(budget_bytes * flags.memory_fraction)
+    if flags.slots and flags.slots <= deployment.max_num_seqs:
+        raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.max_num_seqs}.')
+    slots = 1 + (flags.slots or deployment.max_num_seqs)
     if flags.caches_prefixes and not flags.slots:
         slots = slots_with_caching(deployment, budget_bytes=usable_bytes if on_tpu else None)
     if flags.pages is not None:

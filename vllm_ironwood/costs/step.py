@@ -25,7 +25,7 @@ def decode_step_bytes(deployment: Deployment, *, requests: int, context: int) ->
     waiting = tokens * (steps_per_write + 1) / 2 - 1
     state_bytes = decode_row_bytes(recurrent, tokens=tokens, waiting=waiting, writes=1 / steps_per_write)
     layer_page_bytes = rows * context * paged.page_bytes / paged.page_tokens / paged.layers
-    logit_bytes = 4 * deployment.all_seats * deployment.padded_vocab / deployment.devices
+    logit_bytes = 4 * deployment.total_seqs * deployment.padded_vocab / deployment.devices
     return {
         "experts": woken_share * expert_bytes(deployment),
         "other weights": layer_bytes(deployment) - expert_bytes(deployment),
@@ -72,8 +72,8 @@ class StepSeconds:
 
     @classmethod
     def of(cls, deployment: Deployment) -> "StepSeconds":
-        model, chip, paged = deployment.share, deployment.chip, deployment.paged
-        moved = decode_step_bytes(replace(deployment, drafts=0), requests=deployment.all_seats, context=0)
+        model, chip, paged = deployment.shard, deployment.chip, deployment.paged
+        moved = decode_step_bytes(replace(deployment, drafts=0), requests=deployment.total_seqs, context=0)
         routed_share = deployment.ranks * model.experts.top_k / model.experts.count if model.experts else 0
         dense, experts = dense_stacks(deployment), expert_stacks(deployment)
         woken = moved["experts"] / expert_bytes(deployment) if experts else 0
@@ -90,7 +90,7 @@ class StepSeconds:
 
     def decode(self, context: int) -> float:
         """With every seat taken, and `context` keys to read in all."""
-        return self.fixed + self.deployment.seats * self.per_token + context * self.per_key
+        return self.fixed + self.deployment.max_num_seqs * self.per_token + context * self.per_key
 
     def prefill(self, tokens: int, context: int) -> float:
         """In the largest bucket, if another rank may fill that."""

@@ -15,9 +15,9 @@ def attention_tiles(queries: int, keys: int, *, item_bytes: int) -> tuple[int, i
     return largest_divisor(queries, step=LANES, limit=most), largest_divisor(keys, step=LANES, limit=most)
 
 
-def gallery_bytes(deployment: Deployment) -> int:
+def encoder_cache_bytes(deployment: Deployment) -> int:
     """The tokens of the pictures that have been encoded."""
-    return deployment.gallery_rows // deployment.devices * deployment.model.hidden * ITEM_BYTES[deployment.dtype]
+    return deployment.encoder_cache_size // deployment.devices * deployment.model.hidden * ITEM_BYTES[deployment.dtype]
 
 
 def encoding_bytes(deployment: Deployment) -> int:

@@ -148,7 +148,7 @@ def _cases(kernel: Operation, deployment: Deployment, mesh: Mesh) -> Iterator[Ca
         draft = replace(deployment, model=deployment.model.draft_layer)
         if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
             # The head's experts see one token for each seat.
-            yield from _expert_cases(draft, mesh, [draft.padded(draft.seats)], label="draft_")
+            yield from _expert_cases(draft, mesh, [draft.padded(draft.max_num_seqs)], label="draft_")
     else:
         yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
 

@@ -21,7 +21,7 @@ from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.shares import share_of
+from vllm_ironwood.specs.shards import shard_of
 from vllm_ironwood.specs.vision import VisionSpec
 
 BY_HEADS = ("gated_delta", "paged_attention")
@@ -120,7 +120,7 @@ def flagship_deployment(devices: Sequence[jax.Device]) -> Deployment:
         model=model,
         chip=_chip(devices) if on_tpu else TPU7X,
         layout=Layout(len(devices) if on_tpu else min(len(devices), SMALL_DEVICES)),
-        seats=64,
+        max_num_seqs=64,
         max_tokens=1024 if on_tpu else SMALL_TOKENS,
         dtype="bfloat16",
         precision=USUAL_PRECISION,
@@ -143,7 +143,7 @@ def _chip(devices: Sequence[jax.Device]) -> Chip:
 def _one_rank(served: Deployment) -> Deployment:
     """It leaves a device the fewest heads."""
     layout = Layout(1, served.devices)
-    share = share_of(served.model, layout)
+    share = shard_of(served.model, layout)
     paged = replace(served.paged, kv_heads=share.attention.kv_heads)
     return replace(served, layout=layout, paged=paged, recurrent=replace(served.recurrent, **vars(share.delta_net)))
 

@@ -26,14 +26,21 @@ class Workload:
 
     @classmethod
     def decode(cls, deployment: Deployment, *, context: int = LONG_CONTEXT) -> "Workload":
-        seats = deployment.seats
-        bucket = round_up(seats, SMALLEST_BUCKET)
-        return cls("decode", bucket, seats, seats, contexts=(context - 1,) * seats, lengths=(1,) * seats)
+        max_num_seqs = deployment.max_num_seqs
+        bucket = round_up(max_num_seqs, SMALLEST_BUCKET)
+        return cls(
+            "decode",
+            bucket,
+            max_num_seqs,
+            max_num_seqs,
+            contexts=(context - 1,) * max_num_seqs,
+            lengths=(1,) * max_num_seqs,
+        )
 
     @classmethod
     def prefill(cls, deployment: Deployment, *, context: int = LONG_CONTEXT) -> "Workload":
         bucket = deployment.token_buckets[-1]
-        return cls("prefill", bucket, deployment.seats, 0, contexts=(context - bucket,), lengths=(bucket,))
+        return cls("prefill", bucket, deployment.max_num_seqs, 0, contexts=(context - bucket,), lengths=(bucket,))
 
     @classmethod
     def mixed(cls, deployment: Deployment, *, bucket: int | None = None, context: int = LONG_CONTEXT) -> "Workload":
@@ -49,7 +56,7 @@ class Workload:
         return cls(
             "mixed",
             bucket,
-            table_rows=max(deployment.seats, len(decodes) + 3),
+            table_rows=max(deployment.max_num_seqs, len(decodes) + 3),
             decodes=len(decodes),
             contexts=(*decodes, 0, page - 2, context // 3),
             lengths=(*(1 + drafts * (keys == page - 1) for keys in decodes), left // 3, left - left // 3, 1),

@@ -18,12 +18,12 @@ class RaggedBatch:
 
     starts: Array  # i32[rows + 1]: row r owns tokens starts[r]:starts[r + 1]
     context: Array  # i32[rows]: the sequence's tokens before this step
-    seats: Array  # i32[rows]: where the sequence keeps its page table and replay buffer while it runs
+    req_indices: Array  # i32[rows]: where the sequence keeps its page table and replay buffer while it runs
     num_decodes: Array  # i32[]
-    num_rows: Array  # i32[]: decodes and prefills
+    num_seqs: Array  # i32[]: decodes and prefills
     decode_tokens: int = field(default=1, metadata={"static": True})  # 1 + the number of draft tokens
 
-    def token_rows(self, tokens: int) -> Array:
+    def token_sequences(self, tokens: int) -> Array:
         """Each token's row, i32[tokens]. Padding tokens get the last row."""
         ended = jnp.arange(tokens)[:, None] >= self.starts[None, 1:-1]
         return ended.sum(axis=1, dtype=jnp.int32)
@@ -33,5 +33,5 @@ class RaggedBatch:
 
     def token_positions(self, tokens: int) -> Array:
         """Each token's index in its sequence, i32[tokens]. Padding tokens get 0."""
-        offsets = (self.context - self.starts[:-1])[self.token_rows(tokens)]
+        offsets = (self.context - self.starts[:-1])[self.token_sequences(tokens)]
         return jnp.where(self.token_is_real(tokens), jnp.arange(tokens) + offsets, 0)

@@ -19,14 +19,14 @@ class VocabularyWeights:
     head_scales: Array | None = None  # of a quantised head's rows; multiplied in, they would round it
 
 
-def embed(weights: VocabularyWeights, token_ids: Array, gallery: Array | None) -> Array:
+def embed(weights: VocabularyWeights, token_ids: Array, encoder_cache: Array | None) -> Array:
     """Turn all ranks' token_ids, i32[ranks, tokens], into this device's [own rows, hidden].
 
     The ids after the vocabulary's are those of `gallery`, the pictures' embeddings, which is split in the same way.
     """
     found = _own_rows_of(weights.embedding, token_ids.reshape(-1))
-    if gallery is not None:
-        found += _own_rows_of(gallery, token_ids.reshape(-1) - len(weights.embedding) * lax.axis_size(ALL_AXES))
+    if encoder_cache is not None:
+        found += _own_rows_of(encoder_cache, token_ids.reshape(-1) - len(weights.embedding) * lax.axis_size(ALL_AXES))
     return lax.psum_scatter(found, ALL_AXES, tiled=True) if layout_here().spreads_rows else lax.psum(found, ALL_AXES)
 
 

@@ -40,8 +40,13 @@ def concurrency_within_goals(option: Option, question: Question, slow: Pace) -> 
     """The most requests at which it meets the goals even at the slow end, with as many seats as they need."""
 
     def misses(concurrency: int) -> bool:
-        seats = -(-concurrency // option.setup.layout.ranks)
-        return project(option.setup, at_concurrency(question, concurrency), slow, seats=seats).goals(question) != "met"
+        max_num_seqs = -(-concurrency // option.setup.layout.ranks)
+        return (
+            project(option.setup, at_concurrency(question, concurrency), slow, max_num_seqs=max_num_seqs).goals(
+                question
+            )
+            != "met"
+        )
 
     return bisect.bisect_left(range(1, option.most_requests + 1), True, key=misses)
 

@@ -128,8 +128,8 @@ def _service(layout: Layout, point: Point) -> Service:
     mean = (1 + SHORTEST_SHARE) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
     setup = Setup(flagship_checkpoint(), layout, "fp8", PEER_PRECISION)
-    seats = setup.most_seats(tokens=load.tokens, limit=load.concurrency // layout.ranks)
-    return Service.of(setup.deployment(seats), load, running=seats * layout.ranks)
+    max_num_seqs = setup.most_seats(tokens=load.tokens, limit=load.concurrency // layout.ranks)
+    return Service.of(setup.deployment(max_num_seqs), load, running=max_num_seqs * layout.ranks)
 
 
 @cache

@@ -31,7 +31,7 @@ class Question:
     precisions: Sequence[Precision]  # none for each checkpoint's default
     kv_cache_dtypes: Sequence[str]
     drafts: int
-    memory_share: float
+    memory_fraction: float
 
     def __post_init__(self) -> None:
         for checkpoint in self.checkpoints:
@@ -80,7 +80,7 @@ class Projection:
 class Option:
     setup: Setup
     most_requests: int
-    seats: int  # of a rank, for this load
+    max_num_seqs: int  # of a rank, for this load
     memory: MemoryPlan
     projection: Projection
 
@@ -103,14 +103,16 @@ def list_options(question: Question, slow: Pace) -> list[Option | Misfit]:
     least = min(misfits, key=lambda misfit: misfit.memory.total_bytes)
     raise ValueError(
         f"Nothing fits on {chips} chip(s). For one request under {least.setup.layout}, each device needs "
-        f"{least.memory}, and may use {gib(question.memory_share * TPU7X.hbm_bytes)}. "
+        f"{least.memory}, and may use {gib(question.memory_fraction * TPU7X.hbm_bytes)}. "
         "Raise --chips or --gpu-memory-utilization, or use a smaller checkpoint."
     )
 
 
-def project(setup: Setup, question: Question, slow: Pace, *, seats: int) -> Projection:
+def project(setup: Setup, question: Question, slow: Pace, *, max_num_seqs: int) -> Projection:
     load, chips = question.load, setup.layout.devices / TPU7X.devices_per_chip
-    service = Service.of(setup.deployment(seats), load, running=min(load.concurrency, seats * setup.layout.ranks))
+    service = Service.of(
+        setup.deployment(max_num_seqs), load, running=min(load.concurrency, max_num_seqs * setup.layout.ranks)
+    )
 
     def ends(figure: Callable[[Pace], float]) -> Range:
         return Range(figure(slow), figure(overlapped))
@@ -143,7 +145,7 @@ def _setups(question: Question, chips: int) -> list[Setup]:
             pages,
             precision,
             question.drafts,
-            question.memory_share,
+            question.memory_fraction,
             question.load.cache_hit_rate > 0,
         )
         for checkpoint in question.checkpoints
@@ -173,6 +175,6 @@ def _option(setup: Setup, question: Question, slow: Pace) -> Option | Misfit:
     except ValueError:
         return Misfit(setup, setup.least_memory(tokens=load.tokens))
     most = setup.most_seats(tokens=load.tokens)
-    seats = min(most, -(-load.concurrency // ranks))
-    memory = setup.memory(seats, tokens=load.tokens)
-    return Option(setup, most * ranks, seats, memory, project(setup, question, slow, seats=seats))
+    max_num_seqs = min(most, -(-load.concurrency // ranks))
+    memory = setup.memory(max_num_seqs, tokens=load.tokens)
+    return Option(setup, most * ranks, max_num_seqs, memory, project(setup, question, slow, max_num_seqs=max_num_seqs))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, slots_with_caching
 from vllm_ironwood.costs.precision import USUAL_PRECISION, default_precision
-from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS, PoolFlags, plan_pools, step_tokens
+from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.codecs import CODECS
@@ -16,11 +16,11 @@ from vllm_ironwood.specs.deployment import Deployment, Precision
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.shares import share_of
+from vllm_ironwood.specs.shards import shard_of
 
 DTYPE = "bfloat16"
 PAGE_DTYPES = {"auto": DTYPE, "fp8": "float8_e4m3fn"} | {name: name for name in CODECS}  # by --kv-cache-dtype
-DEFAULT_MEMORY_SHARE = 0.92  # vLLM's
+DEFAULT_MEMORY_FRACTION = 0.92  # vLLM's
 SLOTS_PER_CONVERSATION = 3  # the running request's own state, and two that are cached
 MOST_SEATS = 4096  # of a rank
 
@@ -32,35 +32,35 @@ class Setup:
     kv_cache_dtype: str
     precision: Precision = USUAL_PRECISION
     drafts: int = 0
-    memory_share: float = DEFAULT_MEMORY_SHARE
+    memory_fraction: float = DEFAULT_MEMORY_FRACTION
     keeps_conversations: bool = False  # whether every seat's conversation is to stay in the prefix cache
 
     @property
     def has_default_precision(self) -> bool:
         return self.precision == default_precision(self.deployment(1))
 
-    def deployment(self, seats: int) -> Deployment:
+    def deployment(self, max_num_seqs: int) -> Deployment:
         model = self.checkpoint.model
-        share = share_of(model, self.layout)
+        share = shard_of(model, self.layout)
         return Deployment(
             model=model,
             chip=TPU7X,
             layout=self.layout,
-            seats=seats,
-            max_tokens=step_tokens(devices=self.layout.tp, seats=seats),
+            max_num_seqs=max_num_seqs,
+            max_tokens=step_tokens(devices=self.layout.tp, max_num_seqs=max_num_seqs),
             dtype=DTYPE,
             precision=self.precision,
             kernels="pallas",
             paged=PagedLayout.of(share, dtype=PAGE_DTYPES[self.kv_cache_dtype], with_draft=bool(self.drafts)),
             recurrent=RecurrentLayout.of(share, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
             drafts=self.drafts,
-            picture_tokens=TPU_PICTURE_TOKENS if model.vision else 0,
+            encoder_cache_tokens=TPU_ENCODER_CACHE_TOKENS if model.vision else 0,
         )
 
-    def memory(self, seats: int, *, tokens: int) -> MemoryPlan:
+    def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
         """Raise ValueError if not even one request of `tokens` fits beside the seats."""
-        flags = PoolFlags(longest=tokens, memory_share=self.memory_share, slots=self._slots(seats))
-        return plan_pools(self.deployment(seats), flags)
+        flags = PoolFlags(longest=tokens, memory_fraction=self.memory_fraction, slots=self._slots(max_num_seqs))
+        return plan_pools(self.deployment(max_num_seqs), flags)
 
     def least_memory(self, *, tokens: int) -> MemoryPlan:
         """For one request, whether or not it fits."""
@@ -71,31 +71,31 @@ class Setup:
     def most_seats(self, *, tokens: int, limit: int = MOST_SEATS) -> int:
         """Each seat takes memory from the pages. This is the most that a rank can fill with requests of `tokens`."""
 
-        def too_many(seats: int) -> bool:
-            deployment = self.deployment(seats)
+        def too_many(max_num_seqs: int) -> bool:
+            deployment = self.deployment(max_num_seqs)
             try:
-                held = requests_that_fit(deployment, self.memory(seats, tokens=tokens), tokens=tokens)
+                held = requests_that_fit(deployment, self.memory(max_num_seqs, tokens=tokens), tokens=tokens)
             except ValueError:
                 return True
-            return held < deployment.all_seats or seats * deployment.decode_tokens > deployment.max_tokens
+            return held < deployment.total_seqs or max_num_seqs * deployment.decode_tokens > deployment.max_tokens
 
         return bisect.bisect_left(range(1, limit), True, key=too_many) if too_many(limit) else limit
 
-    def command(self, seats: int, memory: MemoryPlan) -> str:
+    def command(self, max_num_seqs: int, memory: MemoryPlan) -> str:
         """For the first host. Flags that would only repeat a default are left out."""
         model, hosts = self.checkpoint.model, self.layout.devices // HOST_DEVICES
-        pool_tokens = (memory.pages - 1) * self.deployment(seats).paged.page_tokens
-        own = {"precision": not self.has_default_precision and self.precision, "state_slots": self._slots(seats)}
+        pool_tokens = (memory.pages - 1) * self.deployment(max_num_seqs).paged.page_tokens
+        own = {"precision": not self.has_default_precision and self.precision, "state_slots": self._slots(max_num_seqs)}
         own = {key: value for key, value in own.items() if value}
         flags = {
             "--data-parallel-size": self.layout.ranks,
             "--tensor-parallel-size": self.layout.tp,
-            "--max-num-seqs": seats,
+            "--max-num-seqs": max_num_seqs,
             "--max-model-len": pool_tokens < model.max_positions and pool_tokens,
             "--dtype": self.checkpoint.dtype != DTYPE and DTYPE,
             "--quantization": self.checkpoint.quantization,
             "--kv-cache-dtype": self.kv_cache_dtype != "auto" and self.kv_cache_dtype,
-            "--gpu-memory-utilization": self.memory_share != DEFAULT_MEMORY_SHARE and self.memory_share,
+            "--gpu-memory-utilization": self.memory_fraction != DEFAULT_MEMORY_FRACTION and self.memory_fraction,
             "--speculative-config": self.drafts
             and json.dumps({"method": "mtp", "num_speculative_tokens": self.drafts}),
             "--additional-config": own and json.dumps(own),
@@ -105,5 +105,5 @@ class Setup:
         words += ["--nnodes", str(hosts), "--master-addr", "FIRST_HOST", "--node-rank", "0"] * (hosts > 1)
         return f"VLLM_PLUGINS=ironwood vllm serve {shlex.join([self.checkpoint.name, *words])}"
 
-    def _slots(self, seats: int) -> int | None:
-        return SLOTS_PER_CONVERSATION * seats if self.keeps_conversations else None
+    def _slots(self, max_num_seqs: int) -> int | None:
+        return SLOTS_PER_CONVERSATION * max_num_seqs if self.keeps_conversations else None

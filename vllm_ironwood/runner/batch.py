@@ -24,9 +24,9 @@ class Batch:
     # By rank: the fields of `RaggedBatch`. Only the devices know a decode row's context.
     starts: Any
     prefill_context: Any
-    seats: Any
+    req_indices: Any
     num_decodes: Any
-    num_rows: Any
+    num_seqs: Any
     # By rank and row.
     own_slots: Any
     first_slots: Any  # where a request that starts in this step finds its state; otherwise the null slot
@@ -60,18 +60,18 @@ def batch_words(deployment: Deployment) -> int:
 
 
 def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
-    ranks, seats, tokens = deployment.ranks, deployment.seats, deployment.token_buckets[-1]
+    ranks, seats, tokens = deployment.ranks, deployment.max_num_seqs, deployment.token_buckets[-1]
     # A row of n tokens, its next drafts included, enters at most 1 + n // page_tokens new pages.
     most_new_pages = seats + (deployment.max_tokens + seats * deployment.drafts) // deployment.paged.page_tokens
-    by_row = ("prefill_context", "seats", "own_slots", "first_slots", "snapshot_slots", "snapshot_at", "room")
+    by_row = ("prefill_context", "req_indices", "own_slots", "first_slots", "snapshot_slots", "snapshot_at", "room")
     return {
         "token_ids": (ranks, tokens),
         "following_ids": (ranks, tokens if deployment.drafts else 0),
         "shifts": (ranks, 3, tokens if deployment.model.vision else 0),
         "starts": (ranks, seats + 1),
         **dict.fromkeys(by_row, (ranks, seats)),
-        **dict.fromkeys(("num_decodes", "num_rows"), (ranks,)),
+        **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
         "new_pages": (ranks, most_new_pages, 3),
-        **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.all_seats,)),
-        "knobs": (KNOB_COUNT, deployment.all_seats),
+        **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),
+        "knobs": (KNOB_COUNT, deployment.total_seqs),
     }

@@ -32,14 +32,14 @@ class Sampling:
     prompt_logprobs_start: int = 0
 
     @property
-    def has_rules(self) -> bool:
+    def has_processors(self) -> bool:
         """Whether anything but a grammar treats some tokens differently from others."""
         penalised = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return bool(penalised or self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
 
 
 @dataclass(frozen=True)
-class Picture:
+class MultimodalItem:
     """An image or a video."""
 
     key: str  # the same for the same content
@@ -61,10 +61,10 @@ class NewRequest:
     cached_tokens: int = 0  # a prefix that is not computed again. One from another server may end inside a page
     cached_pages: Sequence[int] = ()
     cached_slot: int | None = None  # the state at that prefix's end; it is only read, unless it is `slot`
-    pictures: Sequence[Picture] = ()  # in the prompt's order
+    pictures: Sequence[MultimodalItem] = ()  # in the prompt's order
 
 
-class Snapshot(NamedTuple):
+class StateCheckpoint(NamedTuple):
     """When a request reaches `position`, its state is to be left in `slot`. In a prompt, a chunk ends there."""
 
     slot: int
@@ -77,7 +77,7 @@ class StepPlan:
 
     released: Collection[str] = ()  # finished, aborted or preempted
     admitted: Sequence[NewRequest] = ()
-    snapshots: Mapping[str, Snapshot] = field(default_factory=dict)
+    snapshots: Mapping[str, StateCheckpoint] = field(default_factory=dict)
     new_pages: Mapping[str, Sequence[int]] = field(default_factory=dict)
     scheduled: Mapping[str, int] = field(default_factory=dict)  # tokens to compute, by request
     forgotten: Collection[tuple[int, str]] = ()  # pictures, by rank and key

@@ -23,7 +23,7 @@ from vllm_ironwood.runner.device.forward import forward, set_pages
 from vllm_ironwood.runner.device.progress import Progress
 from vllm_ironwood.runner.device.sampling import grammar
 from vllm_ironwood.runner.device.sampling.logprobs import logprobs
-from vllm_ironwood.runner.device.sampling.processors import Rules, set_seat
+from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_seat
 from vllm_ironwood.runner.device.sampling.sample import sample
 from vllm_ironwood.runner.moving import copies
 from vllm_ironwood.runner.moving.blocks import kinds_of
@@ -37,15 +37,15 @@ class Signatures:
     weights: QwenWeights
     caches: Caches
     progress: Progress
-    rules: Rules
-    new_rules: Rules  # for one seat
+    rules: LogitsProcessors
+    new_rules: LogitsProcessors  # for one seat
     masks: Any
     new_masks: Any
     new_mask_places: Any
     new_pages: Any  # a row of the page table
     words: Any
     hidden: Any
-    by_seat: Any  # an int32 for each seat
+    by_request: Any  # an int32 for each seat
     scalar: Any
     patches: dict[int, PatchBatch]  # by bucket
 
@@ -58,15 +58,15 @@ class Signatures:
             weights=QwenWeights.abstract(deployment, mesh),
             caches=Caches.abstract(deployment, mesh, pages=pages, slots=slots),
             progress=Progress.abstract(shapes),
-            rules=Rules.abstract(shapes, deployment.all_seats),
-            new_rules=Rules.abstract(shapes, 1),
-            masks=int32(deployment.decode_tokens * deployment.all_seats, mask_words, split=1),
+            rules=LogitsProcessors.abstract(shapes, deployment.total_seqs),
+            new_rules=LogitsProcessors.abstract(shapes, 1),
+            masks=int32(deployment.decode_tokens * deployment.total_seqs, mask_words, split=1),
             new_masks=int32(grammar.MASKS_PER_TRANSFER, mask_words, split=1),
             new_mask_places=int32(grammar.MASKS_PER_TRANSFER),
             new_pages=int32(deployment.page_table_columns),
             words=int32(batch_words(deployment)),
             hidden=shapes.array(deployment.devices * deployment.token_buckets[-1], deployment.model.hidden, split=0),
-            by_seat=int32(deployment.all_seats),
+            by_request=int32(deployment.total_seqs),
             scalar=int32(),
             patches={bucket: PatchBatch.abstract(shapes, bucket) for bucket in deployment.patch_buckets},
         )
@@ -106,12 +106,12 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
             forward_name(bucket),
             partial(forward, tokens=bucket, deployment=deployment, kernels=kernels),
             takes=(shapes.caches, shapes.weights, shapes.progress, shapes.words),
-            returns=(shapes.caches, shapes.hidden, shapes.by_seat),
+            returns=(shapes.caches, shapes.hidden, shapes.by_request),
         )
     for bucket, patches in shapes.patches.items():
         function = partial(encode, deployment=deployment, kernels=kernels)
         add(encode_name(bucket), function, (shapes.caches, shapes.weights.vision, patches), returns=shapes.caches)
-    sampled = (shapes.by_seat,) * deployment.decode_tokens
+    sampled = (shapes.by_request,) * deployment.decode_tokens
     if deployment.drafts:
         checked = Checked(shapes.words, shapes.hidden, sampled, shapes.progress, shapes.progress)
         takes = shapes.caches, shapes.weights, checked
@@ -133,7 +133,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     add(
         "logprobs",
         partial(logprobs, deployment=deployment),
-        takes=(vocabulary, shapes.hidden, shapes.by_seat, shapes.by_seat),
+        takes=(vocabulary, shapes.hidden, shapes.by_request, shapes.by_request),
         returns=shapes.scalar,  # every result is the same on all devices
         donate=False,
     )

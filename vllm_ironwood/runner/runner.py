@@ -13,7 +13,7 @@ from vllm_ironwood.parallel.arrays import to_devices
 from vllm_ironwood.runner.device.drafting import Checked
 from vllm_ironwood.runner.device.encoding import PatchBatch, frames_of, patch_batches
 from vllm_ironwood.runner.device.sampling.grammar import mask_transfers
-from vllm_ironwood.runner.device.sampling.processors import Rules
+from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors
 from vllm_ironwood.runner.host.packing import PackedStep, pack
 from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
 from vllm_ironwood.runner.host.requests import RequestTable
@@ -48,13 +48,13 @@ class Runner:
         for request_id in plan.released:
             self.table.release(request_id)
         for request in plan.admitted:
-            seat = self.table.admit(request)
-            if request.sampling.has_rules:
-                self._set_rules(seat, request)
+            req_idx = self.table.admit(request)
+            if request.sampling.has_processors:
+                self._set_rules(req_idx, request)
             if request.cached_pages:
-                self._set_pages(seat, request.cached_pages)
+                self._set_pages(req_idx, request.cached_pages)
         self.table.order_snapshots(plan.snapshots)
-        self.table.gallery.forget(plan.forgotten)
+        self.table.encoder_cache.forget(plan.forgotten)
         self._encode_pictures(plan.to_encode)
 
     def execute(self, plan: StepPlan) -> Forwarded:
@@ -66,11 +66,11 @@ class Runner:
         """`masks` has `decode_tokens` rows of allowed-token bits for each request in `constrained`."""
         step, hidden, before = forwarded.step, forwarded.hidden, self.progress
         if masks is not None:
-            self._set_masks([self.table.seat_of[request_id] for request_id in constrained], masks)
+            self._set_masks([self.table.req_idx_of[request_id] for request_id in constrained], masks)
         self.rules, self.progress, sampled = self.programs["sample"](
             self.rules, self.weights.vocabulary, hidden, self.masks, before, forwarded.words
         )
-        scored = sampled if self.table.wants_logprobs[step.seats].any() else ()
+        scored = sampled if self.table.wants_logprobs[step.req_indices].any() else ()
         logprobs = [self._logprobs(hidden, step.batch.sample_index + i, tokens) for i, tokens in enumerate(scored)]
         prompt_rounds = self._score_prompts(step, hidden) if step.prompt_chunks else {}
         result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
@@ -87,7 +87,7 @@ class Runner:
 
     def drafts(self, step: PackedStep) -> list[list[int]]:
         """The latest drafts of the step's requests. This waits for the devices."""
-        return np.asarray(self.progress.tokens)[step.seats, 1:].tolist()
+        return np.asarray(self.progress.tokens)[step.req_indices, 1:].tolist()
 
     def probe(self) -> None:
         """Run an empty step to its end. It changes nothing, and raises if the devices cannot run it."""
@@ -118,11 +118,18 @@ class Runner:
         return Forwarded(step, words, hidden, failed_prefills)
 
     def _encode_pictures(self, to_encode: Mapping[str, Sequence[int]]) -> None:
-        seats, gallery = {self.table.seat_of[name]: indices for name, indices in to_encode.items()}, self.table.gallery
-        new = [(seat // self.deployment.seats, self.table.pictures[seat][i]) for seat in seats for i in seats[seat]]
+        seats, encoder_cache = (
+            {self.table.req_idx_of[name]: indices for name, indices in to_encode.items()},
+            self.table.encoder_cache,
+        )
+        new = [
+            (req_idx // self.deployment.max_num_seqs, self.table.pictures[req_idx][i])
+            for req_idx in seats
+            for i in seats[req_idx]
+        ]
         # vLLM does not report a picture as dropped if its key comes back in the same step, perhaps at another size.
-        gallery.forget((rank, picture.key) for rank, picture in new)
-        frames = [frame for rank, picture in new for frame in frames_of(picture, gallery.add(rank, picture))]
+        encoder_cache.forget((rank, picture.key) for rank, picture in new)
+        frames = [frame for rank, picture in new for frame in frames_of(picture, encoder_cache.add(rank, picture))]
         for batch in patch_batches(frames, self.deployment):
             self._encode(batch)
 
@@ -131,14 +138,14 @@ class Runner:
         batch = to_devices(batch, self.shapes.patches[bucket])
         self.caches = self.programs[encode_name(bucket)](self.caches, self.weights.vision, batch)
 
-    def _set_pages(self, seat: int, pages: Sequence[int]) -> None:
+    def _set_pages(self, req_idx: int, pages: Sequence[int]) -> None:
         row = np.pad(np.array(pages, np.int32), (0, self.deployment.page_table_columns - len(pages)))
-        arguments = to_devices((row, np.int32(seat)), (self.shapes.new_pages, self.shapes.scalar))
+        arguments = to_devices((row, np.int32(req_idx)), (self.shapes.new_pages, self.shapes.scalar))
         self.caches = self.programs["set_pages"](self.caches, *arguments)
 
-    def _set_rules(self, seat: int, request: NewRequest) -> None:
-        rules = to_devices(Rules.of(request, self.deployment), self.shapes.new_rules)
-        self.rules = self.programs["set_rules"](self.rules, rules, to_devices(np.int32(seat), self.shapes.scalar))
+    def _set_rules(self, req_idx: int, request: NewRequest) -> None:
+        rules = to_devices(LogitsProcessors.of(request, self.deployment), self.shapes.new_rules)
+        self.rules = self.programs["set_rules"](self.rules, rules, to_devices(np.int32(req_idx), self.shapes.scalar))
 
     def _set_masks(self, seats: list[int], masks: np.ndarray) -> None:
         for transfer in mask_transfers(seats, masks, self.deployment):
@@ -146,10 +153,10 @@ class Runner:
             self.masks = self.programs["set_masks"](self.masks, *arguments)
 
     def _logprobs(self, hidden: Array, indices: np.ndarray, targets: np.ndarray | Array) -> Any:
-        arguments = to_devices((indices, targets), (self.shapes.by_seat, self.shapes.by_seat))
+        arguments = to_devices((indices, targets), (self.shapes.by_request, self.shapes.by_request))
         return self.programs["logprobs"](self.weights.vocabulary, hidden, *arguments)
 
     def _score_prompts(self, step: PackedStep, hidden: Array) -> dict[int, Any]:
-        offsets = np.tile(np.arange(self.deployment.seats, dtype=np.int32), self.deployment.ranks)
+        offsets = np.tile(np.arange(self.deployment.max_num_seqs, dtype=np.int32), self.deployment.ranks)
         rounds = scoring_rounds(step.prompt_chunks, self.deployment)
         return {first: self._logprobs(hidden, first + offsets, targets.ravel()) for first, targets in rounds.items()}

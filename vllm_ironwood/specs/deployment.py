@@ -11,7 +11,7 @@ from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.shares import padded_vocab, share_of
+from vllm_ironwood.specs.shards import padded_vocab, shard_of
 from vllm_ironwood.specs.tiles import LANES, round_up
 from vllm_ironwood.specs.weight import WeightSpec
 from vllm_ironwood.specs.weights import weights_of
@@ -28,7 +28,7 @@ class Deployment:
     model: ModelSpec
     chip: Chip
     layout: Layout
-    seats: int  # running requests per rank
+    max_num_seqs: int  # running requests per rank
     max_tokens: int  # per rank and step
     dtype: str  # of activations and unquantised weights
     precision: Precision
@@ -38,7 +38,7 @@ class Deployment:
     max_logprobs: int = 20
     bad_word_tokens: int = 1024  # per request, all words together
     drafts: int = 0  # per request and step
-    picture_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
+    encoder_cache_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
     pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
     references: tuple[Operation, ...] = ()
     # The kernels that skip their check. The repr is the stored programs' key, and no program depends on this.
@@ -66,12 +66,12 @@ class Deployment:
         return self.layout.devices
 
     @property
-    def share(self) -> ModelSpec:
-        return share_of(self.model, self.layout)
+    def shard(self) -> ModelSpec:
+        return shard_of(self.model, self.layout)
 
     @property
-    def all_seats(self) -> int:
-        return self.ranks * self.seats
+    def total_seqs(self) -> int:
+        return self.ranks * self.max_num_seqs
 
     @property
     def fp8_activations(self) -> bool:
@@ -124,10 +124,10 @@ class Deployment:
         """The sizes that a rank's tokens are padded to, smallest first. One of them just fits a full decode step."""
         if self.kernels == "interpret":  # its programs are slow to compile, and padding costs them little
             return tuple(sorted({self.padded(1), self.padded(self.max_tokens)}))
-        decode = min(self.seats * self.decode_tokens, self.max_tokens)
+        decode = min(self.max_num_seqs * self.decode_tokens, self.max_tokens)
         # With drafts, padding costs enough on the links for a half-full step to deserve a bucket too.
         buckets = {self.padded(size) for size in (1, decode, -(-decode // 2) if self.drafts else 1)}
-        if self.seats >= SMALLEST_BUCKET * BUCKET_GROWTH**2:  # so many that they are often not all taken
+        if self.max_num_seqs >= SMALLEST_BUCKET * BUCKET_GROWTH**2:  # so many that they are often not all taken
             buckets.add(self.padded(decode // BUCKET_GROWTH))
         tokens = self.max_tokens
         while tokens >= min(2 * decode, self.max_tokens) and tokens > SMALLEST_BUCKET:
@@ -136,15 +136,15 @@ class Deployment:
         return tuple(sorted(buckets))
 
     @property
-    def gallery_rows(self) -> int:
-        return round_up(self.ranks * self.picture_tokens, self.devices)
+    def encoder_cache_size(self) -> int:
+        return round_up(self.ranks * self.encoder_cache_tokens, self.devices)
 
     @property
     def patch_buckets(self) -> tuple[int, ...]:
         """The sizes that the patches of all devices together are padded to, smallest first."""
         if not self.model.vision:
             return ()
-        sizes = [self.picture_tokens * self.model.vision.token_patches]
+        sizes = [self.encoder_cache_tokens * self.model.vision.token_patches]
         while sizes[-1] // BUCKET_GROWTH >= FEWEST_PATCHES:
             sizes.append(sizes[-1] // BUCKET_GROWTH)
         return tuple(sorted({round_up(size, self.devices * LANES) for size in sizes}))

@@ -60,9 +60,9 @@ class RecurrentLayout:
             "conv": ArraySpec((*lead, self.conv_taps - 1, *folded_shape(self.conv_channels)), self.conv_dtype),
         }
 
-    def seat_arrays(self, seats: int) -> dict[str, ArraySpec]:
+    def request_arrays(self, max_num_seqs: int) -> dict[str, ArraySpec]:
         """The fields of `RecurrentCache` that hold the replay buffers of `seats` running requests."""
-        lead = (self.layers, seats, self.replay_tokens)
+        lead = (self.layers, max_num_seqs, self.replay_tokens)
         return {
             "replay_updates": ArraySpec((*lead, *folded_shape(self.update_width)), "float32"),
             "replay_conv": ArraySpec((*lead, *folded_shape(self.conv_channels)), self.conv_dtype),
@@ -74,6 +74,6 @@ class RecurrentLayout:
         return sum(spec.nbytes for spec in self.slot_arrays(1).values())
 
     @property
-    def seat_bytes(self) -> int:
+    def request_bytes(self) -> int:
         """One replay buffer in every layer."""
-        return sum(spec.nbytes for spec in self.seat_arrays(1).values())
+        return sum(spec.nbytes for spec in self.request_arrays(1).values())

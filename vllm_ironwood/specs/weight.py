@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.formats import SCALE_BLOCK, Form
-from vllm_ironwood.specs.shares import Units
+from vllm_ironwood.specs.shards import Units
 
 OUTPUTS, INPUTS = -2, -1  # the axes of a matrix as it is stored
 

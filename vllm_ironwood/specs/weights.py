@@ -7,7 +7,7 @@ from typing import Any
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import DRAFT, HEAD
-from vllm_ironwood.specs.shares import Units, mlp_blocks, padded_vocab
+from vllm_ironwood.specs.shards import Units, mlp_blocks, padded_vocab
 from vllm_ironwood.specs.vision import VisionSpec
 from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec, WeightSpec
 

@@ -21,7 +21,7 @@ LOUD = 16  # queries this large have scores past 44, for which prefill has to fa
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
-    noise, spec, batch = Noise(), deployment.share.attention, workload.batch()
+    noise, spec, batch = Noise(), deployment.shard.attention, workload.batch()
     q, k, v = (
         noise.tokens(workload, heads * spec.head_dim, dtype=deployment.dtype)
         for heads in (spec.heads, spec.kv_heads, spec.kv_heads)

@@ -9,7 +9,7 @@ from vllm_ironwood.costs.gated_delta import token_bytes
 from vllm_ironwood.doctor.noise import LAYER, Noise, nans, padded, stacked
 from vllm_ironwood.doctor.trial import Trial, floor_seconds, roundings
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.gated_delta.cache import NULL_SLOT, RecurrentCache, StateSlots
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, RecurrentCache, StateSlots
 from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
@@ -54,7 +54,7 @@ def _slots(layout: RecurrentLayout, workload: Workload) -> StateSlots:
     waiting = np.minimum((-1 - 3 * rows) % layout.replay_tokens, layout.replay_tokens - np.array(workload.lengths))
     stored = contexts - is_decode * np.minimum(waiting, contexts)
     writes = ~is_decode | (ends - stored == layout.replay_tokens)
-    columns: tuple = slots, stored, np.where(writes, slots, NULL_SLOT), np.where(writes, ends, stored)
+    columns: tuple = slots, stored, np.where(writes, slots, NULL_STATE_SLOT), np.where(writes, ends, stored)
     return StateSlots(*(workload.column(column) for column in columns))  # type: ignore[arg-type]
 
 

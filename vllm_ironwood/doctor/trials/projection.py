@@ -21,7 +21,7 @@ def kernel_form(deployment: Deployment) -> Form | None:
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
-    noise, inputs, outputs = Noise(), deployment.model.hidden, deployment.share.delta_net.qkv_width
+    noise, inputs, outputs = Noise(), deployment.model.hidden, deployment.shard.delta_net.qkv_width
     form = kernel_form(deployment)
     assert form
     x = noise.normal(workload.bucket, inputs, dtype=deployment.dtype)

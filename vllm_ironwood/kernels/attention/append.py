@@ -100,7 +100,7 @@ def _kernel(
         span = rows.span(row, token, tile_tokens)
         length = jnp.minimum(span.end - token, window_tokens - (span.position & (window_tokens - 1)))
         column = divide(span.position, page_tokens)
-        entry = start_table_copy(table_hbm, rows.seats[row], column, table_smem, window, sem)
+        entry = start_table_copy(table_hbm, rows.req_indices[row], column, table_smem, window, sem)
         run = Run(token - tile_start, length, span.position & (page_tokens - 1), entry)
         for field_smem, value in zip(runs_smem, run, strict=True):
             field_smem[window] = value

@@ -40,7 +40,9 @@ def paged_attention(
                 token_ids = start + tile * tile_tokens + jnp.arange(tile_tokens)
                 own_ids = jnp.minimum(token_ids, end - 1)
                 positions = batch.context[row] + own_ids - start
-                result = _attend(cache, queries[own_ids], positions, page_table, layer=layer, seat=batch.seats[row])
+                result = _attend(
+                    cache, queries[own_ids], positions, page_table, layer=layer, req_idx=batch.req_indices[row]
+                )
                 return out.at[jnp.where(token_ids < end, token_ids, tokens)].set(result, mode="drop")
 
             return lax.fori_loop(0, (end - start + tile_tokens - 1) // tile_tokens, attend_tile, out)
@@ -49,7 +51,7 @@ def paged_attention(
 
     out = jnp.zeros(queries.shape, jnp.float32)
     out = attend_rows(out, 0, batch.num_decodes, batch.decode_tokens)
-    out = attend_rows(out, batch.num_decodes, batch.num_rows, min(PREFILL_TILE_TOKENS, tokens))
+    out = attend_rows(out, batch.num_decodes, batch.num_seqs, min(PREFILL_TILE_TOKENS, tokens))
     if turns is not None:
         out = turboquant.multiply(out.astype(q.dtype), turns[turboquant.VECTORS], contract=(3, 0))
     return out.reshape(q.shape).astype(q.dtype), cache
@@ -66,7 +68,7 @@ def append_pages(
         end = context + batch.starts[row + 1] - start
 
         def append_page(column: Array, cache: PagedCache) -> PagedCache:
-            page_id = page_table[batch.seats[row], column]
+            page_id = page_table[batch.req_indices[row], column]
             positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
             is_new = jnp.expand_dims((context <= positions) & (positions < end), range(cache.token_axis + 1, 0))
 
@@ -78,7 +80,7 @@ def append_pages(
 
         return lax.fori_loop(context // cache.page_tokens, (end - 1) // cache.page_tokens + 1, append_page, cache)
 
-    return lax.fori_loop(0, batch.num_rows, append_row, cache)
+    return lax.fori_loop(0, batch.num_seqs, append_row, cache)
 
 
 def _encode(cache: PagedCache, *, k: Array, v: Array) -> PagedCache:
@@ -127,13 +129,13 @@ def _row_major(page: Array) -> Array:
     return with_layout_constraint(page, Layout(major_to_minor=tuple(range(page.ndim))))
 
 
-def _attend(cache: PagedCache, q: Array, positions: Array, page_table: Array, *, layer: Array, seat: Array) -> Array:
+def _attend(cache: PagedCache, q: Array, positions: Array, page_table: Array, *, layer: Array, req_idx: Array) -> Array:
     """One sequence's queries, [tile, kv_heads, group, head_dim] at ascending `positions`, over its pages."""
     q = q.astype(jnp.float32) * cache.head_dim**-0.5
 
     def add_page(column: Array, softmax: Softmax) -> Softmax:
         largest, total, weighted = softmax
-        page = _decode(jax.tree.map(lambda pool: _read_page(pool, layer, page_table[seat, column]), cache))
+        page = _decode(jax.tree.map(lambda pool: _read_page(pool, layer, page_table[req_idx, column]), cache))
         key_positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
         # A weight of zero would not hide a NaN in the page's unwritten tail.
         values = jnp.where(key_positions[:, None] <= positions[-1], page[VALUES], 0)

@@ -28,13 +28,13 @@ class Rows(NamedTuple):
 
     starts: Ref  # i32[rows + 1]
     context: Ref  # i32[rows]
-    seats: Ref  # i32[rows]
+    req_indices: Ref  # i32[rows]
     num_decodes: Ref  # i32[1]
     layer: Ref  # i32[1]
 
     @classmethod
     def of(cls, batch: RaggedBatch, layer: Array) -> "Rows":
-        return cls(batch.starts, batch.context, batch.seats, batch.num_decodes.reshape(1), jnp.reshape(layer, 1))
+        return cls(batch.starts, batch.context, batch.req_indices, batch.num_decodes.reshape(1), jnp.reshape(layer, 1))
 
     def real_tokens(self) -> Array:
         return self.starts[self.starts.shape[0] - 1]

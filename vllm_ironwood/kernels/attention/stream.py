@@ -24,9 +24,9 @@ BUFFERS = 3
 PAGES_PER_TRIP = 16  # a loop's branch costs as much as starting a DMA
 
 
-def start_table_copy(table_hbm: Ref, seat: Array, column: Array, pieces_smem: Ref, piece: Array, sem: Ref) -> Array:
+def start_table_copy(table_hbm: Ref, req_idx: Array, column: Array, pieces_smem: Ref, piece: Array, sem: Ref) -> Array:
     """Fetch the LANES entries around `column`, the least that a DMA can. Return where that one will be in SMEM."""
-    entries_hbm = table_hbm.at[seat, pl.ds(pl.multiple_of(column & -LANES, LANES), LANES)]
+    entries_hbm = table_hbm.at[req_idx, pl.ds(pl.multiple_of(column & -LANES, LANES), LANES)]
     pltpu.async_copy(entries_hbm, pieces_smem.at[pl.ds(pl.multiple_of(piece * LANES, LANES), LANES)], sem)
     return piece * LANES + (column & (LANES - 1))
 
@@ -133,7 +133,12 @@ class Stream:
         def _() -> None:
             span = self.rows.span(row, token, self.tiles.tile_tokens)
             scratch.entries_smem[buffer] = start_table_copy(
-                self.table_hbm, self.rows.seats[row], column, scratch.table_smem, buffer, scratch.table_sems.at[buffer]
+                self.table_hbm,
+                self.rows.req_indices[row],
+                column,
+                scratch.table_smem,
+                buffer,
+                scratch.table_sems.at[buffer],
             )
             pages_left = divide(span.keys - 1, self.page_tokens) + 1 - column
             scratch.counts_smem[buffer] = jnp.minimum(pages_left, self.block_pages)

@@ -9,7 +9,7 @@ from jax import Array
 
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
 
-NULL_SLOT = 0
+NULL_STATE_SLOT = 0
 
 
 @jax.tree_util.register_dataclass

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.costs.gated_delta import DECODE_BUFFERS
-from vllm_ironwood.kernels.gated_delta.cache import NULL_SLOT, RecurrentCache, fold, unfold
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, RecurrentCache, fold, unfold
 from vllm_ironwood.kernels.gated_delta.reference import normalise
 from vllm_ironwood.kernels.gated_delta.replay import Pending, add_up, advance_tokens, apply_pending
 from vllm_ironwood.kernels.gated_delta.rows import (
@@ -138,7 +138,7 @@ class Decode:
                 wait(self.copies_in(row, vmem), vmem.arrived)
                 pl.when(row.stored == 0)(lambda: self.start_from_zeros(vmem))
                 self.answer(row, vmem)
-                pl.when(row.write != NULL_SLOT)(lambda: self.advance_state(row, vmem))
+                pl.when(row.write != NULL_STATE_SLOT)(lambda: self.advance_state(row, vmem))
                 start(self.copies_out(row, vmem), vmem.left)
 
     def take(self, index: Array) -> tuple[Row, Buffers]:
@@ -175,28 +175,28 @@ class Decode:
 
     def copies_in(self, row: Row, vmem: Buffers) -> list[Copy]:
         cache, window = self.cache_hbm, self.layout.conv_taps - 1
-        slot, seat = (self.header.layer, row.read), (self.header.layer, row.seat)
+        slot, req_idx = (self.header.layer, row.read), (self.header.layer, row.req_idx)
         length, waiting = row.stop - row.start, row.context - row.stored
         # Of the convolution's inputs, only those before this step's tokens and before the write are wanted.
-        oldest = jnp.where(row.write == NULL_SLOT, row.context, jnp.minimum(row.context, row.write_at)) - window
+        oldest = jnp.where(row.write == NULL_STATE_SLOT, row.context, jnp.minimum(row.context, row.write_at)) - window
         inputs = jnp.maximum(oldest, row.stored), row.context
         return [
             Copy(cache.states.at[slot], vmem.state),
             Copy(cache.conv.at[slot], vmem.inputs.at[:window], oldest < row.stored),
-            *_unroll(cache.replay_updates.at[seat], vmem.updates, (row.stored, row.context), origin=row.stored),
-            *_unroll(cache.replay_conv.at[seat], vmem.inputs, inputs, origin=row.stored - window),
+            *_unroll(cache.replay_updates.at[req_idx], vmem.updates, (row.stored, row.context), origin=row.stored),
+            *_unroll(cache.replay_conv.at[req_idx], vmem.inputs, inputs, origin=row.stored - window),
             Copy(self.qkv_hbm.at[pl.ds(row.start, length)], vmem.inputs.at[pl.ds(window + waiting, length)]),
             Copy(self.gates_hbm.at[pl.ds(row.start, length)], vmem.gates.at[pl.ds(0, length)]),
         ]
 
     def copies_out(self, row: Row, vmem: Buffers) -> list[Copy]:
         cache, window = self.cache_hbm, self.layout.conv_taps - 1
-        slot, seat = (self.header.layer, row.write), (self.header.layer, row.seat)
-        length, writes = row.stop - row.start, row.write != NULL_SLOT
+        slot, req_idx = (self.header.layer, row.write), (self.header.layer, row.req_idx)
+        length, writes = row.stop - row.start, row.write != NULL_STATE_SLOT
         new = row.context, row.context + length
         appended = [
-            *_unroll(cache.replay_updates.at[seat], vmem.updates, new, origin=row.stored),
-            *_unroll(cache.replay_conv.at[seat], vmem.inputs, new, origin=row.stored - window),
+            *_unroll(cache.replay_updates.at[req_idx], vmem.updates, new, origin=row.stored),
+            *_unroll(cache.replay_conv.at[req_idx], vmem.inputs, new, origin=row.stored - window),
         ]
         return [
             Copy(vmem.out.at[pl.ds(0, length)], self.out_hbm.at[pl.ds(row.start, length)]),

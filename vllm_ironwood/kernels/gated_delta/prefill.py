@@ -149,13 +149,13 @@ class Prefill:
     def run(self) -> None:
         header = self.header
 
-        @pl.when(header.num_decodes < header.num_rows)
+        @pl.when(header.num_decodes < header.num_seqs)
         def _() -> None:
             row = read_row(self.table_smem, header.num_decodes)
             start(self.chunk_in(Chunk.of(row.start, row.stop)), self.semaphores.chunk_in)
             start(self.slot_in(row), self.semaphores.slot_in)
             none_yet = Chunk(*[jnp.int32(0)] * 4), jnp.int32(0)
-            last, side = lax.fori_loop(header.num_decodes, header.num_rows, self.run_row, none_yet)
+            last, side = lax.fori_loop(header.num_decodes, header.num_seqs, self.run_row, none_yet)
             wait(self.chunk_out(last, side), self.semaphores.chunk_out)
             wait(self.slot_out(row), self.semaphores.slot_out)
 
@@ -165,13 +165,13 @@ class Prefill:
         """`carry` is the chunk whose output is on its way out, and the side of the output buffer that holds it."""
         vmem, semaphores = self.vmem, self.semaphores
         row = read_row(self.table_smem, index)
-        next_row = read_row(self.table_smem, jnp.minimum(index + 1, self.header.num_rows - 1))
+        next_row = read_row(self.table_smem, jnp.minimum(index + 1, self.header.num_seqs - 1))
 
         wait(self.slot_in(row), semaphores.slot_in)
         vmem.state[...] = jnp.where(row.stored > 0, vmem.state_in[...].astype(jnp.float32), 0)
         window = jnp.where(row.stored > 0, vmem.conv_in[...].astype(jnp.float32), 0)
         vmem.window[...] = window.swapaxes(0, 1)[: vmem.window.shape[0]]
-        pl.when(index + 1 < self.header.num_rows)(lambda: start(self.slot_in(next_row), semaphores.slot_in))
+        pl.when(index + 1 < self.header.num_seqs)(lambda: start(self.slot_in(next_row), semaphores.slot_in))
 
         def run_chunk(number: Array, carry: tuple[Chunk, Array]) -> tuple[Chunk, Array]:
             last, last_side = carry

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.gated_delta.cache import (
-    NULL_SLOT,
+    NULL_STATE_SLOT,
     RecurrentCache,
     StateSlots,
     fold,
@@ -53,7 +53,7 @@ def gated_delta(
     value_heads, _, value_dim = cache.states.shape[2:]
     out = jnp.zeros((qkv.shape[0], value_heads * value_dim), qkv.dtype)
     carry = lax.fori_loop(0, batch.num_decodes, step.decode_row, (out, cache))
-    return lax.fori_loop(batch.num_decodes, batch.num_rows, step.prefill_row, carry)
+    return lax.fori_loop(batch.num_decodes, batch.num_seqs, step.prefill_row, carry)
 
 
 def advance(
@@ -150,7 +150,7 @@ class _Step:
 
     def store(self, cache: RecurrentCache, row: Array, memory: Memory) -> RecurrentCache:
         write, past_the_end = self.slots.write[row], cache.states.shape[1]
-        slot = self.layer, jnp.where(write == NULL_SLOT, past_the_end, write)
+        slot = self.layer, jnp.where(write == NULL_STATE_SLOT, past_the_end, write)
         return replace(
             cache,
             states=cache.states.at[slot].set(memory.state.astype(cache.states.dtype), mode="drop"),
@@ -158,14 +158,17 @@ class _Step:
         )
 
     def load_ring(self, cache: RecurrentCache, row: Array) -> Update:
-        seat, layout = (self.layer, self.batch.seats[row]), cache.layout(self.qkv.shape[1])
-        updates = unpack_updates(cache.replay_updates[seat], layout)
-        return Update(*updates, unfold(cache.replay_conv[seat], layout.conv_channels))
+        req_idx, layout = (self.layer, self.batch.req_indices[row]), cache.layout(self.qkv.shape[1])
+        updates = unpack_updates(cache.replay_updates[req_idx], layout)
+        return Update(*updates, unfold(cache.replay_conv[req_idx], layout.conv_channels))
 
     def store_ring(self, cache: RecurrentCache, row: Array, ring: Update) -> RecurrentCache:
-        seat, updates = (self.layer, self.batch.seats[row]), pack_updates(ring.keys, ring.values, ring.log_decays)
+        req_idx, updates = (
+            (self.layer, self.batch.req_indices[row]),
+            pack_updates(ring.keys, ring.values, ring.log_decays),
+        )
         return replace(
             cache,
-            replay_updates=cache.replay_updates.at[seat].set(updates),
-            replay_conv=cache.replay_conv.at[seat].set(fold(ring.conv_inputs)),
+            replay_updates=cache.replay_updates.at[req_idx].set(updates),
+            replay_conv=cache.replay_conv.at[req_idx].set(fold(ring.conv_inputs)),
         )

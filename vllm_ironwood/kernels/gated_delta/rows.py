@@ -20,7 +20,7 @@ Ref = Any  # a Pallas reference, or a view of one
 class Header(NamedTuple):
     layer: Array
     num_decodes: Array
-    num_rows: Array
+    num_seqs: Array
     num_tokens: Array
 
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
     start: Array  # the row owns tokens start:stop
     stop: Array
     context: Array
-    seat: Array
+    req_idx: Array
     read: Array
     stored: Array
     write: Array
@@ -37,10 +37,10 @@ class Row(NamedTuple):
 
 def pack_table(layer: Array, batch: RaggedBatch, slots: StateSlots) -> Array:
     """The header, then each field of `Row` for every row: one array, because each costs a kernel a DMA's latency."""
-    header = Header(layer, batch.num_decodes, batch.num_rows, batch.starts[-1])
+    header = Header(layer, batch.num_decodes, batch.num_seqs, batch.starts[-1])
     starts = batch.starts
     rows = Row(
-        starts[:-1], starts[1:], batch.context, batch.seats, slots.read, slots.stored, slots.write, slots.write_at
+        starts[:-1], starts[1:], batch.context, batch.req_indices, slots.read, slots.stored, slots.write, slots.write_at
     )
     return jnp.concatenate([jnp.stack(header), *rows])
 

@@ -18,7 +18,7 @@ from vllm.v1.request import Request
 
 from vllm_ironwood.plugin.cache.pools import STATES
 from vllm_ironwood.plugin.cache.shared_prefixes import Branches, done_tokens
-from vllm_ironwood.runner.plan import Snapshot
+from vllm_ironwood.runner.plan import StateCheckpoint
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -69,7 +69,7 @@ class Snapshots:
                 self._publish(request, cached_tokens, running.held)
             self.on_kept(request, cached_tokens, running.held)
 
-    def plan(self, scheduled: Iterable[str]) -> dict[str, Snapshot]:
+    def plan(self, scheduled: Iterable[str]) -> dict[str, StateCheckpoint]:
         """Call it once a step's schedule is final, and `cache_ended_chunks` once the step has ended."""
         orders, read_for_the_last_time = {}, list[KVCacheBlock]()
         for name in scheduled:
@@ -127,7 +127,7 @@ class Snapshots:
         self._in_flight = list(itertools.filterfalse(is_wanted, self._in_flight))
         return taken
 
-    def _after_chunk(self, running: _Running, end: int) -> Snapshot | None:
+    def _after_chunk(self, running: _Running, end: int) -> StateCheckpoint | None:
         request = running.request
         is_wanted = end in self._branches.stops(request) and not self._find(request, end)
         order = self._take(running, end) if is_wanted else None
@@ -139,7 +139,7 @@ class Snapshots:
             running.last_in_prompt = (end - 1) // self._block_tokens * self._block_tokens
         return order
 
-    def _after_decode(self, running: _Running, end: int) -> Snapshot | None:
+    def _after_decode(self, running: _Running, end: int) -> StateCheckpoint | None:
         """`end` counts every draft as standing, so it reaches a block's end no later than the devices do."""
         order, done = None, done_tokens(running.request)
         if running.held and done > running.held_at + self._deployment.recurrent.replay_tokens:
@@ -160,13 +160,13 @@ class Snapshots:
         for listener in self.listeners:
             listener(request, position, slot)
 
-    def _take(self, running: _Running, position: int) -> Snapshot | None:
+    def _take(self, running: _Running, position: int) -> StateCheckpoint | None:
         if not self._pool.get_num_free_blocks():
             return None
         (slot,) = self._pool.get_new_blocks(1)
         self._slots_of[running.request.request_id].append(slot)
         running.held = slot
-        return Snapshot(slot.block_id, position)
+        return StateCheckpoint(slot.block_id, position)
 
     def _let_go(self, running: _Running) -> Iterable[KVCacheBlock]:
         slot, running.held = running.held, None

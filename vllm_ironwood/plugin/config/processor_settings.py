@@ -13,7 +13,7 @@ from transformers.models.auto.video_processing_auto import get_video_processor_c
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.utils import maybe_model_redirect
 
-from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS
+from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.hf_config import hub_options, most_items
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.vision import VisionSpec
@@ -45,16 +45,16 @@ def faults_in_patches(settings: Mapping[str, Any], tower: VisionSpec) -> Iterato
 def _faults_in_pixels(kind: str, settings: Mapping[str, Any], tower: VisionSpec) -> Iterator[str]:
     _, frames, height, width = tower.patch_shape
     token_pixels = tower.token_patches * height * width * (frames if kind == "video" else 1)
-    most_pixels = TPU_PICTURE_TOKENS * token_pixels
+    most_pixels = TPU_ENCODER_CACHE_TOKENS * token_pixels
     for edge, alias in PIXEL_KEYS.items():
         pixels = settings.get(alias, 0)
         if type(pixels) not in (int, float) or not 0 <= pixels < math.inf:
             yield f"The preprocessor's {edge}, or {alias}, cannot be {pixels!r}; give a number of pixels."
-        elif pixels // token_pixels > TPU_PICTURE_TOKENS:
+        elif pixels // token_pixels > TPU_ENCODER_CACHE_TOKENS:
             remedy = json.dumps({f"{kind}s_kwargs": {"size": {edge: most_pixels}}})
             yield (
                 f"The preprocessor's {edge}, or {alias}, of {pixels:,} allows {kind}s of {pixels // token_pixels:,} "
-                f"tokens, and vllm-ironwood encodes at most {TPU_PICTURE_TOKENS:,}; "
+                f"tokens, and vllm-ironwood encodes at most {TPU_ENCODER_CACHE_TOKENS:,}; "
                 f"pass --mm-processor-kwargs '{remedy}', or less."
             )
 

@@ -11,9 +11,9 @@ from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.layout import Layout
 
 KEY = "_sizes"  # in the additional config
-DEFAULT_SEATS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
-DEFAULT_TOTAL_SEATS = 512
-INTERPRETER_SEATS = 4  # it copies every seat's state several times for each call of a kernel
+DEFAULT_MAX_NUM_SEQS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
+DEFAULT_TOTAL_SEQS = 512
+INTERPRETER_MAX_NUM_SEQS = 4  # it copies every seat's state several times for each call of a kernel
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Sizes:
         layout = Layout(self.data_parallel_size * ranks, tensor_size // ranks)
         return layout if layout.devices > 1 or "attn_dp_size" in strategy else None
 
-    def seats(self, *, in_total: bool, interpreted: bool) -> int:
-        usual = DEFAULT_TOTAL_SEATS if in_total else DEFAULT_SEATS
-        return self.max_num_seqs or (INTERPRETER_SEATS if interpreted else usual)
+    def running_requests(self, *, in_total: bool, interpreted: bool) -> int:
+        usual = DEFAULT_TOTAL_SEQS if in_total else DEFAULT_MAX_NUM_SEQS
+        return self.max_num_seqs or (INTERPRETER_MAX_NUM_SEQS if interpreted else usual)
 
 
 def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) -> None:
@@ -68,6 +68,6 @@ def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
     args.data_parallel_size, args.data_parallel_size_local, args.tensor_parallel_size = 1, None, args.nnodes
     args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
     # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.
-    seats = sizes.max_num_seqs or DEFAULT_TOTAL_SEATS
-    args.max_num_batched_tokens = sizes.max_num_batched_tokens or step_tokens(devices=1, seats=seats)
-    args.max_num_seqs = min(seats, args.max_num_batched_tokens)
+    max_num_seqs = sizes.max_num_seqs or DEFAULT_TOTAL_SEQS
+    args.max_num_batched_tokens = sizes.max_num_batched_tokens or step_tokens(devices=1, max_num_seqs=max_num_seqs)
+    args.max_num_seqs = min(max_num_seqs, args.max_num_batched_tokens)

@@ -16,7 +16,7 @@ def summarise(
 ) -> str:
     experts, page_tokens = deployment.model.experts, deployment.paged.page_tokens
     paged, in_bf16 = deployment.paged, replace(deployment.paged, dtype="bfloat16")
-    spare = memory.slots - 1 - deployment.seats
+    spare = memory.slots - 1 - deployment.max_num_seqs
     layout = f"{deployment.layout}: {deployment.ranks} attention rank(s) on {deployment.devices} {hardware} device(s)"
     if (copies := deployment.layout.tp // deployment.model.attention.kv_heads) > 1:
         layout += f", each KV head on {copies}"
@@ -28,7 +28,7 @@ def summarise(
         "Layout": layout,
         "Because": reason,
         "Per rank": (
-            f"{deployment.seats} requests, {(memory.pages - 1) * page_tokens:,} cached tokens in pages of "
+            f"{deployment.max_num_seqs} requests, {(memory.pages - 1) * page_tokens:,} cached tokens in pages of "
             f"{page_tokens}, steps of {', '.join(map(str, deployment.token_buckets))} tokens"
         ),
         "Pages": f"{paged.dtype}, holding {in_bf16.page_bytes / paged.page_bytes:.3g}x the tokens of bfloat16 ones",
@@ -38,7 +38,7 @@ def summarise(
         "Numerics": f"{deployment.dtype} activations; shortcuts: {'; '.join(_shortcuts(deployment)) or 'none'}",
         "Prefixes": f"cached, with {spare} spare state slots" if spare else "prefix caching is off",
         "Drafts": f"{deployment.drafts} per step, by the checkpoint's head" if deployment.drafts else "none",
-        "Images, video": f"up to {deployment.picture_tokens:,} tokens each" if deployment.model.vision else "off",
+        "Images, video": f"up to {deployment.encoder_cache_tokens:,} tokens each" if deployment.model.vision else "off",
     }
     if hints:
         lines["No effect here"] = f"{', '.join(hints)}: hints for other hardware, which change no result"

@@ -12,7 +12,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 
-def record_routine_tokens(
+def record_decoded_tokens(
     requests: dict[str, Request], schedule: SchedulerOutput, output: ModelRunnerOutput, *, max_model_len: int
 ) -> tuple[dict[int, list[EngineCoreOutput]], SchedulerOutput]:
     """For an async step without drafts. Return what to tell each client, and the rest of the schedule."""

@@ -14,24 +14,24 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.costs.step import StepSeconds
-from vllm_ironwood.kernels.gated_delta.cache import NULL_SLOT
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
 from vllm_ironwood.plugin.cache.allocator import QuickAllocator
 from vllm_ironwood.plugin.cache.pools import PAGES, STATES
 from vllm_ironwood.plugin.cache.shared_prefixes import Branches
 from vllm_ironwood.plugin.cache.snapshots import Snapshots
-from vllm_ironwood.plugin.scheduling.decode_fast_path import record_routine_tokens
+from vllm_ironwood.plugin.scheduling.decode_fast_path import record_decoded_tokens
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.transfer.handover.handover import handed_tokens
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
-from vllm_ironwood.runner.plan import Snapshot
+from vllm_ironwood.runner.plan import StateCheckpoint
 
 
 class RankScheduler(Scheduler):
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
         self.deployment = self.kv_cache_config.kv_cache_groups[STATES].manager_config.params.deployment
-        self.max_num_encoder_input_tokens = self.deployment.picture_tokens
-        self.encoder_cache_manager = EncoderCacheManager(self.deployment.picture_tokens)
+        self.max_num_encoder_input_tokens = self.deployment.encoder_cache_tokens
+        self.encoder_cache_manager = EncoderCacheManager(self.deployment.encoder_cache_tokens)
         self.model_uses_mrope = True  # vLLM then sends the grid even of a picture that a cached prefix covers
         self.branches = Branches(self.kv_cache_manager, self.block_size)
         self._snapshots = Snapshots(self.kv_cache_manager, self.branches, self.deployment)
@@ -52,7 +52,9 @@ class RankScheduler(Scheduler):
         if self._caching and request not in self.branches:
             self.branches.add(request)
 
-    def plan(self, throttle_prefills: bool, *, someone_decodes: bool) -> tuple[SchedulerOutput, dict[str, Snapshot]]:
+    def plan(
+        self, throttle_prefills: bool, *, someone_decodes: bool
+    ) -> tuple[SchedulerOutput, dict[str, StateCheckpoint]]:
         """`schedule`, and the snapshots that go with it."""
         decode_tokens = self.deployment.decode_tokens * sum(not request.is_prefill_chunk for request in self.running)
         longest = self._effective_long_prefill_threshold(sum(self.get_request_counts()))
@@ -91,12 +93,12 @@ class RankScheduler(Scheduler):
             stats.connector_prefix_cache_stats = self._hits.take_external(was_reset=was_reset)
         return stats
 
-    def _offer_prompts(self, schedule: SchedulerOutput) -> dict[str, Snapshot]:
+    def _offer_prompts(self, schedule: SchedulerOutput) -> dict[str, StateCheckpoint]:
         """The state before a prompt's last token is to be handed over, so the state after it goes to the null slot."""
         due = self.connector.sender.due(schedule.num_scheduled_tokens)
         for request in due:
             self.connector.sender.offer(request, self._snapshots.slot_to_read(request))
-        return {request.request_id: Snapshot(NULL_SLOT, request.num_prompt_tokens) for request in due}
+        return {request.request_id: StateCheckpoint(NULL_STATE_SLOT, request.num_prompt_tokens) for request in due}
 
     def _build_kv_connector_meta(self, *_: Any) -> None:
         """`plan` does it, once the snapshots are known."""
@@ -167,7 +169,7 @@ class AsyncRankScheduler(RankScheduler, AsyncScheduler):
     ) -> dict[int, EngineCoreOutputs]:
         if self.num_spec_tokens or not scheduler_output.num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
-        routine, rest = record_routine_tokens(
+        routine, rest = record_decoded_tokens(
             self.requests, scheduler_output, model_runner_output, max_model_len=self.max_model_len
         )
         outputs = super().update_from_output(rest, model_runner_output)

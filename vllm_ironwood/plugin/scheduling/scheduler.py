@@ -27,7 +27,7 @@ from vllm_ironwood.plugin.transfer.events.publisher import Publisher
 from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, rename_prefill_hits
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.plugin.worker.multimodal import fault_in_pictures
+from vllm_ironwood.plugin.worker.multimodal import fault_in_mm_items
 from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 from vllm_ironwood.specs.deployment import Deployment
@@ -80,7 +80,7 @@ class DataParallelScheduler(SchedulerInterface):
         rank.add_request(request)
         if request.resumable:
             self._fail(request.request_id, STREAMED_INPUT)
-        elif fault := fault or fault_in_pictures(request, rank.deployment):
+        elif fault := fault or fault_in_mm_items(request, rank.deployment):
             self._fail(request.request_id, fault)
 
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
@@ -203,5 +203,5 @@ def _for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConf
     config.parallel_config.data_parallel_index = rank
     limits = config.scheduler_config = copy.copy(config.scheduler_config)
     limits.max_num_scheduled_tokens = Settings.of(config).sizes.max_num_scheduled_tokens
-    limits.max_num_seqs, limits.max_num_batched_tokens = deployment.seats, deployment.max_tokens
+    limits.max_num_seqs, limits.max_num_batched_tokens = deployment.max_num_seqs, deployment.max_tokens
     return config

@@ -9,10 +9,10 @@ from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_ironwood.plugin.cache.pools import PAGES, STATES
-from vllm_ironwood.plugin.worker.multimodal import picture_of
+from vllm_ironwood.plugin.worker.multimodal import mm_item_of
 from vllm_ironwood.plugin.worker.sampling import sampling_of
 from vllm_ironwood.runner.host.results import PendingResult
-from vllm_ironwood.runner.plan import NewRequest, Snapshot, StepPlan
+from vllm_ironwood.runner.plan import NewRequest, StateCheckpoint, StepPlan
 
 
 @dataclass
@@ -20,10 +20,10 @@ class RankSchedules(SchedulerOutput):
     """Every rank's schedule. Of the inherited fields, only those that the engine reads are filled."""
 
     ranks: Sequence[SchedulerOutput] = ()
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    snapshots: dict[str, StateCheckpoint] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, ranks: Sequence[SchedulerOutput], snapshots: Sequence[dict[str, Snapshot]]) -> "RankSchedules":
+    def of(cls, ranks: Sequence[SchedulerOutput], snapshots: Sequence[dict[str, StateCheckpoint]]) -> "RankSchedules":
         scheduled: dict[str, int] = {}
         for rank in ranks:
             scheduled |= rank.num_scheduled_tokens
@@ -89,7 +89,7 @@ def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int)
                 cached_tokens=new.num_computed_tokens,
                 cached_pages=pages[:cached],
                 cached_slot=slots[0] if cached else None,
-                pictures=list(map(picture_of, new.mm_features)),
+                pictures=list(map(mm_item_of, new.mm_features)),
             )
             admitted.append(request)
         running = schedule.scheduled_cached_reqs

@@ -7,7 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
 from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 
-from vllm_ironwood.costs.sizing import TPU_PICTURE_TOKENS
+from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.processor_settings import faults_in_patches
 from vllm_ironwood.specs.vision import VisionSpec
 
@@ -41,9 +41,9 @@ class BoundedProcessor(Qwen3VLMultiModalProcessor):
                 mm_kwargs=hf_kwargs,
             )
             counts.append(tokens)
-        if max(counts, default=0) > TPU_PICTURE_TOKENS:
+        if max(counts, default=0) > TPU_ENCODER_CACHE_TOKENS:
             raise VLLMValidationError(
-                f"An image takes {max(counts):,} tokens, and the most is {TPU_PICTURE_TOKENS:,}; "
+                f"An image takes {max(counts):,} tokens, and the most is {TPU_ENCODER_CACHE_TOKENS:,}; "
                 "send a smaller one, or lower min_pixels and max_pixels in mm_processor_kwargs."
             )
         context = self.info.ctx.model_config.max_model_len

@@ -9,22 +9,24 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.outputs import RequestError
 from vllm.v1.request import Request
 
-from vllm_ironwood.runner.plan import Picture
+from vllm_ironwood.runner.plan import MultimodalItem
 from vllm_ironwood.specs.deployment import Deployment
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
-def picture_of(feature: MultiModalFeatureSpec) -> Picture:
+def mm_item_of(feature: MultiModalFeatureSpec) -> MultimodalItem:
     span, pixels = feature.mm_position, _field(feature, PIXELS[feature.modality])
     indices = np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed.numpy())
     if pixels is not None and pixels.dtype == torch.bfloat16:
         pixels = pixels.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
     grid = tuple(_field(feature, f"{feature.modality}_grid_thw").tolist())
-    return Picture(feature.identifier, grid, span.offset + indices, None if pixels is None else np.asarray(pixels))
+    return MultimodalItem(
+        feature.identifier, grid, span.offset + indices, None if pixels is None else np.asarray(pixels)
+    )
 
 
-def fault_in_pictures(request: Request, deployment: Deployment) -> RequestError | None:
+def fault_in_mm_items(request: Request, deployment: Deployment) -> RequestError | None:
     """A request's own processor settings can ask for anything."""
     for feature in request.mm_features:
         if fault := _fault(feature, deployment):
@@ -37,11 +39,11 @@ def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None
     if _field(feature, PIXELS.get(kind)) is None or _field(feature, f"{kind}_grid_thw") is None:
         return f"A {kind} came without its pixels; send it whole."
     assert spec
-    picture, subject = picture_of(feature), f"The {kind} at token {feature.mm_position.offset}"
+    picture, subject = mm_item_of(feature), f"The {kind} at token {feature.mm_position.offset}"
     (frames, rows, columns), tokens = picture.grid, len(picture.indices)
-    if tokens > deployment.picture_tokens:
+    if tokens > deployment.encoder_cache_tokens:
         return (
-            f"{subject} takes {tokens:,} tokens, and the most is {deployment.picture_tokens:,}; "
+            f"{subject} takes {tokens:,} tokens, and the most is {deployment.encoder_cache_tokens:,}; "
             "send a smaller one, or lower max_pixels in the server's --mm-processor-kwargs."
         )
     if (

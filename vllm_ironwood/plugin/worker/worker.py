@@ -207,4 +207,4 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.runner.wait_until_idle()
 
     def reset_encoder_cache(self) -> None:
-        self.runner.table.gallery.clear()
+        self.runner.table.encoder_cache.clear()

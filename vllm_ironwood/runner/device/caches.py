@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache
 from vllm_ironwood.model.shapes import Shapes
-from vllm_ironwood.runner.device.state_writes import Cursors
+from vllm_ironwood.runner.device.state_writes import LastWrites
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.deployment import Deployment
 
@@ -24,20 +24,22 @@ class Caches:
     states: RecurrentCache
     pages: PagedCache
     page_table: Array  # i32[seats, columns]
-    cursors: Cursors
-    gallery: Array | None  # [rows, hidden]: see `gallery.py`
+    cursors: LastWrites
+    encoder_cache: Array | None  # [rows, hidden]: see `gallery.py`
 
     @classmethod
     def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, slots: int) -> "Caches":
         each = partial(on_each_device, shapes=Shapes(deployment, mesh))
-        states = deployment.recurrent.slot_arrays(slots) | deployment.recurrent.seat_arrays(deployment.seats)
-        gallery = ArraySpec((deployment.gallery_rows // deployment.devices, deployment.model.hidden), deployment.dtype)
+        states = deployment.recurrent.slot_arrays(slots) | deployment.recurrent.request_arrays(deployment.max_num_seqs)
+        encoder_cache = ArraySpec(
+            (deployment.encoder_cache_size // deployment.devices, deployment.model.hidden), deployment.dtype
+        )
         return cls(
             states=RecurrentCache(**jax.tree.map(each, states)),
             pages=PagedCache(**jax.tree.map(each, deployment.paged.arrays(pages)), codec=deployment.paged.codec),
-            page_table=each(ArraySpec((deployment.seats, deployment.page_table_columns), "int32")),
-            cursors=Cursors(*[each(ArraySpec((deployment.seats,), "int32"))] * 2),
-            gallery=each(gallery) if deployment.model.vision else None,
+            page_table=each(ArraySpec((deployment.max_num_seqs, deployment.page_table_columns), "int32")),
+            cursors=LastWrites(*[each(ArraySpec((deployment.max_num_seqs,), "int32"))] * 2),
+            encoder_cache=each(encoder_cache) if deployment.model.vision else None,
         )
 
 

@@ -42,9 +42,9 @@ def draft_keys(
     """Give the draft head the keys and values of all the step's tokens, from the model's true hidden states."""
     assert weights.draft
     batch = Batch.view(checked.words, deployment)
-    rows = checked.before.own_rows(batch)
+    rows = checked.before.own_sequences(batch)
     step = Step.of(deployment.model, kernels, rows, caches.page_table, shifts=batch.own_shifts(tokens))
-    following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.gallery)
+    following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.encoder_cache)
     pages = store_draft_keys(
         weights.draft, caches.pages, hidden=checked.hidden[:tokens], following=following, step=step
     )
@@ -58,9 +58,9 @@ def draft(
     batch, rank, model = Batch.view(checked.words, deployment), lax.axis_index("dp"), deployment.model
     seats, contexts = row_seats(batch), checked.before.contexts(batch)
     standing = jnp.where(is_decode(batch), checked.after.computed[seats] - contexts, jnp.diff(batch.starts))
-    last, tokens = batch.starts[:, :-1] + standing - 1, deployment.padded(deployment.seats)
-    count, padding = batch.num_rows[rank], tokens - deployment.seats
-    starts, every_row = jnp.minimum(jnp.arange(deployment.seats + 1), count), jnp.indices(seats.shape)[1]
+    last, tokens = batch.starts[:, :-1] + standing - 1, deployment.padded(deployment.max_num_seqs)
+    count, padding = batch.num_seqs[rank], tokens - deployment.max_num_seqs
+    starts, every_row = jnp.minimum(jnp.arange(deployment.max_num_seqs + 1), count), jnp.indices(seats.shape)[1]
     own_last = jnp.pad(last[rank], (0, padding))
     shifts = batch.own_shifts(deployment.token_buckets[-1])[:, own_last]
 
@@ -71,9 +71,9 @@ def draft(
         pages, hidden, token_ids = carry
         # At the longest allowed length a request gets no more pages, and its further drafts are never checked.
         positions = jnp.minimum(contexts + standing - 1 + depth, batch.room - 1)[rank]
-        rows = RaggedBatch(starts, positions, batch.seats[rank], num_decodes=count, num_rows=count)
+        rows = RaggedBatch(starts, positions, batch.req_indices[rank], num_decodes=count, num_seqs=count)
         step = Step.of(model, kernels, rows, caches.page_table, shifts=shifts)
-        following = embed(weights.vocabulary, jnp.pad(token_ids, [(0, 0), (0, padding)]), caches.gallery)
+        following = embed(weights.vocabulary, jnp.pad(token_ids, [(0, 0), (0, padding)]), caches.encoder_cache)
         hidden, pages = draft_head(weights.draft, pages, hidden=hidden, following=following, step=step)
         token_ids = likeliest(logits_of(weights.vocabulary, hidden, every_row, vocab=model.vocab)).reshape(seats.shape)
         return (pages, hidden, token_ids), token_ids

@@ -14,7 +14,7 @@ from vllm_ironwood.model.vision import Patches, VisionWeights, vision_tower
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.caches import Caches
-from vllm_ironwood.runner.plan import Picture
+from vllm_ironwood.runner.plan import MultimodalItem
 from vllm_ironwood.specs.deployment import Deployment
 
 NO_ROW = -1
@@ -64,7 +64,7 @@ class PatchBatch:
         return cls(Patches(*arrays), rows)
 
 
-def frames_of(picture: Picture, rows: np.ndarray) -> list[Frame]:
+def frames_of(picture: MultimodalItem, rows: np.ndarray) -> list[Frame]:
     count, height, width = picture.grid
     assert picture.pixels is not None, "vLLM leaves out the pixels only where the prefix cache covers them"
     pairs = zip(np.split(picture.pixels, count), np.split(rows, count), strict=True)
@@ -86,10 +86,10 @@ def encode(
     caches: Caches, weights: VisionWeights, batch: PatchBatch, *, deployment: Deployment, kernels: Kernels
 ) -> Caches:
     """As one device runs it."""
-    assert deployment.model.vision and caches.gallery is not None
+    assert deployment.model.vision and caches.encoder_cache is not None
     own = vision_tower(weights, batch.patches, spec=deployment.model.vision, kernels=kernels)
-    rows = batch.rows - own_token_ids(len(caches.gallery))[0]
-    gallery = caches.gallery.at[rows].set(
+    rows = batch.rows - own_token_ids(len(caches.encoder_cache))[0]
+    encoder_cache = caches.encoder_cache.at[rows].set(
         kernels.all_gather(own, axes=ALL_AXES), mode="drop", wrap_negative_indices=False
     )
-    return replace(caches, gallery=gallery)
+    return replace(caches, encoder_cache=encoder_cache)

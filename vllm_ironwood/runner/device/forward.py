@@ -31,15 +31,15 @@ def forward(
     The hidden states are padded to the largest bucket, so that one sampling program follows every bucket.
     """
     batch = Batch.view(words, deployment)
-    rows = progress.own_rows(batch)
+    rows = progress.own_sequences(batch)
     slots, cursors = plan_slots(caches.cursors, batch, rows, replay_tokens=deployment.recurrent.replay_tokens)
     seats, columns, pages = batch.new_pages[lax.axis_index("dp")].T
     page_table = caches.page_table.at[seats, columns].set(pages, mode="drop")
     step = Step.of(deployment.model, kernels, rows, page_table, shifts=batch.own_shifts(tokens))
 
-    x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.gallery)
+    x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
     x, states, paged = decoder(weights, caches.states, caches.pages, x, slots=slots, step=step)
-    caches = Caches(states, paged, page_table, cursors, caches.gallery)
+    caches = Caches(states, paged, page_table, cursors, caches.encoder_cache)
     hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
     return caches, hidden, _failed_prefills(x, batch)
 
@@ -53,8 +53,8 @@ def _failed_prefills(hidden: Array, batch: Batch) -> Array:
     return jnp.zeros(has_failed.size, jnp.int32).at[row_seats(batch)].set(has_failed.astype(jnp.int32), mode="drop")
 
 
-def set_pages(caches: Caches, pages: Array, seat: Array) -> Caches:
+def set_pages(caches: Caches, pages: Array, req_idx: Array) -> Caches:
     """Give a seat a whole row of the page table, since a cached prefix can have more pages than a batch holds."""
     seats = len(caches.page_table)
-    own_seat = jnp.where(seat // seats == lax.axis_index("dp"), seat % seats, seats)
+    own_seat = jnp.where(req_idx // seats == lax.axis_index("dp"), req_idx % seats, seats)
     return replace(caches, page_table=caches.page_table.at[own_seat].set(pages, mode="drop"))

@@ -21,35 +21,35 @@ class Progress:
 
     @classmethod
     def abstract(cls, shapes: Shapes) -> "Progress":
-        seats, tokens = shapes.deployment.all_seats, shapes.deployment.decode_tokens
+        seats, tokens = shapes.deployment.total_seqs, shapes.deployment.decode_tokens
         return cls(shapes.array(seats, tokens, dtype=jnp.int32), shapes.array(seats, dtype=jnp.int32))
 
     def contexts(self, batch: Batch) -> Array:
         """Each row's, as i32[ranks, rows]."""
         return jnp.where(is_decode(batch), self.computed[row_seats(batch)], batch.prefill_context)
 
-    def own_rows(self, batch: Batch) -> RaggedBatch:
+    def own_sequences(self, batch: Batch) -> RaggedBatch:
         rank = lax.axis_index("dp")
         return RaggedBatch(
             starts=batch.starts[rank],
             context=self.contexts(batch)[rank],
-            seats=batch.seats[rank],
+            req_indices=batch.req_indices[rank],
             num_decodes=batch.num_decodes[rank],
-            num_rows=batch.num_rows[rank],
+            num_seqs=batch.num_seqs[rank],
             decode_tokens=self.tokens.shape[1],
         )
 
 
 def is_decode(batch: Batch) -> Array:
     """bool[ranks, rows]."""
-    return jnp.arange(batch.seats.shape[1]) < batch.num_decodes[:, None]
+    return jnp.arange(batch.req_indices.shape[1]) < batch.num_decodes[:, None]
 
 
 def row_seats(batch: Batch) -> Array:
     """Each row's seat among those of all ranks, i32[ranks, rows]. Padding rows get one out of range."""
-    ranks, seats = batch.seats.shape
-    is_real = jnp.arange(seats) < batch.num_rows[:, None]
-    return jnp.where(is_real, seats * jnp.arange(ranks)[:, None] + batch.seats, ranks * seats)
+    ranks, seats = batch.req_indices.shape
+    is_real = jnp.arange(seats) < batch.num_seqs[:, None]
+    return jnp.where(is_real, seats * jnp.arange(ranks)[:, None] + batch.req_indices, ranks * seats)
 
 
 def look_up(token_ids: Array, table: Array) -> Array:

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from vllm_ironwood.runner.plan import Picture
+from vllm_ironwood.runner.plan import MultimodalItem
 from vllm_ironwood.specs.deployment import Deployment
 
 
-class Gallery:
+class EncoderCache:
     def __init__(self, deployment: Deployment) -> None:
         self._first_id = deployment.padded_vocab
-        self._is_free = np.ones(deployment.gallery_rows, bool)
+        self._is_free = np.ones(deployment.encoder_cache_size, bool)
         self._rows_of: dict[tuple[int, str], np.ndarray] = {}  # by rank and key
 
-    def add(self, rank: int, picture: Picture) -> np.ndarray:
+    def add(self, rank: int, picture: MultimodalItem) -> np.ndarray:
         """Return the rows to write it to."""
         rows = self._rows_of[rank, picture.key] = np.flatnonzero(self._is_free)[: len(picture.indices)].copy()
         assert len(rows) == len(picture.indices), "the schedulers keep more pictures than there is room for"
@@ -32,7 +32,7 @@ class Gallery:
         self.forget(list(self._rows_of))
 
     def fill_in(
-        self, token_ids: np.ndarray, pictures: Sequence[Picture], *, rank: int, first: int, needed: int
+        self, token_ids: np.ndarray, pictures: Sequence[MultimodalItem], *, rank: int, first: int, needed: int
     ) -> None:
         """Put the pictures' ids in place of their placeholders, among a prompt's tokens from `first` on.
 
@@ -45,7 +45,7 @@ class Gallery:
                 token_ids[picture.indices[start:end] - first] = self._first_id + rows[start:end]
 
 
-def position_shifts(pictures: Sequence[Picture], *, tokens: int, merge: int) -> np.ndarray:
+def position_shifts(pictures: Sequence[MultimodalItem], *, tokens: int, merge: int) -> np.ndarray:
     """Each token's time, height and width, less its index: i32[3, tokens + 1]. The last holds for all that follow.
 
     A frame's tokens share one time, and the text goes on after the frame's longer side.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_SLOT
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
 from vllm_ironwood.runner.batch import Batch, batch_words
 from vllm_ironwood.runner.host.prompt_logprobs import PromptChunk
 from vllm_ironwood.runner.host.requests import RequestTable
@@ -18,7 +18,7 @@ class PackedStep:
     batch: Batch  # views of `words`
     bucket: int
     request_ids: list[str]  # in the plan's order
-    seats: np.ndarray  # likewise
+    req_indices: np.ndarray  # likewise
     prompt_chunks: list[PromptChunk]
 
 
@@ -29,23 +29,23 @@ def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
     batch.knobs[:] = table.knobs
     _add_pages(table, batch, plan.new_pages)
 
-    planned_seats = np.fromiter(map(table.seat_of.__getitem__, plan.scheduled), np.int32)
+    planned_seats = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
     lengths = np.fromiter(plan.scheduled.values(), np.int32)
     prefills = table.prefilled[planned_seats] < table.prefill_length[planned_seats]
-    order = np.lexsort((prefills, planned_seats // deployment.seats))
+    order = np.lexsort((prefills, planned_seats // deployment.max_num_seqs))
     seats, lengths, prefills = planned_seats[order], lengths[order], prefills[order]
-    ranks, own_seats = np.divmod(seats, deployment.seats)
+    ranks, own_seats = np.divmod(seats, deployment.max_num_seqs)
     rows = np.arange(len(seats)) - np.searchsorted(ranks, ranks)
 
     batch.starts[ranks, rows + 1] = lengths
     np.cumsum(batch.starts, axis=1, out=batch.starts)
-    batch.seats[ranks, rows] = own_seats
-    batch.num_rows[:] = np.bincount(ranks, minlength=deployment.ranks)
+    batch.req_indices[ranks, rows] = own_seats
+    batch.num_seqs[:] = np.bincount(ranks, minlength=deployment.ranks)
     batch.num_decodes[:] = np.bincount(ranks[~prefills], minlength=deployment.ranks)
     batch.own_slots[ranks, rows], batch.first_slots[ranks, rows] = table.own_slot[seats], table.first_slot[seats]
     batch.snapshot_slots[ranks, rows], batch.snapshot_at[ranks, rows] = table.snapshot[seats].T
     batch.room[ranks, rows] = table.page_count[seats] * deployment.paged.page_tokens
-    table.first_slot[seats] = NULL_SLOT
+    table.first_slot[seats] = NULL_STATE_SLOT
 
     columns = np.stack([seats, ranks, rows, batch.starts[ranks, rows], lengths])
     _add_decodes(table, batch, *columns[:, ~prefills])
@@ -67,33 +67,33 @@ def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> Non
 
 
 def _add_prefill(
-    table: RequestTable, batch: Batch, seat: int, rank: int, row: int, start: int, length: int
+    table: RequestTable, batch: Batch, req_idx: int, rank: int, row: int, start: int, length: int
 ) -> PromptChunk | None:
-    first, tokens = int(table.prefilled[seat]), slice(start, start + length)
-    token_ids, end = table.token_ids[seat], first + length
-    batch.prefill_context[rank, row], table.prefilled[seat] = first, end
+    first, tokens = int(table.prefilled[req_idx]), slice(start, start + length)
+    token_ids, end = table.token_ids[req_idx], first + length
+    batch.prefill_context[rank, row], table.prefilled[req_idx] = first, end
     inputs = token_ids[first : end + 1].copy()  # and the one after, if the prompt goes on
-    if seat in table.pictures:
-        table.gallery.fill_in(inputs, table.pictures[seat], rank=rank, first=first, needed=length)
-        batch.shifts[rank, :, tokens] = table.shifts[seat][:, first:end]
+    if req_idx in table.pictures:
+        table.encoder_cache.fill_in(inputs, table.pictures[req_idx], rank=rank, first=first, needed=length)
+        batch.shifts[rank, :, tokens] = table.shifts[req_idx][:, first:end]
     batch.token_ids[rank, tokens] = inputs[:length]
     if end == len(token_ids):
-        batch.sample_index[seat], batch.samples[seat], batch.prefill_end[seat] = tokens.stop - 1, 1, end
+        batch.sample_index[req_idx], batch.samples[req_idx], batch.prefill_end[req_idx] = tokens.stop - 1, 1, end
     if batch.following_ids.size:
-        first_sample = ~(seat * table.deployment.decode_tokens)
+        first_sample = ~(req_idx * table.deployment.decode_tokens)
         batch.following_ids[rank, tokens] = np.append(inputs[1:], first_sample)[:length]
-    scores = table.prompt_scores.get(seat)
+    scores = table.prompt_scores.get(req_idx)
     return PromptChunk(scores, rank=rank, index=start, positions=range(first, end)) if scores else None
 
 
 def _add_pages(table: RequestTable, batch: Batch, new_pages: Mapping[str, Sequence[int]]) -> None:
-    seats = table.deployment.seats
+    seats = table.deployment.max_num_seqs
     batch.new_pages[:, :, 0] = seats
     used = [0] * table.deployment.ranks
     for request_id, pages in new_pages.items():
-        seat = table.seat_of[request_id]
-        rank, own_seat = divmod(seat, seats)
+        req_idx = table.req_idx_of[request_id]
+        rank, own_seat = divmod(req_idx, seats)
         for page in pages:
-            batch.new_pages[rank, used[rank]] = own_seat, table.page_count[seat], page
-            table.page_count[seat] += 1
+            batch.new_pages[rank, used[rank]] = own_seat, table.page_count[req_idx], page
+            table.page_count[req_idx] += 1
             used[rank] += 1

@@ -42,7 +42,7 @@ def scoring_rounds(chunks: Sequence[PromptChunk], deployment: Deployment) -> dic
 
     Return the targets, i32[ranks, seats], of each round that is needed, by the index of the round's first token.
     """
-    seats = deployment.seats
+    seats = deployment.max_num_seqs
     targets = np.full((deployment.ranks, round_up(deployment.max_tokens, seats)), -1, np.int32)
     for chunk in chunks:
         targets[chunk.rank, chunk.scored_indices] = chunk.scores.token_ids[chunk.scored + 1]
@@ -50,14 +50,16 @@ def scoring_rounds(chunks: Sequence[PromptChunk], deployment: Deployment) -> dic
     return {first: round_targets for first, round_targets in rounds.items() if round_targets.max() >= 0}
 
 
-def record_rounds(chunks: Sequence[PromptChunk], rounds: dict[int, Logprobs], *, seats: int) -> dict[str, Logprobs]:
+def record_rounds(
+    chunks: Sequence[PromptChunk], rounds: dict[int, Logprobs], *, max_num_seqs: int
+) -> dict[str, Logprobs]:
     """Store the rounds' results, and return the logprobs of the prompts that are now complete."""
     for chunk in chunks:
         indices, rows = chunk.scored_indices, chunk.scored - chunk.scores.positions.start
         whole = chunk.scores.logprobs
         for first, result in rounds.items():
-            here = (indices >= first) & (indices < first + seats)
-            found = chunk.rank * seats + indices[here] - first
+            here = (indices >= first) & (indices < first + max_num_seqs)
+            found = chunk.rank * max_num_seqs + indices[here] - first
             whole.token_ids[rows[here]] = result.token_ids[found, : whole.token_ids.shape[1]]
             whole.values[rows[here]] = result.values[found, : whole.values.shape[1]]
             whole.ranks[rows[here]] = result.ranks[found]

@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from vllm_ironwood.runner.device.sampling.metadata import KNOB_COUNT, knob_words
-from vllm_ironwood.runner.host.encoder_cache import Gallery, position_shifts
+from vllm_ironwood.runner.host.encoder_cache import EncoderCache, position_shifts
 from vllm_ironwood.runner.host.prompt_logprobs import PromptScores
-from vllm_ironwood.runner.plan import NewRequest, Picture, Snapshot
+from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, StateCheckpoint
 from vllm_ironwood.specs.deployment import Deployment
 
 
 class RequestTable:
     def __init__(self, deployment: Deployment) -> None:
-        seats, count = deployment.seats, deployment.all_seats
+        seats, count = deployment.max_num_seqs, deployment.total_seqs
         self.deployment = deployment
-        self.seat_of: dict[str, int] = {}
+        self.req_idx_of: dict[str, int] = {}
         self._free_seats = [list(range(first, first + seats)) for first in range(0, count, seats)]
         self.token_ids: dict[int, np.ndarray] = {}  # those to prefill; later ones stay on the devices
         self.prompt_scores: dict[int, PromptScores] = {}
-        self.gallery = Gallery(deployment)
-        self.pictures: dict[int, Sequence[Picture]] = {}
+        self.encoder_cache = EncoderCache(deployment)
+        self.pictures: dict[int, Sequence[MultimodalItem]] = {}
         self.shifts: dict[int, np.ndarray] = {}  # of the seats that have pictures
         self.decode_shift = np.zeros(count, np.int32)
         self.prefill_length = np.zeros(count, np.int32)
@@ -34,32 +34,36 @@ class RequestTable:
 
     def admit(self, request: NewRequest) -> int:
         """Return the request's seat."""
-        seat = self.seat_of[request.id] = self._free_seats[request.rank].pop()
-        self.token_ids[seat] = np.array(request.token_ids, np.int32)
-        self.prefill_length[seat] = len(request.token_ids)
-        self.page_count[seat], self.snapshot[seat] = len(request.cached_pages), 0
-        self.prefilled[seat] = request.cached_tokens
-        self.own_slot[seat], self.first_slot[seat] = request.slot, request.cached_slot or request.slot
-        self.wants_logprobs[seat] = request.sampling.wants_logprobs
-        self.knobs[:, seat] = knob_words(request.sampling, request.prompt_length)
+        req_idx = self.req_idx_of[request.id] = self._free_seats[request.rank].pop()
+        self.token_ids[req_idx] = np.array(request.token_ids, np.int32)
+        self.prefill_length[req_idx] = len(request.token_ids)
+        self.page_count[req_idx], self.snapshot[req_idx] = len(request.cached_pages), 0
+        self.prefilled[req_idx] = request.cached_tokens
+        self.own_slot[req_idx], self.first_slot[req_idx] = request.slot, request.cached_slot or request.slot
+        self.wants_logprobs[req_idx] = request.sampling.wants_logprobs
+        self.knobs[:, req_idx] = knob_words(request.sampling, request.prompt_length)
         # A request that has generated anything got its prompt's logprobs before it was preempted.
         if request.sampling.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length:
-            self.prompt_scores[seat] = PromptScores(request, self.token_ids[seat])
-        self.decode_shift[seat] = 0
+            self.prompt_scores[req_idx] = PromptScores(request, self.token_ids[req_idx])
+        self.decode_shift[req_idx] = 0
         if request.pictures and (vision := self.deployment.model.vision):
             shifts = position_shifts(request.pictures, tokens=len(request.token_ids), merge=vision.merge)
-            self.pictures[seat], self.shifts[seat], self.decode_shift[seat] = request.pictures, shifts, shifts[0, -1]
-        return seat
+            self.pictures[req_idx], self.shifts[req_idx], self.decode_shift[req_idx] = (
+                request.pictures,
+                shifts,
+                shifts[0, -1],
+            )
+        return req_idx
 
-    def order_snapshots(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def order_snapshots(self, snapshots: Mapping[str, StateCheckpoint]) -> None:
         for request_id, snapshot in snapshots.items():
-            self.snapshot[self.seat_of[request_id]] = snapshot
+            self.snapshot[self.req_idx_of[request_id]] = snapshot
 
     def release(self, request_id: str) -> None:
         """A request that ends while it waits has no seat to give up."""
-        seat = self.seat_of.pop(request_id, None)
-        if seat is not None:
-            del self.token_ids[seat]
-            for by_seat in (self.prompt_scores, self.pictures, self.shifts):
-                by_seat.pop(seat, None)
-            self._free_seats[seat // self.deployment.seats].append(seat)
+        req_idx = self.req_idx_of.pop(request_id, None)
+        if req_idx is not None:
+            del self.token_ids[req_idx]
+            for by_request in (self.prompt_scores, self.pictures, self.shifts):
+                by_request.pop(req_idx, None)
+            self._free_seats[req_idx // self.deployment.max_num_seqs].append(req_idx)

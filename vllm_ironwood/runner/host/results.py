@@ -33,13 +33,13 @@ class PendingResult:
         """Call it in the order of the steps."""
         step = self.step
         failed_prefills, sampled, logprobs, rounds = jax.device_get(self._arrays)
-        tokens = np.stack(sampled, axis=1)[step.seats]
-        tokens[failed_prefills[step.seats] > 0] = NOT_A_NUMBER
+        tokens = np.stack(sampled, axis=1)[step.req_indices]
+        tokens[failed_prefills[step.req_indices] > 0] = NOT_A_NUMBER
         # A failure after an accepted draft may lie past the answer's end. If not, the next step meets it first.
         failed = np.flatnonzero((tokens[:, 0] == NO_TOKEN) | (tokens[:, 0] == NOT_A_NUMBER))
         failures = {step.request_ids[row]: int(tokens[row, 0]) for row in failed}
-        prompt_logprobs = record_rounds(step.prompt_chunks, rounds, seats=step.batch.seats.shape[1])
-        columns = [np.stack(column, axis=1)[step.seats] for column in zip(*logprobs, strict=True)]
+        prompt_logprobs = record_rounds(step.prompt_chunks, rounds, max_num_seqs=step.batch.req_indices.shape[1])
+        columns = [np.stack(column, axis=1)[step.req_indices] for column in zip(*logprobs, strict=True)]
         token_ids = tokens.tolist()
         for row in np.flatnonzero(tokens.min(axis=1) < 0).tolist():
             token_ids[row] = [token for token in token_ids[row] if token >= 0]

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.runner.device.sampling.metadata import Knobs
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.device.sampling.top import pick
 
 SIGN_BIT = 2**31
 
 
-def cutoff(logits: Array, top: Array, knobs: Knobs, *, draws: Array) -> Array:
+def cutoff(logits: Array, top: Array, knobs: SamplingMetadata, *, draws: Array) -> Array:
     """`top` holds each row's largest logits, falling. The result is [rows, 1], and is right where `draws`."""
     peak, small_k = top[:, :1], (knobs.top_k > 0) & (knobs.top_k <= top.shape[1])
 

@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.runner.device.sampling.metadata import Knobs
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.device.sampling.top import by_group, members, pick
 from vllm_ironwood.specs.tiles import LANES
 
 
-def draw(logits: Array, knobs: Knobs, *, peak: Array, cutoff: Array, positions: Array) -> Array:
+def draw(logits: Array, knobs: SamplingMetadata, *, peak: Array, cutoff: Array, positions: Array) -> Array:
     """logits: f32[rows, slice]; `peak` and `cutoff` are a row's largest, and its least to draw. Gives i32[rows, 1]."""
 
     def scores(logits: Array) -> Array:
@@ -33,7 +33,7 @@ def draw(logits: Array, knobs: Knobs, *, peak: Array, cutoff: Array, positions: 
     return pick(offers, bids.argmax(axis=1, keepdims=True))
 
 
-def _noise(knobs: Knobs, positions: Array, *, count: int) -> Array:
+def _noise(knobs: SamplingMetadata, positions: Array, *, count: int) -> Array:
     def for_row(seed: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         return jax.random.gumbel(jax.random.fold_in(key, position), (count,))

@@ -17,11 +17,11 @@ MASKS_PER_TRANSFER = 32  # 1 MB, where the masks of all 512 seats would be 16 MB
 
 def mask_transfers(seats: list[int], masks: np.ndarray, deployment: Deployment) -> Iterator[tuple[np.ndarray, ...]]:
     """The arguments of `set_masks`, padded to its shapes."""
-    places = [token * deployment.all_seats + seat for seat in seats for token in range(deployment.decode_tokens)]
+    places = [token * deployment.total_seqs + req_idx for req_idx in seats for token in range(deployment.decode_tokens)]
     for first in range(0, len(places), MASKS_PER_TRANSFER):
         some = slice(first, first + MASKS_PER_TRANSFER)
         padded_masks = np.zeros((MASKS_PER_TRANSFER, deployment.padded_vocab // BITS), np.int32)
-        padded_places = np.full(MASKS_PER_TRANSFER, deployment.decode_tokens * deployment.all_seats, np.int32)
+        padded_places = np.full(MASKS_PER_TRANSFER, deployment.decode_tokens * deployment.total_seqs, np.int32)
         padded_masks[: len(masks[some]), : masks.shape[1]] = masks[some]
         padded_places[: len(places[some])] = places[some]
         yield padded_masks, padded_places

@@ -13,7 +13,7 @@ INT32_MAX = 2**31 - 1
 SMALLEST, LARGEST = 1e-30, 1e30
 
 
-class Knobs(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """Each is a column [seats, 1]: first the float32 ones, then the int32 ones."""
 
     temperature: Array
@@ -26,17 +26,17 @@ class Knobs(NamedTuple):
     seed_high: Array
     seed_low: Array
     min_length: Array  # the first position at which a stop token may come
-    has_rules: Array
+    has_processors: Array
     has_grammar: Array
 
     @classmethod
-    def view(cls, words: Array) -> "Knobs":
+    def view(cls, words: Array) -> "SamplingMetadata":
         """words: i32[KNOB_COUNT, seats], a column from `knob_words` for each seat."""
         fractions, integers = jnp.split(words[:, :, None], [cls._fields.index("top_k")])
         return cls(*fractions.view(jnp.float32), *integers)
 
 
-KNOB_COUNT = len(Knobs._fields)
+KNOB_COUNT = len(SamplingMetadata._fields)
 
 
 def knob_words(sampling: Sampling, prompt_length: int) -> np.ndarray:
@@ -52,7 +52,7 @@ def knob_words(sampling: Sampling, prompt_length: int) -> np.ndarray:
         min(max(sampling.top_k, 0), INT32_MAX),
         *divmod(sampling.seed % 2**64, 2**32),
         min(prompt_length + sampling.min_tokens, INT32_MAX),
-        sampling.has_rules,
+        sampling.has_processors,
         sampling.has_grammar,
     )
     return np.concatenate(

@@ -15,14 +15,14 @@ from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.sampling.bad_words import BadWords
-from vllm_ironwood.runner.device.sampling.metadata import Knobs
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.plan import NewRequest
 from vllm_ironwood.specs.deployment import Deployment
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Rules:
+class LogitsProcessors:
     """The arrays are [seats, vocabulary], in JAX or in NumPy."""
 
     bias: Any  # minus infinity for a token that is never allowed
@@ -32,14 +32,14 @@ class Rules:
     bad_words: BadWords
 
     @classmethod
-    def abstract(cls, shapes: Shapes, seats: int) -> "Rules":
+    def abstract(cls, shapes: Shapes, seats: int) -> "LogitsProcessors":
         def table(dtype: Any) -> Any:
             return shapes.array(seats, shapes.deployment.padded_vocab, dtype=dtype, split=1)
 
         return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), BadWords.abstract(shapes, seats))
 
     @classmethod
-    def of(cls, request: NewRequest, deployment: Deployment) -> "Rules":
+    def of(cls, request: NewRequest, deployment: Deployment) -> "LogitsProcessors":
         """One seat's."""
         sampling, vocab = request.sampling, deployment.padded_vocab
         prompt, output = request.token_ids[: request.prompt_length], request.token_ids[request.prompt_length :]
@@ -56,7 +56,7 @@ class Rules:
         bad_words = BadWords.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
         return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
 
-    def apply(self, logits: Array, knobs: Knobs, *, positions: Array, applies: Array) -> Array:
+    def apply(self, logits: Array, knobs: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
         """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seats, 1]."""
         scores = logits + self.bias
         repeated = jnp.where(scores > 0, scores / knobs.repetition_penalty, scores * knobs.repetition_penalty)
@@ -68,12 +68,12 @@ class Rules:
         too_soon = (positions < knobs.min_length) & (can_go_on | (knobs.has_grammar == 0))
         return jnp.where(applies, jnp.where(self.is_stop & too_soon, -jnp.inf, scores), logits)
 
-    def after(self, tokens: Array, *, sampled: Array) -> "Rules":
+    def after(self, tokens: Array, *, sampled: Array) -> "LogitsProcessors":
         """tokens: i32[seats, 1], which count where `sampled`."""
         is_token = sampled & (own_token_ids(self.bias.shape[1]) == tokens)
         bad_words = self.bad_words.after(tokens, sampled=sampled)
         return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words)
 
 
-def set_seat(rules: Rules, new_rules: Rules, seat: Array) -> Rules:
-    return jax.tree.map(lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, seat, axis=0), rules, new_rules)
+def set_seat(rules: LogitsProcessors, new_rules: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
+    return jax.tree.map(lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, req_idx, axis=0), rules, new_rules)

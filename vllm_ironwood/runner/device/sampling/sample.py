@@ -13,8 +13,8 @@ from vllm_ironwood.runner.device.progress import Progress
 from vllm_ironwood.runner.device.sampling.cutoff import cutoff
 from vllm_ironwood.runner.device.sampling.draw import draw
 from vllm_ironwood.runner.device.sampling.grammar import allowed_tokens
-from vllm_ironwood.runner.device.sampling.metadata import Knobs
-from vllm_ironwood.runner.device.sampling.processors import Rules
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
+from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors
 from vllm_ironwood.runner.device.sampling.top import by_group, pick, top_logits
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER, NOT_SAMPLED
 from vllm_ironwood.specs.deployment import Deployment
@@ -23,7 +23,7 @@ SMALL_TOP_K = 32  # up to here top-k needs no search; Qwen recommends 20
 
 
 def sample(
-    rules: Rules,
+    rules: LogitsProcessors,
     vocabulary: VocabularyWeights,
     hidden: Array,
     masks: Array,
@@ -31,16 +31,16 @@ def sample(
     words: Array,
     *,
     deployment: Deployment,
-) -> tuple[Rules, Progress, tuple[Array, ...]]:
+) -> tuple[LogitsProcessors, Progress, tuple[Array, ...]]:
     """The last result holds, for each token of a decode row, every seat's sample after it.
 
     A draft stands if it is the very token that is sampled in its place. Drafts therefore change no request's text.
     """
-    batch, seats = Batch.view(words, deployment), deployment.all_seats
-    knobs = Knobs.view(batch.knobs)
+    batch, seats = Batch.view(words, deployment), deployment.total_seqs
+    knobs = SamplingMetadata.view(batch.knobs)
     first_position = jnp.where(batch.prefill_end > 0, batch.prefill_end, progress.computed + 1)
 
-    type Carry = tuple[Array, Array, Rules, Array]
+    type Carry = tuple[Array, Array, LogitsProcessors, Array]
 
     def sample_one(carry: Carry) -> Carry:
         offset, going, rules, sampled = carry
@@ -64,11 +64,11 @@ def sample(
 
 
 def _obey_and_choose(
-    rules: Rules, raw_logits: Callable[[], Array], masks: Array, knobs: Knobs, *, positions: Array
-) -> tuple[Rules, Array]:
+    rules: LogitsProcessors, raw_logits: Callable[[], Array], masks: Array, knobs: SamplingMetadata, *, positions: Array
+) -> tuple[LogitsProcessors, Array]:
     """`positions` is 0 for a seat that samples nothing, and its rules stay as they are."""
     # Each of these passes over arrays as large as the logits, so it runs only in the steps that need it.
-    masked, ruled = (positions > 0) & (knobs.has_grammar > 0), (positions > 0) & (knobs.has_rules > 0)
+    masked, ruled = (positions > 0) & (knobs.has_grammar > 0), (positions > 0) & (knobs.has_processors > 0)
 
     def obedient() -> Array:
         logits = jnp.where(masked & ~allowed_tokens(masks), -jnp.inf, raw_logits())
@@ -80,7 +80,7 @@ def _obey_and_choose(
     return rules, tokens[:, 0]
 
 
-def choose(logits: Array, knobs: Knobs, *, positions: Array) -> Array:
+def choose(logits: Array, knobs: SamplingMetadata, *, positions: Array) -> Array:
     """Return i32[rows, 1]: a token, or the reason why there is none."""
     top, top_ids = top_logits(logits, SMALL_TOP_K, named=1)
     peak, greedy = top[:, :1], knobs.temperature == 0

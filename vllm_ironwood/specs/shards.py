@@ -33,7 +33,7 @@ def padded_vocab(model: ModelSpec, layout: Layout) -> int:
     return round_up(model.vocab, layout.devices * LANES)
 
 
-def share_of(model: ModelSpec, layout: Layout) -> ModelSpec:
+def shard_of(model: ModelSpec, layout: Layout) -> ModelSpec:
     """The narrower model that one of the devices computes. Its layers' results add up to the whole model's."""
     attention, delta_net, devices = model.attention, model.delta_net, layout.tp
     return replace(
