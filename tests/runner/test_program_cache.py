@@ -51,7 +51,7 @@ def warnings(monkeypatch):
 
 def test_only_the_first_start_of_each_deployment_compiles(start, served, warnings):
     others = [
-        {"deployment": replace(served["deployment"], req_indices=3)},
+        {"deployment": replace(served["deployment"], max_num_seqs=3)},
         {"memory": replace(served["memory"], pages=10)},
         {"mesh": make_mesh(jax.devices()[2:], dp=2, tp=1)},
     ]
