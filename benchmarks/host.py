@@ -32,7 +32,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from benchmarks.flagship import serve_flagship
-from vllm_ironwood.costs.memory import slots_with_caching
+from vllm_ironwood.costs.memory import state_slots_with_caching
 from vllm_ironwood.plugin.cache.backends import layer_configs
 from vllm_ironwood.plugin.cache.pools import STATES, TwoPools
 from vllm_ironwood.plugin.config.deployment import deploy
@@ -84,7 +84,7 @@ def configure(max_num_seqs: int, *, pages: int, tokens: int, flags: str = "") ->
     config = serve_flagship(shlex.split(f"{limits} --max-model-len {MAX_MODEL_LEN} {flags}"))
     deployment, _ = deploy(config, describe_slice())
     caching = config.cache_config.enable_prefix_caching
-    slots = slots_with_caching(deployment, budget_bytes=None) if caching else max_num_seqs + 1
+    slots = state_slots_with_caching(deployment, budget_bytes=None) if caching else max_num_seqs + 1
     groups = TwoPools().get_kv_cache_groups(config, layer_configs(deployment, slots=slots))
     return config, deployment, TwoPools().get_kv_cache_config_from_groups(config, groups, pages)
 

@@ -86,9 +86,9 @@ def share(tp: int) -> RecurrentLayout:
 
 def step_case(name: str, work: str, step: Step) -> Case:
     layout, tokens = step.layout, sum(step.lengths)
-    specs = layout.slot_arrays(ROWS + 1) | layout.request_arrays(ROWS)
+    specs = layout.state_slot_arrays(ROWS + 1) | layout.request_arrays(ROWS)
     gates = ShapeDtypeStruct((step.bucket, layout.value_heads), "float32")
-    state_bytes = replace(layout, layers=1).slot_arrays(1)["states"].nbytes
+    state_bytes = replace(layout, layers=1).state_slot_arrays(1)["states"].nbytes
     least_bytes = (len(step.waiting) + 2 * len(step.prefills)) * state_bytes + tokens * costs.token_bytes(layout)
     # A token reads its state twice and adds to it once.
     flops = 6 * sum(step.prefills) * layout.value_heads * layout.key_dim * layout.value_dim
@@ -149,10 +149,10 @@ def _rows(step: Step) -> tuple[RaggedBatch, StateSlots]:
 def _hbm_bytes(step: Step) -> float:
     layout = step.layout
     decodes = sum(
-        costs.decode_row_bytes(layout, tokens=step.decode_tokens, waiting=waiting, writes=writes)
+        costs.decode_seq_bytes(layout, tokens=step.decode_tokens, waiting=waiting, writes=writes)
         for waiting, writes in zip(step.waiting, step.writes, strict=True)
     )
-    prefills = sum(costs.prefill_row_bytes(layout, **span, has_context=True) for span in step.prefill_spans)
+    prefills = sum(costs.prefill_seq_bytes(layout, **span, has_context=True) for span in step.prefill_spans)
     # XLA lays out the gates, and the inputs and outputs of the tokens that could be decodes.
     front = min(step.bucket, ROWS * step.decode_tokens)
     return decodes + prefills + 2 * (step.bucket * costs.GATE_BYTES + front * costs.token_bytes(layout))

@@ -32,7 +32,7 @@ def quantization_of(config):
 
 
 def summary_of(deployment):
-    return summarise(deployment, plan_memory(deployment, pages=2, slots=2), hardware="CPU", reason="")
+    return summarise(deployment, plan_memory(deployment, pages=2, state_slots=2), hardware="CPU", reason="")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def stack_of(form, inputs, outputs, *, leading):
 
 def gated_delta_case(dtype, state_dtype, *, tokens=1024, decode_tokens=1):
     layout = RecurrentLayout.of(MODEL, state_dtype=state_dtype, conv_dtype=dtype)
-    cache = RecurrentCache(**layout.slot_arrays(MAX_NUM_SEQS + 1), **layout.request_arrays(MAX_NUM_SEQS))
+    cache = RecurrentCache(**layout.state_slot_arrays(MAX_NUM_SEQS + 1), **layout.request_arrays(MAX_NUM_SEQS))
     gates = ArraySpec((tokens, layout.value_heads), F32)
     keywords = {
         "conv_weight": ArraySpec((layout.conv_taps, layout.conv_channels), F32),

@@ -40,7 +40,7 @@ def planned(setup):
         served = serve_config(config_folder(Path(folder), config), shlex.split(flags))
         deployment, _ = choose_deployment(served, describe_slice())
         memory = size_pools(served, deployment, on_tpu=True)
-    return deployment, pools or {"pages": memory.pages, "slots": memory.slots}
+    return deployment, pools or {"pages": memory.pages, "slots": memory.state_slots}
 
 
 def programs_of(setup, mesh):

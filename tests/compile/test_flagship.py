@@ -53,7 +53,7 @@ def decode(tmp_path_factory):
     shapes = Signatures.of(deployment, mesh, pages=PAGES, slots=SLOTS)
     programs = define_programs(deployment, mesh, shapes)
     compiled = programs["forward_64"]().compile()
-    plan = plan_memory(deployment, pages=PAGES, slots=SLOTS)
+    plan = plan_memory(deployment, pages=PAGES, state_slots=SLOTS)
     return SimpleNamespace(
         deployment=deployment,
         programs=programs,
@@ -72,7 +72,7 @@ def test_no_weight_or_cache_is_copied(decode):
 def test_blocks_move_to_and_from_the_host_without_a_copy_of_their_pool(decode):
     deployment, mesh = replace(decode.deployment, pages_per_move=32), decode.shapes.scalar.sharding.mesh
     programs = define_programs(deployment, mesh, decode.shapes)
-    for kind, batch_bytes in [("pages", 32 * decode.plan.page_bytes), ("states", decode.plan.slot_bytes)]:
+    for kind, batch_bytes in [("pages", 32 * decode.plan.page_bytes), ("states", decode.plan.state_slot_bytes)]:
         for way in ("read", "write"):
             memory = programs[f"{way}_{kind}"]().compile().memory_analysis()
             new_bytes = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -86,7 +86,7 @@ def test_a_copy_would_be_noticed():
 
 
 def test_the_caches_are_updated_in_place(decode):
-    pools = PAGES * decode.plan.page_bytes + SLOTS * decode.plan.slot_bytes
+    pools = PAGES * decode.plan.page_bytes + SLOTS * decode.plan.state_slot_bytes
     assert decode.memory.alias_size_in_bytes > pools
     assert decode.memory.output_size_in_bytes - decode.memory.alias_size_in_bytes < 2**24
 
@@ -121,7 +121,7 @@ def test_the_largest_image_compiles_and_fits_beside_the_397b(tmp_path):
     config = serve_config(config_folder(tmp_path, WITH_TOWER), [])
     deployment, mesh = deploy(config, ironwood_devices())
     plan = size_pools(config, deployment, on_tpu=True)
-    shapes = Signatures.of(deployment, mesh, pages=plan.pages, slots=plan.slots)
+    shapes = Signatures.of(deployment, mesh, pages=plan.pages, slots=plan.state_slots)
     compiled = define_programs(deployment, mesh, shapes)["encode_65536"]().compile()
     check_room([compiled], plan, TPU7X)
     assert compiled.memory_analysis().temp_size_in_bytes < encoding_bytes(deployment)

@@ -79,14 +79,14 @@ def test_a_bad_setting_is_refused_with_the_choices(setting, message):
 
 
 def test_the_summary_names_the_exceptions_and_the_check_leaves_them_out(served):
-    summary = summarise(served, plan_memory(served, pages=2, slots=2), hardware="TPU7x", reason="")
+    summary = summarise(served, plan_memory(served, pages=2, state_slots=2), hardware="TPU7x", reason="")
     assert "pallas; the reference for gated_delta; no check at start-up for project" in summary
     names = " ".join(check_programs(served, mesh_for(served, describe_slice())))
     assert [operation in names for operation in ("gated_delta", "project", "paged_attention")] == [False, False, True]
 
 
 def test_a_reference_changes_the_stored_programs_key_and_skipping_a_check_does_not(served):
-    key = partial(subject, mesh=mesh_for(served, describe_slice()), memory=plan_memory(served, pages=2, slots=2))
+    key = partial(subject, mesh=mesh_for(served, describe_slice()), memory=plan_memory(served, pages=2, state_slots=2))
     assert key(served) == key(replace(served, unchecked=())) != key(replace(served, references=()))
 
 

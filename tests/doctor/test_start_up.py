@@ -133,7 +133,7 @@ def test_a_fault_on_another_host_stops_this_one_with_the_same_way_on(small, monk
 
 def test_programs_built_ahead_are_all_that_it_needs_and_it_frees_its_arrays(small, tmp_path, monkeypatch, caplog):
     replace_kernels(monkeypatch)
-    cache = ProgramCache(tmp_path, *small, plan_memory(small[0], pages=2, slots=2))
+    cache = ProgramCache(tmp_path, *small, plan_memory(small[0], pages=2, state_slots=2))
     for name, lower in check_programs(*small).items():
         cache.get(name, lower)
     built, before = list(cache.compiled), jax.live_arrays()

@@ -43,7 +43,7 @@ BFLOAT16_ERROR = 1e-2
 
 
 def cache_specs(layout):
-    return RecurrentCache(**layout.slot_arrays(SLOTS), **layout.request_arrays(ROWS))
+    return RecurrentCache(**layout.state_slot_arrays(SLOTS), **layout.request_arrays(ROWS))
 
 
 def error(actual, expected):
@@ -306,7 +306,7 @@ def step_and_shapes(layout, *, tokens=1024):
     rows, count = ArraySpec((64,), "int32"), ArraySpec((), "int32")
     return (
         step,
-        RecurrentCache(**layout.slot_arrays(65), **layout.request_arrays(64)),
+        RecurrentCache(**layout.state_slot_arrays(65), **layout.request_arrays(64)),
         ArraySpec((tokens, layout.conv_channels), layout.conv_dtype),
         ArraySpec((layout.conv_taps, layout.conv_channels), "float32"),
         ArraySpec((tokens, layout.value_heads), "float32"),
@@ -320,7 +320,7 @@ def step_and_shapes(layout, *, tokens=1024):
 def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dtype):
     layout = dataclasses.replace(LARGEST, conv_dtype=conv_dtype, state_dtype=state_dtype)
     memory = compile_for_ironwood(*step_and_shapes(layout), donate_argnums=0).memory_analysis()
-    assert memory.alias_size_in_bytes == 65 * layout.slot_bytes + 64 * layout.request_bytes
+    assert memory.alias_size_in_bytes == 65 * layout.state_slot_bytes + 64 * layout.request_bytes
     assert memory.temp_size_in_bytes < 2**26
 
 
@@ -329,7 +329,7 @@ def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dt
 def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_tokens):
     layout = dataclasses.replace(LARGEST, key_heads=key_heads, value_heads=value_heads, replay_tokens=replay_tokens)
     memory = compile_for_ironwood(lambda cache: cache, cache_specs(layout), donate_argnums=0).memory_analysis()
-    assert memory.argument_size_in_bytes == SLOTS * layout.slot_bytes + ROWS * layout.request_bytes
+    assert memory.argument_size_in_bytes == SLOTS * layout.state_slot_bytes + ROWS * layout.request_bytes
 
 
 @pytest.mark.parametrize(

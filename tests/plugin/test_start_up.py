@@ -58,7 +58,7 @@ def test_the_published_recipe_starts_unchanged_and_holds_512_requests(start):
         "--language-model-only --enable-auto-tool-choice --tool-call-parser=qwen3_coder --reasoning-parser=qwen3 "
         """'--limit-mm-per-prompt={"image": 0, "video": 0}' --block-size=256 """ + DP_ATTENTION % ""
     )
-    assert deployment.ranks * min(memory.slots - 1, (memory.pages - 1) * 256 // 9216) == 512
+    assert deployment.ranks * min(memory.state_slots - 1, (memory.pages - 1) * 256 // 9216) == 512
     assert 0 <= 0.9 * deployment.chip.hbm_bytes - memory.total_bytes < memory.page_bytes
     summary = summarise(deployment, memory, hardware="TPU7x", reason="")
     assert all(text in summary for text in ("prefix caching is off", "cached in FP8", "activations rounded to FP8"))
@@ -69,8 +69,8 @@ def test_with_caching_and_the_tower_512_requests_fit_beside_half_as_many_states_
     deployment, memory = start(f"--kv-cache-dtype fp8 --max-model-len 9216 {drafts}", config=WITH_TOWER)
     assert deployment.patch_buckets[-1] * 16 * 16 == 2**24
     assert (memory.pages - 1) * 256 >= deployment.max_num_seqs * (9216 + 256)
-    assert memory.slots - 1 == 96
-    assert start("-dp 8 --additional-config.state_slots 70")[1].slots == 71
+    assert memory.state_slots - 1 == 96
+    assert start("-dp 8 --additional-config.state_slots 70")[1].state_slots == 71
 
 
 @pytest.mark.parametrize("drafts", ["", "--spec-method mtp --spec-tokens 3"])
@@ -82,7 +82,7 @@ def test_a_million_tokens_fit_with_yarn_and_fp8_pages(start, tmp_path, drafts):
     deployment, memory = start(flags, config=config)
     assert deployment.model.attention.yarn.factor == 4
     assert min(memory.pages - 1, deployment.page_table_columns) * 256 >= 1010000
-    assert memory.slots > deployment.max_num_seqs + 2
+    assert memory.state_slots > deployment.max_num_seqs + 2
     assert serve_config(str(tmp_path), shlex.split(flags)).model_config.max_model_len == 1010000
     with pytest.raises(ValueError, match="The model has 1,048,576 positions"):
         start(f"--hf-overrides '{overrides}' --max-model-len 1100000", config=config)

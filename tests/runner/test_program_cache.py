@@ -26,7 +26,7 @@ from vllm_ironwood.parallel.mesh import make_mesh
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     deployment, mesh = deployment_of(tmp_path_factory.mktemp("config"), small_config(), "-dp 2")
-    return {"deployment": deployment, "mesh": mesh, "memory": plan_memory(deployment, pages=9, slots=5)}
+    return {"deployment": deployment, "mesh": mesh, "memory": plan_memory(deployment, pages=9, state_slots=5)}
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def compile_deployment(
         flush=True,
     )
 
-    shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.slots)
+    shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.state_slots)
     steps, start_up = define_programs(deployment, mesh, shapes), {}
     if only:
         if only not in steps:
@@ -67,7 +67,7 @@ def compile_deployment(
             "topology": topology,
             "layout": {"data_parallel_size": deployment.ranks, "tensor_parallel_size": deployment.layout.tp},
             "layout_reason": reason,
-            "memory": asdict(memory),
+            "memory": memory.as_json(),
             "max_model_len": length,
             "requests_that_fit": requests,
             "compile_seconds": round(seconds, 1),

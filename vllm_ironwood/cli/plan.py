@@ -169,7 +169,7 @@ def _memory_table(plan: Plan) -> str:
             "weights": memory.weight_bytes,
             "programs": memory.reserve_bytes,
             "seats": memory.request_bytes,
-            "states": memory.slots * memory.slot_bytes,
+            "states": memory.state_slots * memory.state_slot_bytes,
             "page pool": memory.pages * memory.page_bytes,
         }
         most = f"{option.most_requests:,}" if isinstance(option, Option) else "does not fit"
@@ -266,7 +266,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
             "kv_cache_dtype": setup.kv_cache_dtype,
             "fits": isinstance(option, Option),
             "leading": option in plan.leaders,
-            "memory": asdict(option.memory),
+            "memory": option.memory.as_json(),
         }
         if isinstance(option, Misfit):
             return facts

@@ -24,7 +24,7 @@ def subject(deployment: Deployment, mesh: Mesh, memory: MemoryPlan) -> dict[str,
     ]
     return {
         "deployment": repr(deployment) + (", with scaled pages" if deployment.scales_pages else ""),
-        "pools": f"{memory.pages} pages, {memory.slots} slots",
+        "pools": f"{memory.pages} pages, {memory.state_slots} slots",
         "mesh": f"{dict(mesh.shape)} of {places}",
     }
 

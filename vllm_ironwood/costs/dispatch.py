@@ -57,7 +57,7 @@ class Exchange:
 
 def all_to_all_buckets(deployment: Deployment) -> list[int]:
     model, layout = deployment.model, deployment.layout
-    if not (model.experts and layout.spreads_rows):
+    if not (model.experts and layout.shards_tokens):
         return []
     row = model.hidden, model.experts.top_k, ITEM_BYTES[deployment.dtype], deployment.fp8_activations
     has_kernel = deployment.uses_kernel("all_to_all")

@@ -37,16 +37,16 @@ def vmem_limit_bytes(buffer_bytes: int, chip: Chip) -> int:
     return needed
 
 
-def prefill_row_bytes(layout: RecurrentLayout, *, start: int, tokens: int, has_context: bool) -> int:
-    slot_bytes = replace(layout, layers=1).slot_bytes
-    return (1 + has_context) * slot_bytes + round_up(start % TILE_TOKENS + tokens, TILE_TOKENS) * token_bytes(layout)
+def prefill_seq_bytes(layout: RecurrentLayout, *, start: int, tokens: int, has_context: bool) -> int:
+    state_slot_bytes = replace(layout, layers=1).state_slot_bytes
+    return (1 + has_context) * state_slot_bytes + round_up(start % TILE_TOKENS + tokens, TILE_TOKENS) * token_bytes(layout)
 
 
-def decode_row_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, writes: float) -> float:
+def decode_seq_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, writes: float) -> float:
     """`waiting` tokens are in the replay buffer, and the state is written `writes` times. Both may be averages."""
     one = replace(layout, layers=1, replay_tokens=1)
-    read_bytes = one.slot_bytes + waiting * one.request_arrays(1)["replay_updates"].nbytes
-    return read_bytes + tokens * (token_bytes(layout) + one.request_bytes) + writes * one.slot_bytes
+    read_bytes = one.state_slot_bytes + waiting * one.request_arrays(1)["replay_updates"].nbytes
+    return read_bytes + tokens * (token_bytes(layout) + one.request_bytes) + writes * one.state_slot_bytes
 
 
 def token_bytes(layout: RecurrentLayout) -> int:

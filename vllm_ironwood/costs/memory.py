@@ -15,7 +15,7 @@ from vllm_ironwood.specs.weight import WeightSpec
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
 SAMPLER_BYTES_PER_LOGIT = 10  # a count, a bias and two flags
 LIVE_LOGIT_COPIES = 6
-FEWEST_SPARE_SLOTS = 2  # a cached state that is being read, and one that is being written
+FEWEST_SPARE_STATE_SLOTS = 2  # a cached state that is being read, and one that is being written
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,29 @@ class MemoryPlan:
     weight_bytes: int
     reserve_bytes: int
     request_bytes: int
-    slots: int
-    slot_bytes: int
+    state_slots: int
+    state_slot_bytes: int
     pages: int
     page_bytes: int
 
     @property
     def bytes_before_pages(self) -> int:
-        return self.weight_bytes + self.reserve_bytes + self.request_bytes + self.slots * self.slot_bytes
+        return self.weight_bytes + self.reserve_bytes + self.request_bytes + self.state_slots * self.state_slot_bytes
 
     @property
     def total_bytes(self) -> int:
         return self.bytes_before_pages + self.pages * self.page_bytes
 
+    def as_json(self) -> dict[str, int]:
+        """With the keys that the commands' reports have."""
+        keys = {"request_bytes": "seat_bytes", "state_slots": "slots", "state_slot_bytes": "slot_bytes"}
+        return {keys.get(name, name): value for name, value in vars(self).items()}
+
     def __str__(self) -> str:
         return (
             f"{gib(self.weight_bytes)} of weights + {gib(self.reserve_bytes)} reserved for programs + "
             f"{gib(self.request_bytes)} of replay buffers and requests' tables + "
-            f"{gib(self.slots * self.slot_bytes)} in {self.slots:,} state slots + "
+            f"{gib(self.state_slots * self.state_slot_bytes)} in {self.state_slots:,} state slots + "
             f"{gib(self.pages * self.page_bytes)} in {self.pages:,} pages = {gib(self.total_bytes)}"
         )
 
@@ -51,19 +56,19 @@ def gib(count_bytes: float) -> str:
     return f"{count_bytes / GIB:.2f} GiB"
 
 
-def plan_memory(deployment: Deployment, *, pages: int, slots: int) -> MemoryPlan:
+def plan_memory(deployment: Deployment, *, pages: int, state_slots: int) -> MemoryPlan:
     return MemoryPlan(
         weight_bytes=weight_bytes(deployment),
         reserve_bytes=reserve_bytes(deployment),
         request_bytes=request_bytes(deployment),
-        slots=slots,
-        slot_bytes=deployment.recurrent.slot_bytes,
+        state_slots=state_slots,
+        state_slot_bytes=deployment.recurrent.state_slot_bytes,
         pages=pages,
         page_bytes=deployment.paged.page_bytes,
     )
 
 
-def slots_with_caching(deployment: Deployment, *, budget_bytes: int | None) -> int:
+def state_slots_with_caching(deployment: Deployment, *, budget_bytes: int | None) -> int:
     """Half as many again as the seats need, or as many as leave pages for one request of the model's whole context.
 
     A conversation between turns keeps two states, and a state costs as much as 12,000 tokens of the 397B's FP8 pages.
@@ -71,14 +76,14 @@ def slots_with_caching(deployment: Deployment, *, budget_bytes: int | None) -> i
     needed, spare = deployment.max_num_seqs + 1, deployment.max_num_seqs // 2
     if budget_bytes:
         pages = 1 + -(-deployment.model.max_positions // deployment.paged.page_tokens)
-        rest = plan_memory(deployment, pages=pages, slots=needed)
-        spare = min(spare, (budget_bytes - rest.total_bytes) // rest.slot_bytes)
-    return needed + max(spare, FEWEST_SPARE_SLOTS)
+        rest = plan_memory(deployment, pages=pages, state_slots=needed)
+        spare = min(spare, (budget_bytes - rest.total_bytes) // rest.state_slot_bytes)
+    return needed + max(spare, FEWEST_SPARE_STATE_SLOTS)
 
 
-def pages_that_fit(deployment: Deployment, *, budget_bytes: int, slots: int) -> int:
+def pages_that_fit(deployment: Deployment, *, budget_bytes: int, state_slots: int) -> int:
     """Pages get all that is left."""
-    rest = plan_memory(deployment, pages=0, slots=slots)
+    rest = plan_memory(deployment, pages=0, state_slots=state_slots)
     return max(0, (budget_bytes - rest.total_bytes) // rest.page_bytes)
 
 
@@ -139,12 +144,12 @@ def reserve_bytes(deployment: Deployment) -> int:
 
 def moving_bytes(deployment: Deployment) -> int:
     """A batch on its way to the host, one that arrives and one being written; and the blanks that fill a batch up."""
-    page_bytes, slot_bytes, pages = (
+    page_bytes, state_slot_bytes, pages = (
         deployment.paged.page_bytes,
-        deployment.recurrent.slot_bytes,
+        deployment.recurrent.state_slot_bytes,
         deployment.pages_per_move,
     )
-    return 3 * (pages * page_bytes + slot_bytes) + page_bytes + slot_bytes if pages else 0
+    return 3 * (pages * page_bytes + state_slot_bytes) + page_bytes + state_slot_bytes if pages else 0
 
 
 def _logits(deployment: Deployment) -> int:

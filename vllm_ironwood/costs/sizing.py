@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_memory, slots_with_caching
+from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_memory, state_slots_with_caching
 from vllm_ironwood.specs.deployment import Deployment
 
 DEFAULT_TOKENS = 1024  # in a step, for each device of a rank
@@ -15,7 +15,7 @@ class PoolFlags:
     longest: int  # the tokens of a request that must fit
     memory_fraction: float
     caches_prefixes: bool = True
-    slots: int | None = None  # per rank, without the null slot
+    state_slots: int | None = None  # per rank, without the null slot
     pages: int | None = None
 
 
@@ -28,21 +28,21 @@ def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True)
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
     page_tokens, budget_bytes = deployment.paged.page_tokens, deployment.chip.hbm_bytes
     usable_bytes = int(budget_bytes * flags.memory_fraction)
-    if flags.slots and flags.slots <= deployment.max_num_seqs:
+    if flags.state_slots and flags.state_slots <= deployment.max_num_seqs:
         raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.max_num_seqs}.')
-    slots = 1 + (flags.slots or deployment.max_num_seqs)
-    if flags.caches_prefixes and not flags.slots:
-        slots = slots_with_caching(deployment, budget_bytes=usable_bytes if on_tpu else None)
+    state_slots = 1 + (flags.state_slots or deployment.max_num_seqs)
+    if flags.caches_prefixes and not flags.state_slots:
+        state_slots = state_slots_with_caching(deployment, budget_bytes=usable_bytes if on_tpu else None)
     if flags.pages is not None:
         pages = flags.pages
     elif on_tpu:
         budget_bytes = usable_bytes
-        pages = pages_that_fit(deployment, budget_bytes=budget_bytes, slots=slots)
+        pages = pages_that_fit(deployment, budget_bytes=budget_bytes, state_slots=state_slots)
     else:
         pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // page_tokens
 
     needed = 1 + -(-flags.longest // page_tokens)
-    plan = plan_memory(deployment, pages=max(pages, needed), slots=slots)
+    plan = plan_memory(deployment, pages=max(pages, needed), state_slots=state_slots)
     if on_tpu and plan.total_bytes > budget_bytes:
         raise ValueError(
             f"The deployment does not fit. Each device needs {plan}, and may use {gib(budget_bytes)} of its "

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from vllm_ironwood.costs.attention import TILE_TOKENS, visible_pairs
 from vllm_ironwood.costs.collectives import least_link_bytes
-from vllm_ironwood.costs.gated_delta import decode_row_bytes
+from vllm_ironwood.costs.gated_delta import decode_seq_bytes
 from vllm_ironwood.costs.memory import draft_bytes, expert_bytes, layer_bytes, table_bytes
 from vllm_ironwood.costs.stacks import dense_stacks, expert_stacks
 from vllm_ironwood.specs.arrays import ITEM_BYTES
@@ -23,7 +23,7 @@ def decode_step_bytes(deployment: Deployment, *, requests: int, context: int) ->
     woken_share = 1 - (1 - experts.top_k / experts.count) ** (requests * tokens) if experts else 0
     steps_per_write = (recurrent.replay_tokens - tokens + 1) // tokens
     waiting = tokens * (steps_per_write + 1) / 2 - 1
-    state_bytes = decode_row_bytes(recurrent, tokens=tokens, waiting=waiting, writes=1 / steps_per_write)
+    state_bytes = decode_seq_bytes(recurrent, tokens=tokens, waiting=waiting, writes=1 / steps_per_write)
     layer_page_bytes = rows * context * paged.page_bytes / paged.page_tokens / paged.layers
     logit_bytes = 4 * deployment.total_seqs * deployment.padded_vocab / deployment.devices
     return {
@@ -44,7 +44,7 @@ def least_step_bytes(deployment: Deployment, *, requests: int, context: int, wok
     model, paged, recurrent = deployment.model, deployment.paged, deployment.recurrent
     whole = replace(deployment, layout=Layout(1))
     dense = layer_bytes(whole) - expert_bytes(whole) + table_bytes(whole)
-    state = recurrent.slot_arrays(1)["states"].nbytes * deployment.layout.tp
+    state = recurrent.state_slot_arrays(1)["states"].nbytes * deployment.layout.tp
     keys = context * replace(paged, kv_heads=model.attention.kv_heads).page_bytes / paged.page_tokens
     experts = woken * expert_bytes(whole) / model.experts.count if model.experts else 0
     return experts + (dense + requests * (state + keys)) / deployment.devices
@@ -56,7 +56,7 @@ def token_link_bytes(deployment: Deployment) -> float:
     row_bytes = 2 * model.hidden * item_bytes  # out and back
     in_rank = least_link_bytes(layout.tp, row_bytes) or (layout.tp - 1) * row_bytes / IN_CHIP_LINKS
     travel_bytes = model.hidden * (item_bytes + (1 if deployment.fp8_activations else item_bytes))
-    feed_forward = least_link_bytes(layout.devices, travel_bytes) if model.experts and layout.spreads_rows else in_rank
+    feed_forward = least_link_bytes(layout.devices, travel_bytes) if model.experts and layout.shards_tokens else in_rank
     return model.layers * (in_rank + feed_forward) / layout.tp
 
 

@@ -54,7 +54,7 @@ def kernels_of(deployment: Deployment) -> list[Operation]:
         "routed_experts": has_experts,
         "vision_attention": deployment.model.vision is not None,
         "reduce_scatter": bool(collectives.scatter_axes(deployment)),
-        "all_reduce": not deployment.layout.spreads_rows,
+        "all_reduce": not deployment.layout.shards_tokens,
         "all_to_all": bool(all_to_all_buckets(deployment)),
     }
     return [kernel for kernel in TRIALS if runs.get(kernel, True) and deployment.uses_kernel(kernel)]

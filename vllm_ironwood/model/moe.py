@@ -39,7 +39,7 @@ def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:
     assert step.model.experts
     shares, expert_ids = route(weights.router.values[layer], x, step.model.experts)
     expert_ids = jnp.where(own_rows(step.batch.token_is_real(step.tokens))[:, None], expert_ids, -1)
-    spread = layout_here().spreads_rows
+    spread = layout_here().shards_tokens
     run = run_experts if spread else run_own_experts
     routed = run(weights.experts, x, expert_ids=expert_ids, shares=shares, layer=layer, kernels=step.kernels)
     shared_gate = jax.nn.sigmoid(dot(x, weights.shared_gate[layer]))[:, None]

@@ -27,7 +27,7 @@ def embed(weights: VocabularyWeights, token_ids: Array, encoder_cache: Array | N
     found = _own_rows_of(weights.embedding, token_ids.reshape(-1))
     if encoder_cache is not None:
         found += _own_rows_of(encoder_cache, token_ids.reshape(-1) - len(weights.embedding) * lax.axis_size(ALL_AXES))
-    return lax.psum_scatter(found, ALL_AXES, tiled=True) if layout_here().spreads_rows else lax.psum(found, ALL_AXES)
+    return lax.psum_scatter(found, ALL_AXES, tiled=True) if layout_here().shards_tokens else lax.psum(found, ALL_AXES)
 
 
 def _own_rows_of(table: Array, ids: Array) -> Array:

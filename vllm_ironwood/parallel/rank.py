@@ -39,8 +39,8 @@ def add_up(partial: Array, kernels: Kernels) -> Array:
     if len(partial) % (layout.tp * PACKED_ROWS):  # too few rows to deal out
         return kernels.all_reduce(partial, axes=IN_RANK)
     part = kernels.reduce_scatter(partial, axes=IN_RANK)
-    return part if layout.spreads_rows else kernels.all_gather(part, axes=IN_RANK)
+    return part if layout.shards_tokens else kernels.all_gather(part, axes=IN_RANK)
 
 
 def _holds_a_part() -> bool:
-    return layout_here().spreads_rows and layout_here().tp > 1
+    return layout_here().shards_tokens and layout_here().tp > 1

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.dispatch import HOST_DEVICES
-from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, slots_with_caching
+from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fit, state_slots_with_caching
 from vllm_ironwood.costs.precision import USUAL_PRECISION, default_precision
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.planning.checkpoint import Checkpoint
@@ -59,14 +59,14 @@ class Setup:
 
     def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
         """Raise ValueError if not even one request of `tokens` fits beside the seats."""
-        flags = PoolFlags(longest=tokens, memory_fraction=self.memory_fraction, slots=self._slots(max_num_seqs))
+        flags = PoolFlags(longest=tokens, memory_fraction=self.memory_fraction, state_slots=self._slots(max_num_seqs))
         return plan_pools(self.deployment(max_num_seqs), flags)
 
     def least_memory(self, *, tokens: int) -> MemoryPlan:
         """For one request, whether or not it fits."""
         deployment = self.deployment(1)
         pages = 1 + -(-tokens // deployment.paged.page_tokens)
-        return plan_memory(deployment, pages=pages, slots=slots_with_caching(deployment, budget_bytes=None))
+        return plan_memory(deployment, pages=pages, state_slots=state_slots_with_caching(deployment, budget_bytes=None))
 
     def most_seats(self, *, tokens: int, limit: int = MOST_SEATS) -> int:
         """Each seat takes memory from the pages. This is the most that a rank can fill with requests of `tokens`."""

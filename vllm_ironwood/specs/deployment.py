@@ -152,4 +152,4 @@ class Deployment:
     def padded(self, tokens: int) -> int:
         """Rows that are dealt out to a rank's devices must make whole tiles on each."""
         dealt_out = SMALLEST_BUCKET * self.layout.tp
-        return round_up(tokens, dealt_out if self.layout.spreads_rows or tokens > dealt_out else SMALLEST_BUCKET)
+        return round_up(tokens, dealt_out if self.layout.shards_tokens or tokens > dealt_out else SMALLEST_BUCKET)

@@ -21,13 +21,13 @@ class Layout:
         return self.ranks * self.tp
 
     @property
-    def spreads_rows(self) -> bool:
+    def shards_tokens(self) -> bool:
         """Whether, between layers, each device holds a part of its rank's tokens. See `parallel/rank.py`."""
         return self.ranks > 1 or self.tp == 1
 
     def splits_mlp(self, model: ModelSpec) -> bool:
         """A shared expert stays whole where it can run on the device's own rows, with no collective."""
-        return self.tp > 1 and not (model.experts and self.spreads_rows)
+        return self.tp > 1 and not (model.experts and self.shards_tokens)
 
     def check(self, model: ModelSpec) -> None:
         if fault := self._fault(model):

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_ironwood.specs.formats import SCALE_BLOCK, UNQUANTISED, Encoding, Format
 
 # A module has the encoding of the first rule with a pattern that fits it.
-LogitsProcessors = list[tuple[Iterable[str], Encoding]]
+Rules = list[tuple[Iterable[str], Encoding]]
 
 REMEDY = (
     "use a checkpoint in BF16, fp8 (128 x 128 blocks or per tensor), gptq or awq (4 bits), modelopt (NVFP4, per-tensor "
@@ -84,7 +84,7 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in names or bool(expression.match(name))
 
 
-def _left_alone(config: dict[str, Any]) -> LogitsProcessors:
+def _left_alone(config: dict[str, Any]) -> Rules:
     """transformers' list, in which a name may also be the end of a module's path."""
     listed = [*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())]
     names = [name.rstrip(".") for name in listed]
@@ -100,14 +100,14 @@ def _integers(format: Format, *, bits: Any, group: Any, symmetric: bool = False)
     return Encoding(format, max(group or 0, 0), symmetric)
 
 
-def _fp8(config: dict[str, Any]) -> LogitsProcessors:
+def _fp8(config: dict[str, Any]) -> Rules:
     blocks = config.get("weight_block_size")
     if blocks is not None and list(blocks) != [SCALE_BLOCK, SCALE_BLOCK]:
         raise _refusal(f"'fp8' with weight_block_size {blocks}")
     return [*_left_alone(config), (["*"], Encoding(Format.FP8_BLOCKS if blocks else Format.FP8_TENSOR))]
 
 
-def _gptq(config: dict[str, Any]) -> LogitsProcessors:
+def _gptq(config: dict[str, Any]) -> Rules:
     layouts = {str(config[key]).lower() for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
     layouts |= {"marlin"} if config.get("is_marlin_format") else set()
     if layouts not in ({"gptq"}, {"gptq_v2"}):
@@ -120,7 +120,7 @@ def _gptq(config: dict[str, Any]) -> LogitsProcessors:
         own = {"group_size": 128} | config | own
         return _integers(format, bits=own.get("bits"), group=own["group_size"], symmetric=bool(own.get("sym")))
 
-    dynamic: LogitsProcessors = [
+    dynamic: Rules = [
         ([f"re:{pattern[2:]}"], UNQUANTISED)
         if pattern.startswith("-:")
         else ([f"re:{pattern.removeprefix('+:')}"], encoding_of(own))
@@ -129,7 +129,7 @@ def _gptq(config: dict[str, Any]) -> LogitsProcessors:
     return [*_left_alone(config), *dynamic, (["*"], encoding_of({}))]
 
 
-def _awq(config: dict[str, Any]) -> LogitsProcessors:
+def _awq(config: dict[str, Any]) -> Rules:
     layouts = {str(config[key]).lower() for key in ("version", "format", "checkpoint_format") if config.get(key)}
     if others := layouts - {"gemm"}:
         raise _refusal(f"'awq' of the version {min(others)}, which is not gemm")
@@ -139,7 +139,7 @@ def _awq(config: dict[str, Any]) -> LogitsProcessors:
     return [*_left_alone(config), (["*"], _integers(Format.AWQ, bits=bits, group=group))]
 
 
-def _modelopt(config: dict[str, Any]) -> LogitsProcessors:
+def _modelopt(config: dict[str, Any]) -> Rules:
     def encoding_of(entry: dict[str, Any]) -> Encoding:
         algorithm, group = str(entry.get("quant_algo")).upper(), entry.get("group_size")
         format = MODELOPT_FORMATS.get(algorithm)
@@ -147,20 +147,20 @@ def _modelopt(config: dict[str, Any]) -> LogitsProcessors:
             raise _refusal(f"'modelopt' with {algorithm}" + (f" in groups of {group}" if group else ""))
         return Encoding(format)
 
-    rules: LogitsProcessors = [(config.get("ignore") or config.get("exclude_modules") or (), UNQUANTISED)]
+    rules: Rules = [(config.get("ignore") or config.get("exclude_modules") or (), UNQUANTISED)]
     if str(config.get("quant_algo")).upper() != "MIXED_PRECISION":
         return [*rules, (["*"], encoding_of(config))]
     table = {name: encoding_of(entry) for name, entry in (config.get("quantized_layers") or {}).items()}
     return rules + [([name for name in table if table[name] == one], one) for one in sorted(set(table.values()))]
 
 
-def _compressed_tensors(config: dict[str, Any]) -> LogitsProcessors:
+def _compressed_tensors(config: dict[str, Any]) -> Rules:
     if config.get("transform_config"):
         raise _refusal("'compressed-tensors' with a transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _refusal("'compressed-tensors' with a sparsity_config that is not dense")
-    named: LogitsProcessors = [(config.get("ignore") or (), UNQUANTISED)]
-    others: LogitsProcessors = []
+    named: Rules = [(config.get("ignore") or (), UNQUANTISED)]
+    others: Rules = []
     for scheme in (config.get("config_groups") or {}).values():
         targets = scheme.get("targets") or ()
         encoding = _compressed_weights(scheme["weights"]) if scheme.get("weights") else UNQUANTISED
@@ -188,7 +188,7 @@ def _compressed_weights(weights: dict[str, Any]) -> Encoding:
     return Encoding(formats[bits, scaled_by])
 
 
-def _quark(config: dict[str, Any]) -> LogitsProcessors:
+def _quark(config: dict[str, Any]) -> Rules:
     def encoding_of(scheme: dict[str, Any] | None) -> Encoding:
         if not (weight := (scheme or {}).get("weight")):
             return UNQUANTISED

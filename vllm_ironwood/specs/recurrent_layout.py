@@ -52,9 +52,9 @@ class RecurrentLayout:
         """One token's keys, corrected values and log decays."""
         return self.key_heads * self.key_dim + self.value_heads * (self.value_dim + 1)
 
-    def slot_arrays(self, slots: int) -> dict[str, ArraySpec]:
-        """The fields of `RecurrentCache` that hold a pool of `slots` states."""
-        lead = (self.layers, slots)
+    def state_slot_arrays(self, state_slots: int) -> dict[str, ArraySpec]:
+        """The fields of `RecurrentCache` that hold a pool of `state_slots` states."""
+        lead = (self.layers, state_slots)
         return {
             "states": ArraySpec((*lead, self.value_heads, self.key_dim, self.value_dim), self.state_dtype),
             "conv": ArraySpec((*lead, self.conv_taps - 1, *folded_shape(self.conv_channels)), self.conv_dtype),
@@ -69,9 +69,9 @@ class RecurrentLayout:
         }
 
     @property
-    def slot_bytes(self) -> int:
+    def state_slot_bytes(self) -> int:
         """One state in every layer."""
-        return sum(spec.nbytes for spec in self.slot_arrays(1).values())
+        return sum(spec.nbytes for spec in self.state_slot_arrays(1).values())
 
     @property
     def request_bytes(self) -> int:

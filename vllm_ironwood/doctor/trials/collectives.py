@@ -24,7 +24,7 @@ def scatter_axes(deployment: Deployment) -> list[tuple[str, ...]]:
     """Those over which the deployment runs the reduce-scatter."""
     layout = deployment.layout
     all_by_all_to_all = layout.devices > DEVICE_COUNTS[-1] and deployment.uses_kernel("all_to_all")
-    from_experts = deployment.model.experts and layout.spreads_rows and layout.devices > 1 and not all_by_all_to_all
+    from_experts = deployment.model.experts and layout.shards_tokens and layout.devices > 1 and not all_by_all_to_all
     return [ALL_AXES] * bool(from_experts) + [IN_RANK] * (layout.tp > 1)
 
 

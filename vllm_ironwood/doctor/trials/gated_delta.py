@@ -36,7 +36,7 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
         limit=roundings(6, layout.conv_dtype, layout.state_dtype),
         floor_seconds=floor_seconds(
             deployment.chip,
-            hbm_bytes=states_moved * layout.slot_arrays(1)["states"].nbytes + workload.tokens * token_bytes(layout),
+            hbm_bytes=states_moved * layout.state_slot_arrays(1)["states"].nbytes + workload.tokens * token_bytes(layout),
             # A token reads its state twice and adds to it once.
             flops=6 * workload.tokens * layout.value_heads * layout.key_dim * layout.value_dim,
         ),

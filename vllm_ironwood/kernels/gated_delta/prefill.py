@@ -110,7 +110,7 @@ def prefill(
 
 
 def _buffers(layout: RecurrentLayout) -> Buffers:
-    state, conv = (pltpu.VMEM(spec.shape[2:], jnp.dtype(spec.dtype)) for spec in layout.slot_arrays(1).values())
+    state, conv = (pltpu.VMEM(spec.shape[2:], jnp.dtype(spec.dtype)) for spec in layout.state_slot_arrays(1).values())
     window, heads = layout.conv_taps - 1, layout.conv_channels // LANES
     return Buffers(
         qkv=pltpu.VMEM((CHUNK_TILES, TILE_TOKENS, layout.conv_channels), conv.dtype),

@@ -94,7 +94,7 @@ class GatedDeltaBackend(AttentionBackend):
 
     @staticmethod
     def layer_config(deployment: Deployment, *, slots: int) -> KVCacheLayerConfig:
-        arrays = deployment.recurrent.slot_arrays(1).values()
+        arrays = deployment.recurrent.state_slot_arrays(1).values()
         spec = MambaSpec(
             block_size=deployment.paged.page_tokens,  # a state can be cached wherever a page ends
             shapes=tuple(array.shape[2:] for array in arrays),

@@ -122,7 +122,7 @@ def size_pools(config: VllmConfig, deployment: Deployment, *, on_tpu: bool) -> M
         longest=1 if config.model_config.original_max_model_len == -1 else config.model_config.max_model_len,
         memory_fraction=cache.resolved_gpu_memory_utilization,
         caches_prefixes=cache.enable_prefix_caching,
-        slots=Settings.of(config).state_slots,
+        state_slots=Settings.of(config).state_slots,
         pages=pages,
     )
     return plan_pools(deployment, flags, on_tpu=on_tpu)

@@ -16,7 +16,7 @@ def summarise(
 ) -> str:
     experts, page_tokens = deployment.model.experts, deployment.paged.page_tokens
     paged, in_bf16 = deployment.paged, replace(deployment.paged, dtype="bfloat16")
-    spare = memory.slots - 1 - deployment.max_num_seqs
+    spare = memory.state_slots - 1 - deployment.max_num_seqs
     layout = f"{deployment.layout}: {deployment.ranks} attention rank(s) on {deployment.devices} {hardware} device(s)"
     if (copies := deployment.layout.tp // deployment.model.attention.kv_heads) > 1:
         layout += f", each KV head on {copies}"

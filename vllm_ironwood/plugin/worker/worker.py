@@ -60,7 +60,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.mesh = mesh_for(self.deployment, devices)
         self.memory = size_pools(self.vllm_config, self.deployment, on_tpu=on_tpu)
         if hosts > 1:
-            pools = {"the pools": (self.memory.pages, self.memory.slots), "the seed": self.model_config.seed}
+            pools = {"the pools": (self.memory.pages, self.memory.state_slots), "the seed": self.model_config.seed}
             check_hosts_agree(vars(self.deployment) | pools | toolchain(self.mesh) | {"processor": "any"})
         check_free_memory(self.mesh.local_devices, self.memory)
         check_host_memory(self.vllm_config, self.deployment)
@@ -76,7 +76,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """What fails soonest comes first: the checkpoint's headers, the kernels, and only then the weights."""
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
-        self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.slots)
+        self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.state_slots)
         steps, state = define_programs(self.deployment, self.mesh, self.shapes), define_state(self.shapes)
         with open_checkpoint(self.vllm_config, self.deployment, self.mesh) as loader:
             # A compilation cannot be stopped. Begun sooner, the steps' would keep a failed start from ending.
@@ -113,7 +113,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         return ("generate",)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return layer_configs(self.deployment, slots=self.memory.slots)
+        return layer_configs(self.deployment, slots=self.memory.state_slots)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [layout.name for layout in GQA.get_class().supported_kv_cache_layouts()]

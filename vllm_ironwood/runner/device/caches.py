@@ -30,7 +30,7 @@ class Caches:
     @classmethod
     def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, slots: int) -> "Caches":
         each = partial(on_each_device, shapes=Shapes(deployment, mesh))
-        states = deployment.recurrent.slot_arrays(slots) | deployment.recurrent.request_arrays(deployment.max_num_seqs)
+        states = deployment.recurrent.state_slot_arrays(slots) | deployment.recurrent.request_arrays(deployment.max_num_seqs)
         encoder_cache = ArraySpec(
             (deployment.encoder_cache_size // deployment.devices, deployment.model.hidden), deployment.dtype
         )

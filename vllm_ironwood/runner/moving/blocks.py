@@ -59,11 +59,11 @@ class States:
 
     @property
     def share(self) -> dict[str, ArraySpec]:
-        return self.deployment.recurrent.slot_arrays(1)
+        return self.deployment.recurrent.state_slot_arrays(1)
 
     @property
     def whole(self) -> dict[str, ArraySpec]:
-        return self._whole_layout.slot_arrays(1)
+        return self._whole_layout.state_slot_arrays(1)
 
     @property
     def holders(self) -> range:
