@@ -53,7 +53,7 @@ def main() -> None:
         config = serve_flagship(f"-dp 8 --kv-cache-dtype fp8 {FAST} --max-num-batched-tokens {tokens}".split())
         deployment, mesh = deploy(config, list(ironwood_mesh(DEVICES).devices.flat))
         memory = size_pools(config, deployment, on_tpu=True)
-        shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.state_slots)
+        shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
         text = define_programs(deployment, mesh, shapes)[forward_name(tokens)]().compile().as_text()
         for overlap in overlaps(parse(text or "")):
             link_bytes = least_link_bytes(DEVICES, overlap.gather.results[0].nbytes // DEVICES)

@@ -99,7 +99,7 @@ class Steps:
         config = serve_flagship(f"--kv-cache-dtype fp8 {FAST} {flags}".split())
         self.deployment, mesh = deploy(config, list(ironwood_mesh(DEVICES).devices.flat))
         memory = size_pools(config, self.deployment, on_tpu=True)
-        shapes = Signatures.of(self.deployment, mesh, pages=memory.pages, slots=memory.state_slots)
+        shapes = Signatures.of(self.deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
         self._definitions = define_programs(self.deployment, mesh, shapes)
         self._programs: dict[str, list[Operation]] = {}
 

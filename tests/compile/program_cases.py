@@ -19,7 +19,10 @@ from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
 DP_8 = "--data-parallel-size 8 --enable-expert-parallel"
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 FP8_PAGES = f"{DP_8} --kv-cache-dtype fp8 --language-model-only"
-POOLS = {"pages": 1 + 64 * 36, "slots": 97}  # for 64 requests of 9,216 tokens on each rank, as in test_flagship.py
+POOLS = {
+    "pages": 1 + 64 * 36,
+    "state_slots": 97,
+}  # for 64 requests of 9,216 tokens on each rank, as in test_flagship.py
 # A config, the flags of `vllm serve`, and the pools if they are not the ones that it would choose.
 SETUPS = {
     "default": (WITH_TOWER, DP_8, None),
@@ -40,7 +43,7 @@ def planned(setup):
         served = serve_config(config_folder(Path(folder), config), shlex.split(flags))
         deployment, _ = choose_deployment(served, describe_slice())
         memory = size_pools(served, deployment, on_tpu=True)
-    return deployment, pools or {"pages": memory.pages, "slots": memory.state_slots}
+    return deployment, pools or {"pages": memory.pages, "state_slots": memory.state_slots}
 
 
 def programs_of(setup, mesh):
@@ -70,7 +73,7 @@ class ProgramCase:
 FORWARDS = tuple(f"forward_{bucket}" for bucket in (16, 64, 256, 1024))
 ENCODES = tuple(f"encode_{bucket}" for bucket in (1024, 4096, 16384, 65536))
 PROGRAMS = {
-    "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_rules", "set_masks", "set_pages"),
+    "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_processors", "set_masks", "set_pages"),
     "fp8_pages": ("forward_64", "forward_1024"),
     "fast": FORWARDS,
     "fast_fp8_pages": ("forward_64",),

@@ -50,7 +50,7 @@ def copies(text, stacks):
 def decode(tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp("397b"), f"--kv-cache-dtype fp8 {FAST}"
     deployment, mesh = deployment_of(folder, flagship_config(), flags, devices=ironwood_devices())
-    shapes = Signatures.of(deployment, mesh, pages=PAGES, slots=SLOTS)
+    shapes = Signatures.of(deployment, mesh, pages=PAGES, state_slots=SLOTS)
     programs = define_programs(deployment, mesh, shapes)
     compiled = programs["forward_64"]().compile()
     plan = plan_memory(deployment, pages=PAGES, state_slots=SLOTS)
@@ -121,7 +121,7 @@ def test_the_largest_image_compiles_and_fits_beside_the_397b(tmp_path):
     config = serve_config(config_folder(tmp_path, WITH_TOWER), [])
     deployment, mesh = deploy(config, ironwood_devices())
     plan = size_pools(config, deployment, on_tpu=True)
-    shapes = Signatures.of(deployment, mesh, pages=plan.pages, slots=plan.state_slots)
+    shapes = Signatures.of(deployment, mesh, pages=plan.pages, state_slots=plan.state_slots)
     compiled = define_programs(deployment, mesh, shapes)["encode_65536"]().compile()
     check_room([compiled], plan, TPU7X)
     assert compiled.memory_analysis().temp_size_in_bytes < encoding_bytes(deployment)

@@ -50,7 +50,7 @@ def test_with_default_flags_decode_and_prefill_lower_and_their_experts_fit_vmem(
     assert bucket in (deployment.padded(deployment.max_num_seqs), deployment.max_tokens)
 
     memory, mesh = size_pools(config, deployment, on_tpu=True), mesh_for(deployment, devices).abstract_mesh
-    shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.state_slots)
+    shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
     text = define_programs(deployment, mesh, shapes)[forward_name(bucket)]().as_text()
     assert {"routed_experts", "attention", exchange} <= set(re.findall(r'kernel_name = "(\w+)"', text))
     assert "block_scaled_projection" not in text  # only the routed experts are quantised

@@ -25,7 +25,7 @@ OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Ran out of memory in memory space {} for %{
 def test_a_kernel_that_refuses_a_steps_shapes_is_named_and_the_step_lowers_without_it(tmp_path):
     def lower(deployment):
         with naming_kernels(deployment, {}):
-            shapes = Signatures.of(deployment, mesh.abstract_mesh, pages=3, slots=3)
+            shapes = Signatures.of(deployment, mesh.abstract_mesh, pages=3, state_slots=3)
             define_programs(deployment, mesh.abstract_mesh, shapes)["forward_16"]()
 
     config = small_config() | {"linear_key_head_dim": 64}

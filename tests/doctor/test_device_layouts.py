@@ -20,7 +20,7 @@ from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
-from vllm_ironwood.runner.moving.blocks import kinds_of
+from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.specs.chip import GIB
 
 

@@ -96,7 +96,7 @@ def test_a_reference_changes_the_stored_programs_key_and_skipping_a_check_does_n
 def test_a_step_holds_the_one_kernel_that_is_left_and_no_other(served, operation, call):
     deployment = replace(served, references=all_but(operation))
     mesh = mesh_for(deployment, describe_slice()).abstract_mesh
-    text = define_programs(deployment, mesh, Signatures.of(deployment, mesh, pages=3, slots=3))[
+    text = define_programs(deployment, mesh, Signatures.of(deployment, mesh, pages=3, state_slots=3))[
         "forward_16"
     ]().as_text()
     calls = {part.partition('"')[0] for part in text.split('kernel_name = "')[1:]}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.engines import HOST_BYTES, assert_right, greedy, tokens
-from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 
 
 def hit(engine, checkpoint, prompt):

@@ -22,7 +22,7 @@ from vllm_ironwood.plugin.transfer.courier import Courier
 from vllm_ironwood.plugin.transfer.offload.host_index import Stored, prefix_of
 from vllm_ironwood.plugin.transfer.orders import Lost
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.specs.chip import GIB
 
 HOST_GIB = 3
@@ -56,12 +56,12 @@ class Worker:
 
     def read(self, places):
         devices = self.ranks[places.rank]
-        texts = lambda: [*(devices.pages[page] for page in places.pages), devices.slots[places.slot]]  # noqa: E731
+        texts = lambda: [*(devices.pages[page] for page in places.pages), devices.slots[places.state_slot]]  # noqa: E731
         return self.later(lambda: [{"text": np.array(text)} for text in texts()])
 
     def write(self, places, parcel):
         def write():
-            *pages, self.ranks[places.rank].slots[places.slot] = (block["text"].tolist() for block in parcel)
+            *pages, self.ranks[places.rank].slots[places.state_slot] = (block["text"].tolist() for block in parcel)
             self.ranks[places.rank].pages.update(zip(places.pages, pages, strict=True))
             return parcel
 

@@ -14,7 +14,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing.context import InputProcessingContext
 
-from tests.pictures import write_processor_configs, write_seeing_checkpoint
+from tests.multimodal import write_processor_configs, write_seeing_checkpoint
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings

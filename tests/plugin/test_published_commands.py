@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from tests.deployments import WITH_TOWER, config_folder
+from tests.multimodal import write_processor_configs
 from tests.oracle import conditional_generation
-from tests.pictures import write_processor_configs
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.plugin.config.settings import Settings

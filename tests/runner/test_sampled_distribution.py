@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from scipy import stats
 
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
-from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata, knob_words
+from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata, pack_metadata
 from vllm_ironwood.runner.device.sampling.sample import choose
 from vllm_ironwood.runner.device.sampling.top import top_logits
 from vllm_ironwood.runner.plan import Sampling
@@ -31,14 +31,14 @@ def over_the_vocabulary(function, devices):
 @functools.cache
 def sampler(devices):
     return over_the_vocabulary(
-        lambda logits, words, at: choose(logits, SamplingMetadata.view(words), positions=at), devices
+        lambda logits, packed, at: choose(logits, SamplingMetadata.view(packed), positions=at), devices
     )
 
 
 def draw(samplings, positions=1, *, devices=2):
-    words = np.stack([knob_words(sampling, prompt_length=1) for sampling in samplings], axis=1)
+    packed = np.stack([pack_metadata(sampling, prompt_length=1) for sampling in samplings], axis=1)
     positions = np.broadcast_to(positions, len(samplings)).astype(np.int32)[:, None]
-    return np.array(sampler(devices)(np.tile(LOGITS, (len(samplings), 1)), words, positions))[:, 0]
+    return np.array(sampler(devices)(np.tile(LOGITS, (len(samplings), 1)), packed, positions))[:, 0]
 
 
 def true_distribution(temperature=1.0, top_k=VOCAB, top_p=1.0, min_p=0.0):

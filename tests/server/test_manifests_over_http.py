@@ -17,8 +17,8 @@ from websockets.sync.client import connect
 
 from tests.deploy.manifests import servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, paths_of
-from tests.pictures import MARKS, noise, write_seeing_checkpoint
-from tests.server.test_pictures_over_http import film
+from tests.multimodal import MARKS, noise, write_seeing_checkpoint
+from tests.server.test_multimodal_over_http import film
 from vllm_ironwood.cli.server import local_server, loopback
 
 pytestmark = pytest.mark.thorough

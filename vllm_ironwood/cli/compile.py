@@ -46,7 +46,7 @@ def compile_deployment(
         flush=True,
     )
 
-    shapes = Signatures.of(deployment, mesh, pages=memory.pages, slots=memory.state_slots)
+    shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
     steps, start_up = define_programs(deployment, mesh, shapes), {}
     if only:
         if only not in steps:

@@ -29,7 +29,7 @@ class DeltaNetWeights:
 
 
 def delta_net(
-    weights: DeltaNetWeights, cache: RecurrentCache, x: Array, *, layer: Array, slots: StateSlots, step: Step
+    weights: DeltaNetWeights, cache: RecurrentCache, x: Array, *, layer: Array, state_slots: StateSlots, step: Step
 ) -> tuple[Array, RecurrentCache]:
     """x and the result: [own rows, hidden]."""
     project, x = partial(step.kernels.project, layer=layer), all_rows(x, step.kernels)
@@ -43,7 +43,7 @@ def delta_net(
         beta=jax.nn.sigmoid(beta),
         layer=layer,
         batch=step.batch,
-        slots=slots,
+        slots=state_slots,
     )
     heads = by_head(mixed, step.model.delta_net.value_dim)
     normed = rms_norm(weights.out_norm[layer], heads, eps=step.model.norm_eps).reshape(mixed.shape)

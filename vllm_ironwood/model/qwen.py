@@ -64,7 +64,7 @@ class QwenWeights:
 
 
 def decoder(
-    weights: QwenWeights, states: RecurrentCache, pages: PagedCache, x: Array, *, slots: StateSlots, step: Step
+    weights: QwenWeights, states: RecurrentCache, pages: PagedCache, x: Array, *, state_slots: StateSlots, step: Step
 ) -> Carry:
     """Take embeddings x [own rows, hidden] through every layer and the final norm, to [tokens, hidden]."""
     model, eps = step.model, step.model.norm_eps
@@ -76,7 +76,9 @@ def decoder(
     def delta_net_layer(block: Array, index: Array, carry: Carry) -> Carry:
         (x, states, pages), layer = carry, block * model.block_layers + index
         normed = input_norm(weights.mixer_norm[layer], x, eps=eps)
-        mixed, states = delta_net(weights.delta_net, states, normed, layer=layer - block, slots=slots, step=step)
+        mixed, states = delta_net(
+            weights.delta_net, states, normed, layer=layer - block, state_slots=state_slots, step=step
+        )
         return add_feed_forward(layer, x + mixed), states, pages
 
     def attention_layer(block: Array, carry: Carry) -> Carry:

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.runner.device.sampling.metadata import KNOB_COUNT
+from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -39,14 +39,14 @@ class Batch:
     sample_index: Any  # among its rank's tokens, the first one after which a token is sampled
     samples: Any  # the most to sample: none in mid-prompt, one at its end, and one for each token of a decode row
     prefill_end: Any  # the position of that one sample, or 0 in a decode
-    knobs: Any
+    sampling_metadata: Any
 
     @classmethod
-    def view(cls, words: Any, deployment: Deployment) -> "Batch":
-        """`words` is a NumPy or JAX array of `batch_words(deployment)` int32."""
+    def view(cls, packed: Any, deployment: Deployment) -> "Batch":
+        """`packed` is a NumPy or JAX array of `packed_length(deployment)` int32."""
         views, start = {}, 0
         for name, shape in _shapes(deployment).items():
-            views[name] = words[start : start + math.prod(shape)].reshape(shape)
+            views[name] = packed[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
         return cls(**views)
 
@@ -55,7 +55,7 @@ class Batch:
         return self.shifts[lax.axis_index("dp"), :, :tokens] if self.shifts.size else jnp.zeros((3, tokens), jnp.int32)
 
 
-def batch_words(deployment: Deployment) -> int:
+def packed_length(deployment: Deployment) -> int:
     return sum(math.prod(shape) for shape in _shapes(deployment).values())
 
 
@@ -73,5 +73,5 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
         "new_pages": (ranks, most_new_pages, 3),
         **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),
-        "knobs": (KNOB_COUNT, deployment.total_seqs),
+        "sampling_metadata": (METADATA_FIELDS, deployment.total_seqs),
     }

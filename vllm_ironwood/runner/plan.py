@@ -61,7 +61,7 @@ class NewRequest:
     cached_tokens: int = 0  # a prefix that is not computed again. One from another server may end inside a page
     cached_pages: Sequence[int] = ()
     cached_slot: int | None = None  # the state at that prefix's end; it is only read, unless it is `slot`
-    pictures: Sequence[MultimodalItem] = ()  # in the prompt's order
+    mm_items: Sequence[MultimodalItem] = ()  # in the prompt's order
 
 
 class StateCheckpoint(NamedTuple):

@@ -15,7 +15,8 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
-from vllm_ironwood.runner.batch import batch_words
+from vllm_ironwood.runner.batch import packed_length
+from vllm_ironwood.runner.device import copies
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.drafting import Checked, draft, draft_keys
 from vllm_ironwood.runner.device.encoding import PatchBatch, encode
@@ -23,10 +24,9 @@ from vllm_ironwood.runner.device.forward import forward, set_pages
 from vllm_ironwood.runner.device.progress import Progress
 from vllm_ironwood.runner.device.sampling import grammar
 from vllm_ironwood.runner.device.sampling.logprobs import logprobs
-from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_seat
+from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_processors
 from vllm_ironwood.runner.device.sampling.sample import sample
-from vllm_ironwood.runner.moving import copies
-from vllm_ironwood.runner.moving.blocks import kinds_of
+from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -37,34 +37,34 @@ class Signatures:
     weights: QwenWeights
     caches: Caches
     progress: Progress
-    rules: LogitsProcessors
-    new_rules: LogitsProcessors  # for one seat
+    processors: LogitsProcessors
+    new_processors: LogitsProcessors  # for one seat
     masks: Any
     new_masks: Any
     new_mask_places: Any
     new_pages: Any  # a row of the page table
-    words: Any
+    packed: Any
     hidden: Any
     by_request: Any  # an int32 for each seat
     scalar: Any
     patches: dict[int, PatchBatch]  # by bucket
 
     @classmethod
-    def of(cls, deployment: Deployment, mesh: Mesh, *, pages: int, slots: int) -> "Signatures":
+    def of(cls, deployment: Deployment, mesh: Mesh, *, pages: int, state_slots: int) -> "Signatures":
         shapes = Shapes(deployment, mesh)
         int32 = partial(shapes.array, dtype=jnp.int32)
         mask_words = deployment.padded_vocab // grammar.BITS
         return cls(
             weights=QwenWeights.abstract(deployment, mesh),
-            caches=Caches.abstract(deployment, mesh, pages=pages, slots=slots),
+            caches=Caches.abstract(deployment, mesh, pages=pages, state_slots=state_slots),
             progress=Progress.abstract(shapes),
-            rules=LogitsProcessors.abstract(shapes, deployment.total_seqs),
-            new_rules=LogitsProcessors.abstract(shapes, 1),
+            processors=LogitsProcessors.abstract(shapes, deployment.total_seqs),
+            new_processors=LogitsProcessors.abstract(shapes, 1),
             masks=int32(deployment.decode_tokens * deployment.total_seqs, mask_words, split=1),
             new_masks=int32(grammar.MASKS_PER_TRANSFER, mask_words, split=1),
             new_mask_places=int32(grammar.MASKS_PER_TRANSFER),
             new_pages=int32(deployment.page_table_columns),
-            words=int32(batch_words(deployment)),
+            packed=int32(packed_length(deployment)),
             hidden=shapes.array(deployment.devices * deployment.token_buckets[-1], deployment.model.hidden, split=0),
             by_request=int32(deployment.total_seqs),
             scalar=int32(),
@@ -105,7 +105,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
         add(
             forward_name(bucket),
             partial(forward, tokens=bucket, deployment=deployment, kernels=kernels),
-            takes=(shapes.caches, shapes.weights, shapes.progress, shapes.words),
+            takes=(shapes.caches, shapes.weights, shapes.progress, shapes.packed),
             returns=(shapes.caches, shapes.hidden, shapes.by_request),
         )
     for bucket, patches in shapes.patches.items():
@@ -113,7 +113,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
         add(encode_name(bucket), function, (shapes.caches, shapes.weights.vision, patches), returns=shapes.caches)
     sampled = (shapes.by_request,) * deployment.decode_tokens
     if deployment.drafts:
-        checked = Checked(shapes.words, shapes.hidden, sampled, shapes.progress, shapes.progress)
+        checked = Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
         takes = shapes.caches, shapes.weights, checked
         add(
             "draft",
@@ -127,8 +127,8 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     add(
         "sample",
         partial(sample, deployment=deployment),
-        takes=(shapes.rules, vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.words),
-        returns=(shapes.rules, shapes.progress, sampled),
+        takes=(shapes.processors, vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed),
+        returns=(shapes.processors, shapes.progress, sampled),
     )
     add(
         "logprobs",
@@ -137,7 +137,12 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
         returns=shapes.scalar,  # every result is the same on all devices
         donate=False,
     )
-    add("set_rules", set_seat, takes=(shapes.rules, shapes.new_rules, shapes.scalar), returns=shapes.rules)
+    add(
+        "set_processors",
+        set_processors,
+        takes=(shapes.processors, shapes.new_processors, shapes.scalar),
+        returns=shapes.processors,
+    )
     add("set_masks", grammar.set_masks, (shapes.masks, shapes.new_masks, shapes.new_mask_places), returns=shapes.masks)
     add("set_pages", set_pages, takes=(shapes.caches, shapes.new_pages, shapes.scalar), returns=shapes.caches)
     for kind in kinds_of(deployment) if deployment.pages_per_move else ():
@@ -150,7 +155,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
 def define_state(shapes: Signatures) -> dict[str, Lower]:
     """The program that makes the runner's state. It is no part of a step."""
-    state = shapes.caches, shapes.rules, shapes.masks, shapes.progress
+    state = shapes.caches, shapes.processors, shapes.masks, shapes.progress
     # It must be born in the steps' tiling: there is no room for a copy of the pools.
     return {"zero_state": partial(lower_zeros, state, _tiling_options(shapes.scalar.sharding.mesh))}
 

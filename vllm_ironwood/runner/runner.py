@@ -14,11 +14,11 @@ from vllm_ironwood.runner.device.drafting import Checked
 from vllm_ironwood.runner.device.encoding import PatchBatch, frames_of, patch_batches
 from vllm_ironwood.runner.device.sampling.grammar import mask_transfers
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors
+from vllm_ironwood.runner.host.mover import Mover
 from vllm_ironwood.runner.host.packing import PackedStep, pack
 from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
 from vllm_ironwood.runner.host.requests import RequestTable
 from vllm_ironwood.runner.host.results import PendingResult
-from vllm_ironwood.runner.moving.mover import Mover
 from vllm_ironwood.runner.plan import NewRequest, Sampling, StepPlan
 from vllm_ironwood.runner.programs import Signatures, draft_keys_name, encode_name, forward_name
 from vllm_ironwood.specs.deployment import Deployment
@@ -29,7 +29,7 @@ class Forwarded:
     """A step whose forward pass is launched."""
 
     step: PackedStep
-    words: Array
+    packed: Array
     hidden: Array
     failed_prefills: Array  # by seat
 
@@ -40,7 +40,7 @@ class Runner:
     ) -> None:
         self.deployment, self.shapes, self.programs, self.weights = deployment, shapes, programs, weights
         self.table = RequestTable(deployment)
-        self.caches, self.rules, self.masks, self.progress = programs["zero_state"]()
+        self.caches, self.processors, self.masks, self.progress = programs["zero_state"]()
         self.mover = Mover(deployment, shapes.scalar.sharding.mesh, programs) if deployment.pages_per_move else None
 
     def update(self, plan: StepPlan) -> None:
@@ -50,12 +50,12 @@ class Runner:
         for request in plan.admitted:
             req_idx = self.table.admit(request)
             if request.sampling.has_processors:
-                self._set_rules(req_idx, request)
+                self._set_processors(req_idx, request)
             if request.cached_pages:
                 self._set_pages(req_idx, request.cached_pages)
         self.table.order_snapshots(plan.snapshots)
         self.table.encoder_cache.forget(plan.forgotten)
-        self._encode_pictures(plan.to_encode)
+        self._encode_mm_items(plan.to_encode)
 
     def execute(self, plan: StepPlan) -> Forwarded:
         return self._forward(pack(self.table, plan))
@@ -67,15 +67,15 @@ class Runner:
         step, hidden, before = forwarded.step, forwarded.hidden, self.progress
         if masks is not None:
             self._set_masks([self.table.req_idx_of[request_id] for request_id in constrained], masks)
-        self.rules, self.progress, sampled = self.programs["sample"](
-            self.rules, self.weights.vocabulary, hidden, self.masks, before, forwarded.words
+        self.processors, self.progress, sampled = self.programs["sample"](
+            self.processors, self.weights.vocabulary, hidden, self.masks, before, forwarded.packed
         )
         scored = sampled if self.table.wants_logprobs[step.req_indices].any() else ()
         logprobs = [self._logprobs(hidden, step.batch.sample_index + i, tokens) for i, tokens in enumerate(scored)]
         prompt_rounds = self._score_prompts(step, hidden) if step.prompt_chunks else {}
         result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
         if self.deployment.drafts:
-            checked = Checked(forwarded.words, hidden, sampled, before, self.progress)
+            checked = Checked(forwarded.packed, hidden, sampled, before, self.progress)
             self.caches = self.programs[draft_keys_name(step.bucket)](self.caches, self.weights, checked)
             self.caches, self.progress = self.programs["draft"](self.caches, self.weights, checked)
         return result
@@ -98,7 +98,7 @@ class Runner:
         step = pack(self.table, StepPlan())
         for bucket in self.deployment.token_buckets:
             self.sample(forwarded := self._forward(replace(step, bucket=bucket))).wait()
-        self._set_rules(0, NewRequest("", rank=0, token_ids=(), prompt_length=0, slot=0, sampling=Sampling()))
+        self._set_processors(0, NewRequest("", rank=0, token_ids=(), prompt_length=0, slot=0, sampling=Sampling()))
         self._set_masks([0], np.zeros((self.deployment.decode_tokens, 1), np.int32))
         self._set_pages(0, [0])
         for bucket in self.deployment.patch_buckets:
@@ -109,27 +109,27 @@ class Runner:
         self.wait_until_idle()
 
     def wait_until_idle(self) -> None:
-        jax.block_until_ready((self.caches, self.rules, self.masks, self.progress))
+        jax.block_until_ready((self.caches, self.processors, self.masks, self.progress))
 
     def _forward(self, step: PackedStep) -> Forwarded:
-        words = to_devices(step.words, self.shapes.words)
+        packed = to_devices(step.packed, self.shapes.packed)
         forward = self.programs[forward_name(step.bucket)]
-        self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, words)
-        return Forwarded(step, words, hidden, failed_prefills)
+        self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, packed)
+        return Forwarded(step, packed, hidden, failed_prefills)
 
-    def _encode_pictures(self, to_encode: Mapping[str, Sequence[int]]) -> None:
+    def _encode_mm_items(self, to_encode: Mapping[str, Sequence[int]]) -> None:
         seats, encoder_cache = (
             {self.table.req_idx_of[name]: indices for name, indices in to_encode.items()},
             self.table.encoder_cache,
         )
         new = [
-            (req_idx // self.deployment.max_num_seqs, self.table.pictures[req_idx][i])
+            (req_idx // self.deployment.max_num_seqs, self.table.mm_items[req_idx][i])
             for req_idx in seats
             for i in seats[req_idx]
         ]
         # vLLM does not report a picture as dropped if its key comes back in the same step, perhaps at another size.
-        encoder_cache.forget((rank, picture.key) for rank, picture in new)
-        frames = [frame for rank, picture in new for frame in frames_of(picture, encoder_cache.add(rank, picture))]
+        encoder_cache.forget((rank, mm_item.key) for rank, mm_item in new)
+        frames = [frame for rank, mm_item in new for frame in frames_of(mm_item, encoder_cache.add(rank, mm_item))]
         for batch in patch_batches(frames, self.deployment):
             self._encode(batch)
 
@@ -143,9 +143,11 @@ class Runner:
         arguments = to_devices((row, np.int32(req_idx)), (self.shapes.new_pages, self.shapes.scalar))
         self.caches = self.programs["set_pages"](self.caches, *arguments)
 
-    def _set_rules(self, req_idx: int, request: NewRequest) -> None:
-        rules = to_devices(LogitsProcessors.of(request, self.deployment), self.shapes.new_rules)
-        self.rules = self.programs["set_rules"](self.rules, rules, to_devices(np.int32(req_idx), self.shapes.scalar))
+    def _set_processors(self, req_idx: int, request: NewRequest) -> None:
+        processors = to_devices(LogitsProcessors.of(request, self.deployment), self.shapes.new_processors)
+        self.processors = self.programs["set_processors"](
+            self.processors, processors, to_devices(np.int32(req_idx), self.shapes.scalar)
+        )
 
     def _set_masks(self, seats: list[int], masks: np.ndarray) -> None:
         for transfer in mask_transfers(seats, masks, self.deployment):

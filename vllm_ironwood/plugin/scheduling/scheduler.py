@@ -28,7 +28,7 @@ from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, renam
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.worker.multimodal import fault_in_mm_items
-from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 from vllm_ironwood.specs.deployment import Deployment
 

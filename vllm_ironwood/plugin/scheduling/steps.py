@@ -89,7 +89,7 @@ def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int)
                 cached_tokens=new.num_computed_tokens,
                 cached_pages=pages[:cached],
                 cached_slot=slots[0] if cached else None,
-                pictures=list(map(mm_item_of, new.mm_features)),
+                mm_items=list(map(mm_item_of, new.mm_features)),
             )
             admitted.append(request)
         running = schedule.scheduled_cached_reqs

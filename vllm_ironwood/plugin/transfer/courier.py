@@ -16,8 +16,8 @@ from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.metrics import HOST_BYTES, Counts
 from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Offer, Orders, Report, Restore, Store
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.runner.moving.blocks import Block
-from vllm_ironwood.runner.moving.mover import Mover, Parcel
+from vllm_ironwood.runner.host.blocks import Block
+from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 logger = init_logger("vllm.ironwood")
 
@@ -25,7 +25,7 @@ logger = init_logger("vllm.ironwood")
 @dataclass(eq=False)
 class _Running:
     job: Job
-    move: Future[Parcel]
+    move: Future[PrefixBlocks]
     started: float
 
 
@@ -60,7 +60,7 @@ class Courier:
         outputs[0].kv_connector_stats = self._counts.take()
         return outputs
 
-    def _start(self, job: Job) -> Future[Parcel]:
+    def _start(self, job: Job) -> Future[PrefixBlocks]:
         match job:
             case Restore():
                 return self._mover.write(job.places, [self.host_blocks[key] for key in job.keys])

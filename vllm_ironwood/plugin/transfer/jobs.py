@@ -9,7 +9,7 @@ from vllm.v1.request import Request
 
 from vllm_ironwood.plugin.cache.pools import PAGES, STATES
 from vllm_ironwood.plugin.transfer.orders import Job, Notice, Orders
-from vllm_ironwood.runner.moving.mover import Places
+from vllm_ironwood.runner.host.mover import BlockIds
 
 
 class Jobs:
@@ -25,9 +25,9 @@ class Jobs:
     def new_name(self) -> str:
         return f"job {next(self._numbers)} of rank {self._rank}"
 
-    def places(self, request: Request, pages: range, slot: KVCacheBlock) -> Places:
+    def places(self, request: Request, pages: range, slot: KVCacheBlock) -> BlockIds:
         blocks = self._pages.req_to_blocks[request.request_id][pages.start : pages.stop]
-        return Places(self._rank, [block.block_id for block in blocks], slot.block_id)
+        return BlockIds(self._rank, [block.block_id for block in blocks], slot.block_id)
 
     def pin(self, request: Request, pages: int, slot: KVCacheBlock) -> Callable[[], None]:
         """Keep a slot and the request's first pages, even past its end, until the result is called."""

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 from vllm_ironwood.plugin.transfer.handover.params import Source
-from vllm_ironwood.runner.moving.mover import Places
+from vllm_ironwood.runner.host.mover import BlockIds
 
 
 class Key(NamedTuple):
@@ -20,7 +20,7 @@ class Key(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     name: str  # a load has its request's
-    places: Places
+    places: BlockIds
     route: ClassVar[str]  # its label in the metrics
 
 

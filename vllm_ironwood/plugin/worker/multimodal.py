@@ -39,17 +39,17 @@ def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None
     if _field(feature, PIXELS.get(kind)) is None or _field(feature, f"{kind}_grid_thw") is None:
         return f"A {kind} came without its pixels; send it whole."
     assert spec
-    picture, subject = mm_item_of(feature), f"The {kind} at token {feature.mm_position.offset}"
-    (frames, rows, columns), tokens = picture.grid, len(picture.indices)
+    mm_item, subject = mm_item_of(feature), f"The {kind} at token {feature.mm_position.offset}"
+    (frames, rows, columns), tokens = mm_item.grid, len(mm_item.indices)
     if tokens > deployment.encoder_cache_tokens:
         return (
             f"{subject} takes {tokens:,} tokens, and the most is {deployment.encoder_cache_tokens:,}; "
             "send a smaller one, or lower max_pixels in the server's --mm-processor-kwargs."
         )
     if (
-        picture.pixels.shape != (tokens * spec.token_patches, spec.patch_values)
+        mm_item.pixels.shape != (tokens * spec.token_patches, spec.patch_values)
         or frames * (rows // spec.merge) * (columns // spec.merge) != tokens
-        or frames * rows * columns != len(picture.pixels)
+        or frames * rows * columns != len(mm_item.pixels)
         or not tokens
     ):
         return f"{subject} is not cut into this model's patches; leave their sizes out of mm_processor_kwargs."

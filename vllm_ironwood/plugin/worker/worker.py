@@ -76,7 +76,9 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """What fails soonest comes first: the checkpoint's headers, the kernels, and only then the weights."""
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
-        self.shapes = Signatures.of(self.deployment, self.mesh, pages=self.memory.pages, slots=self.memory.state_slots)
+        self.shapes = Signatures.of(
+            self.deployment, self.mesh, pages=self.memory.pages, state_slots=self.memory.state_slots
+        )
         steps, state = define_programs(self.deployment, self.mesh, self.shapes), define_state(self.shapes)
         with open_checkpoint(self.vllm_config, self.deployment, self.mesh) as loader:
             # A compilation cannot be stopped. Begun sooner, the steps' would keep a failed start from ending.

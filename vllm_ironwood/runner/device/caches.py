@@ -28,9 +28,11 @@ class Caches:
     encoder_cache: Array | None  # [rows, hidden]: see `gallery.py`
 
     @classmethod
-    def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, slots: int) -> "Caches":
+    def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, state_slots: int) -> "Caches":
         each = partial(on_each_device, shapes=Shapes(deployment, mesh))
-        states = deployment.recurrent.state_slot_arrays(slots) | deployment.recurrent.request_arrays(deployment.max_num_seqs)
+        states = deployment.recurrent.state_slot_arrays(state_slots) | deployment.recurrent.request_arrays(
+            deployment.max_num_seqs
+        )
         encoder_cache = ArraySpec(
             (deployment.encoder_cache_size // deployment.devices, deployment.model.hidden), deployment.dtype
         )

@@ -25,7 +25,7 @@ from vllm_ironwood.specs.deployment import Deployment
 class Checked:
     """A step that has been sampled."""
 
-    words: Array
+    packed: Array
     hidden: Array
     sampled: tuple[Array, ...]
     before: Progress
@@ -41,7 +41,7 @@ def draft_keys(
 ) -> Caches:
     """Give the draft head the keys and values of all the step's tokens, from the model's true hidden states."""
     assert weights.draft
-    batch = Batch.view(checked.words, deployment)
+    batch = Batch.view(checked.packed, deployment)
     rows = checked.before.own_sequences(batch)
     step = Step.of(deployment.model, kernels, rows, caches.page_table, shifts=batch.own_shifts(tokens))
     following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.encoder_cache)
@@ -55,7 +55,7 @@ def draft(
     caches: Caches, weights: QwenWeights, checked: Checked, *, deployment: Deployment, kernels: Kernels
 ) -> tuple[Caches, Progress]:
     """From each row's last token that stands, let the head run on by itself, taking its likeliest token each time."""
-    batch, rank, model = Batch.view(checked.words, deployment), lax.axis_index("dp"), deployment.model
+    batch, rank, model = Batch.view(checked.packed, deployment), lax.axis_index("dp"), deployment.model
     seats, contexts = row_seats(batch), checked.before.contexts(batch)
     standing = jnp.where(is_decode(batch), checked.after.computed[seats] - contexts, jnp.diff(batch.starts))
     last, tokens = batch.starts[:, :-1] + standing - 1, deployment.padded(deployment.max_num_seqs)

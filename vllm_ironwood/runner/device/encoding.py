@@ -64,10 +64,10 @@ class PatchBatch:
         return cls(Patches(*arrays), rows)
 
 
-def frames_of(picture: MultimodalItem, rows: np.ndarray) -> list[Frame]:
-    count, height, width = picture.grid
-    assert picture.pixels is not None, "vLLM leaves out the pixels only where the prefix cache covers them"
-    pairs = zip(np.split(picture.pixels, count), np.split(rows, count), strict=True)
+def frames_of(mm_item: MultimodalItem, rows: np.ndarray) -> list[Frame]:
+    count, height, width = mm_item.grid
+    assert mm_item.pixels is not None, "vLLM leaves out the pixels only where the prefix cache covers them"
+    pairs = zip(np.split(mm_item.pixels, count), np.split(rows, count), strict=True)
     return [Frame(pixels, (height, width), own_rows) for pixels, own_rows in pairs]
 
 

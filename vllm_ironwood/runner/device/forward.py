@@ -20,7 +20,7 @@ def forward(
     caches: Caches,
     weights: QwenWeights,
     progress: Progress,
-    words: Array,
+    packed: Array,
     *,
     tokens: int,
     deployment: Deployment,
@@ -30,15 +30,15 @@ def forward(
 
     The hidden states are padded to the largest bucket, so that one sampling program follows every bucket.
     """
-    batch = Batch.view(words, deployment)
+    batch = Batch.view(packed, deployment)
     rows = progress.own_sequences(batch)
-    slots, cursors = plan_slots(caches.cursors, batch, rows, replay_tokens=deployment.recurrent.replay_tokens)
+    state_slots, cursors = plan_slots(caches.cursors, batch, rows, replay_tokens=deployment.recurrent.replay_tokens)
     seats, columns, pages = batch.new_pages[lax.axis_index("dp")].T
     page_table = caches.page_table.at[seats, columns].set(pages, mode="drop")
     step = Step.of(deployment.model, kernels, rows, page_table, shifts=batch.own_shifts(tokens))
 
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
-    x, states, paged = decoder(weights, caches.states, caches.pages, x, slots=slots, step=step)
+    x, states, paged = decoder(weights, caches.states, caches.pages, x, state_slots=state_slots, step=step)
     caches = Caches(states, paged, page_table, cursors, caches.encoder_cache)
     hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
     return caches, hidden, _failed_prefills(x, batch)

@@ -17,10 +17,10 @@ class EncoderCache:
         self._is_free = np.ones(deployment.encoder_cache_size, bool)
         self._rows_of: dict[tuple[int, str], np.ndarray] = {}  # by rank and key
 
-    def add(self, rank: int, picture: MultimodalItem) -> np.ndarray:
+    def add(self, rank: int, mm_item: MultimodalItem) -> np.ndarray:
         """Return the rows to write it to."""
-        rows = self._rows_of[rank, picture.key] = np.flatnonzero(self._is_free)[: len(picture.indices)].copy()
-        assert len(rows) == len(picture.indices), "the schedulers keep more pictures than there is room for"
+        rows = self._rows_of[rank, mm_item.key] = np.flatnonzero(self._is_free)[: len(mm_item.indices)].copy()
+        assert len(rows) == len(mm_item.indices), "the schedulers keep more pictures than there is room for"
         self._is_free[rows] = False
         return rows
 
@@ -32,30 +32,30 @@ class EncoderCache:
         self.forget(list(self._rows_of))
 
     def fill_in(
-        self, token_ids: np.ndarray, pictures: Sequence[MultimodalItem], *, rank: int, first: int, needed: int
+        self, token_ids: np.ndarray, mm_items: Sequence[MultimodalItem], *, rank: int, first: int, needed: int
     ) -> None:
         """Put the pictures' ids in place of their placeholders, among a prompt's tokens from `first` on.
 
         Past the `needed` tokens is one that only the draft head reads. Its picture may have had no room yet.
         """
-        for picture in pictures:
-            start, sure, end = np.searchsorted(picture.indices, [first, first + needed, first + len(token_ids)])
-            if start < sure or (start < end and (rank, picture.key) in self._rows_of):
-                rows = self._rows_of[rank, picture.key]
-                token_ids[picture.indices[start:end] - first] = self._first_id + rows[start:end]
+        for mm_item in mm_items:
+            start, sure, end = np.searchsorted(mm_item.indices, [first, first + needed, first + len(token_ids)])
+            if start < sure or (start < end and (rank, mm_item.key) in self._rows_of):
+                rows = self._rows_of[rank, mm_item.key]
+                token_ids[mm_item.indices[start:end] - first] = self._first_id + rows[start:end]
 
 
-def position_shifts(pictures: Sequence[MultimodalItem], *, tokens: int, merge: int) -> np.ndarray:
+def position_shifts(mm_items: Sequence[MultimodalItem], *, tokens: int, merge: int) -> np.ndarray:
     """Each token's time, height and width, less its index: i32[3, tokens + 1]. The last holds for all that follow.
 
     A frame's tokens share one time, and the text goes on after the frame's longer side.
     """
     shifts, shift, done = np.empty((3, tokens + 1), np.int32), 0, 0
-    for picture in pictures:
-        frames, rows, columns = picture.grid
+    for mm_item in mm_items:
+        frames, rows, columns = mm_item.grid
         places = np.indices((1, rows // merge, columns // merge)).reshape(3, -1)
         size = places.shape[1]
-        for start in picture.indices.reshape(frames, size)[:, 0]:
+        for start in mm_item.indices.reshape(frames, size)[:, 0]:
             shifts[:, done:start] = shift
             shifts[:, start : start + size] = shift + places - np.arange(size)
             shift, done = shift + max(rows, columns) // merge - size, start + size

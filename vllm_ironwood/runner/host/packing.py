@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
-from vllm_ironwood.runner.batch import Batch, batch_words
+from vllm_ironwood.runner.batch import Batch, packed_length
 from vllm_ironwood.runner.host.prompt_logprobs import PromptChunk
 from vllm_ironwood.runner.host.requests import RequestTable
 from vllm_ironwood.runner.plan import StepPlan
@@ -14,8 +14,8 @@ from vllm_ironwood.runner.plan import StepPlan
 
 @dataclass(frozen=True)
 class PackedStep:
-    words: np.ndarray
-    batch: Batch  # views of `words`
+    packed: np.ndarray
+    batch: Batch  # views of `packed`
     bucket: int
     request_ids: list[str]  # in the plan's order
     req_indices: np.ndarray  # likewise
@@ -24,9 +24,9 @@ class PackedStep:
 
 def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
     deployment = table.deployment
-    words = np.zeros(batch_words(deployment), np.int32)
-    batch = Batch.view(words, deployment)
-    batch.knobs[:] = table.knobs
+    packed = np.zeros(packed_length(deployment), np.int32)
+    batch = Batch.view(packed, deployment)
+    batch.sampling_metadata[:] = table.sampling_metadata
     _add_pages(table, batch, plan.new_pages)
 
     planned_seats = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
@@ -52,7 +52,7 @@ def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
     chunks = [_add_prefill(table, batch, *row) for row in columns[:, prefills].T.tolist()]
     most_tokens = batch.starts[:, -1].max()
     bucket = next(bucket for bucket in deployment.token_buckets if bucket >= most_tokens)
-    return PackedStep(words, batch, bucket, list(plan.scheduled), planned_seats, [chunk for chunk in chunks if chunk])
+    return PackedStep(packed, batch, bucket, list(plan.scheduled), planned_seats, [chunk for chunk in chunks if chunk])
 
 
 def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> None:
@@ -73,8 +73,8 @@ def _add_prefill(
     token_ids, end = table.token_ids[req_idx], first + length
     batch.prefill_context[rank, row], table.prefilled[req_idx] = first, end
     inputs = token_ids[first : end + 1].copy()  # and the one after, if the prompt goes on
-    if req_idx in table.pictures:
-        table.encoder_cache.fill_in(inputs, table.pictures[req_idx], rank=rank, first=first, needed=length)
+    if req_idx in table.mm_items:
+        table.encoder_cache.fill_in(inputs, table.mm_items[req_idx], rank=rank, first=first, needed=length)
         batch.shifts[rank, :, tokens] = table.shifts[req_idx][:, first:end]
     batch.token_ids[rank, tokens] = inputs[:length]
     if end == len(token_ids):

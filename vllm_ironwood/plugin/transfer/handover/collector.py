@@ -14,7 +14,7 @@ from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.metrics import NOT_RECEIVED
 from vllm_ironwood.plugin.transfer.orders import Collect, Lost, Notice
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.runner.moving.mover import Mover, Parcel
+from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 POLL_SECONDS = 0.005
 
@@ -25,9 +25,9 @@ class Collector:
     ) -> None:
         self._mover, self._transport, self._settings, self._facts = mover, transport, settings, dict(facts)
 
-    def collect(self, job: Collect) -> Future[Parcel]:
+    def collect(self, job: Collect) -> Future[PrefixBlocks]:
         """Nothing reaches the devices until all has arrived."""
-        outcome = Future[Parcel]()
+        outcome = Future[PrefixBlocks]()
 
         def run() -> None:
             try:
@@ -50,7 +50,7 @@ class Collector:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _fetch(self, job: Collect) -> Parcel:
+    def _fetch(self, job: Collect) -> PrefixBlocks:
         with self._call(job.source.host, job.source.port) as channel:
             address, *_ = channel.connection.getpeername()
             channel.send(Ask("collect", [job.source.ticket], self._facts, job.first_page))

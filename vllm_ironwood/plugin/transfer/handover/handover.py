@@ -27,8 +27,8 @@ def ticket_of(request: Request) -> str:
 
     It also lets each of a request's several prompts or choices find its own, though vLLM returns the params of one.
     """
-    pictures = [(picture.identifier, picture.mm_position.offset) for picture in request.mm_features]
-    head = json.dumps([request.cache_salt, pictures]).encode()
+    mm_items = [(mm_item.identifier, mm_item.mm_position.offset) for mm_item in request.mm_features]
+    head = json.dumps([request.cache_salt, mm_items]).encode()
     return hashlib.sha256(head + array("i", request.prompt_token_ids).tobytes()).hexdigest()[:32]
 
 

@@ -15,7 +15,7 @@ from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.metrics import DECLINED, EXPIRED, NOT_SENT
 from vllm_ironwood.plugin.transfer.orders import Lost, Offer
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.runner.moving.mover import Mover, Parcel
+from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 MOST_LEASES = 10
 UNKNOWN = (
@@ -31,7 +31,7 @@ class _Lease:
     offer: Offer
     ends: float
     last_end: float  # no renewal passes it, or two servers could each wait for the pages that the other's offers hold
-    outcome: Future[Parcel]
+    outcome: Future[PrefixBlocks]
 
 
 def listen(settings: ConnectorSettings) -> socket.socket:
@@ -51,7 +51,7 @@ class Outbox:
         self._leases: list[_Lease] = []  # whoever removes one settles its outcome
         self._lock = threading.Lock()
 
-    def offer(self, offer: Offer) -> Future[Parcel]:
+    def offer(self, offer: Offer) -> Future[PrefixBlocks]:
         now, seconds = time.monotonic(), self._settings.lease_seconds
         lease = _Lease(offer, now + seconds, now + MOST_LEASES * seconds, Future())
         with self._lock:

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.experimental import transfer
 from vllm.utils.network_utils import join_host_port, split_host_port
 
-from vllm_ironwood.runner.moving.blocks import kinds_of
-from vllm_ironwood.runner.moving.mover import Parcel
+from vllm_ironwood.runner.host.blocks import kinds_of
+from vllm_ironwood.runner.host.mover import PrefixBlocks
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -33,13 +33,15 @@ class Transport:
             [kind.whole for kind in kinds_of(deployment)],
         )
 
-    def post(self, parcel: Parcel, *, seconds: float) -> int:
+    def post(self, parcel: PrefixBlocks, *, seconds: float) -> int:
         """Return the transfer's id. If nobody pulls in time, JAX drops the parcel at a later call."""
         transfer_id = secrets.randbits(63)
         self._server.await_pull(transfer_id, jax.device_put(parcel, self._cpu), timeout=_in(seconds))
         return transfer_id
 
-    def pull(self, address: str, transfer_id: int, *, pages: int, seconds: float, wait: Callable[[], None]) -> Parcel:
+    def pull(
+        self, address: str, transfer_id: int, *, pages: int, seconds: float, wait: Callable[[], None]
+    ) -> PrefixBlocks:
         """JAX can wait for ever on a frozen peer, so `wait` has to raise when the time is up."""
         if not (connection := self._connections.get(address)):
             connection = self._connections[address] = self._server.connect(address)

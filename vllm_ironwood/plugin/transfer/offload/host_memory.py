@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 
 from vllm_ironwood.costs.memory import gib
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.runner.moving.blocks import block_bytes, kinds_of
+from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
 

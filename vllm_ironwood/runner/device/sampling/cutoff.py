@@ -16,28 +16,28 @@ from vllm_ironwood.runner.device.sampling.top import pick
 SIGN_BIT = 2**31
 
 
-def cutoff(logits: Array, top: Array, knobs: SamplingMetadata, *, draws: Array) -> Array:
+def cutoff(logits: Array, top: Array, metadata: SamplingMetadata, *, draws: Array) -> Array:
     """`top` holds each row's largest logits, falling. The result is [rows, 1], and is right where `draws`."""
-    peak, small_k = top[:, :1], (knobs.top_k > 0) & (knobs.top_k <= top.shape[1])
+    peak, small_k = top[:, :1], (metadata.top_k > 0) & (metadata.top_k <= top.shape[1])
 
     def mass(values: Array, floor: Array) -> Array:
-        return jnp.where(values >= floor, jnp.exp((values - peak) / knobs.temperature), 0)
+        return jnp.where(values >= floor, jnp.exp((values - peak) / metadata.temperature), 0)
 
     def search_top_k() -> Array:
-        return _search(lambda trial: _total(logits >= trial), goal=knobs.top_k)
+        return _search(lambda trial: _total(logits >= trial), goal=metadata.top_k)
 
     def search_top_p() -> Array:
-        goal = knobs.top_p * _total(mass(logits, floor))
+        goal = metadata.top_p * _total(mass(logits, floor))
         return _search(lambda trial: _total(mass(logits, jnp.maximum(floor, trial))), goal=goal)
 
-    floor = peak + knobs.temperature * jnp.log(knobs.min_p)
-    floor = jnp.where(small_k, jnp.maximum(floor, pick(top, knobs.top_k - 1)), floor)
-    floor = _raise(floor, search_top_k, where=draws & ~small_k & (knobs.top_k > 0))
-    floor = _raise(floor, search_top_p, where=draws & ~small_k & (knobs.top_p < 1))
+    floor = peak + metadata.temperature * jnp.log(metadata.min_p)
+    floor = jnp.where(small_k, jnp.maximum(floor, pick(top, metadata.top_k - 1)), floor)
+    floor = _raise(floor, search_top_k, where=draws & ~small_k & (metadata.top_k > 0))
+    floor = _raise(floor, search_top_p, where=draws & ~small_k & (metadata.top_p < 1))
 
     running = jnp.cumsum(mass(top, floor), axis=1)
-    completes_nucleus = jnp.where(running >= knobs.top_p * running[:, -1:], top, -jnp.inf).max(axis=1, keepdims=True)
-    floor = jnp.where(small_k & (knobs.top_p < 1), jnp.maximum(floor, completes_nucleus), floor)
+    completes_nucleus = jnp.where(running >= metadata.top_p * running[:, -1:], top, -jnp.inf).max(axis=1, keepdims=True)
+    floor = jnp.where(small_k & (metadata.top_p < 1), jnp.maximum(floor, completes_nucleus), floor)
     return jnp.minimum(floor, peak)
 
 

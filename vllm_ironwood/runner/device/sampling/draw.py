@@ -15,14 +15,14 @@ from vllm_ironwood.runner.device.sampling.top import by_group, members, pick
 from vllm_ironwood.specs.tiles import LANES
 
 
-def draw(logits: Array, knobs: SamplingMetadata, *, peak: Array, cutoff: Array, positions: Array) -> Array:
+def draw(logits: Array, metadata: SamplingMetadata, *, peak: Array, cutoff: Array, positions: Array) -> Array:
     """logits: f32[rows, slice]; `peak` and `cutoff` are a row's largest, and its least to draw. Gives i32[rows, 1]."""
 
     def scores(logits: Array) -> Array:
-        return jnp.where(logits >= cutoff, (logits - peak) / knobs.temperature, -jnp.inf)
+        return jnp.where(logits >= cutoff, (logits - peak) / metadata.temperature, -jnp.inf)
 
     own_groups, first_id = logits.shape[1] // LANES, own_token_ids(logits.shape[1])[0]
-    noise = _noise(knobs, positions, count=LANES + own_groups * lax.axis_size(ALL_AXES))
+    noise = _noise(metadata, positions, count=LANES + own_groups * lax.axis_size(ALL_AXES))
     group_noise = lax.dynamic_slice_in_dim(noise, LANES + first_id // LANES, own_groups, axis=1)
 
     group_scores = jnp.log(by_group(jnp.sum, jnp.exp(scores(logits)))) + group_noise
@@ -33,10 +33,10 @@ def draw(logits: Array, knobs: SamplingMetadata, *, peak: Array, cutoff: Array, 
     return pick(offers, bids.argmax(axis=1, keepdims=True))
 
 
-def _noise(knobs: SamplingMetadata, positions: Array, *, count: int) -> Array:
+def _noise(metadata: SamplingMetadata, positions: Array, *, count: int) -> Array:
     def for_row(seed: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         return jax.random.gumbel(jax.random.fold_in(key, position), (count,))
 
-    seeds = jnp.concatenate([knobs.seed_high, knobs.seed_low], axis=1).view(jnp.uint32)
+    seeds = jnp.concatenate([metadata.seed_high, metadata.seed_low], axis=1).view(jnp.uint32)
     return jax.vmap(for_row)(seeds, positions[:, 0])

@@ -30,16 +30,16 @@ class SamplingMetadata(NamedTuple):
     has_grammar: Array
 
     @classmethod
-    def view(cls, words: Array) -> "SamplingMetadata":
-        """words: i32[KNOB_COUNT, seats], a column from `knob_words` for each seat."""
-        fractions, integers = jnp.split(words[:, :, None], [cls._fields.index("top_k")])
+    def view(cls, packed: Array) -> "SamplingMetadata":
+        """words: i32[METADATA_FIELDS, seats], a column from `pack_metadata` for each seat."""
+        fractions, integers = jnp.split(packed[:, :, None], [cls._fields.index("top_k")])
         return cls(*fractions.view(jnp.float32), *integers)
 
 
-KNOB_COUNT = len(SamplingMetadata._fields)
+METADATA_FIELDS = len(SamplingMetadata._fields)
 
 
-def knob_words(sampling: Sampling, prompt_length: int) -> np.ndarray:
+def pack_metadata(sampling: Sampling, prompt_length: int) -> np.ndarray:
     fractions = (
         sampling.temperature,
         max(sampling.top_p, SMALLEST),

@@ -56,16 +56,16 @@ class LogitsProcessors:
         bad_words = BadWords.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
         return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
 
-    def apply(self, logits: Array, knobs: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
+    def apply(self, logits: Array, metadata: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
         """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seats, 1]."""
         scores = logits + self.bias
-        repeated = jnp.where(scores > 0, scores / knobs.repetition_penalty, scores * knobs.repetition_penalty)
+        repeated = jnp.where(scores > 0, scores / metadata.repetition_penalty, scores * metadata.repetition_penalty)
         scores = jnp.where(self.in_prompt | (self.output_counts > 0), repeated, scores)
-        scores -= knobs.frequency_penalty * self.output_counts + knobs.presence_penalty * (self.output_counts > 0)
+        scores -= metadata.frequency_penalty * self.output_counts + metadata.presence_penalty * (self.output_counts > 0)
         scores = self.bad_words.rule_out(scores, own_token_ids(logits.shape[1]), applies=applies)
         # A grammar that is complete allows nothing but a stop, and then outranks min_tokens.
         can_go_on = lax.pmax(jnp.where(self.is_stop, -jnp.inf, scores).max(axis=1, keepdims=True), ALL_AXES) > -jnp.inf
-        too_soon = (positions < knobs.min_length) & (can_go_on | (knobs.has_grammar == 0))
+        too_soon = (positions < metadata.min_length) & (can_go_on | (metadata.has_grammar == 0))
         return jnp.where(applies, jnp.where(self.is_stop & too_soon, -jnp.inf, scores), logits)
 
     def after(self, tokens: Array, *, sampled: Array) -> "LogitsProcessors":
@@ -75,5 +75,7 @@ class LogitsProcessors:
         return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words)
 
 
-def set_seat(rules: LogitsProcessors, new_rules: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
-    return jax.tree.map(lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, req_idx, axis=0), rules, new_rules)
+def set_processors(processors: LogitsProcessors, new_processors: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
+    return jax.tree.map(
+        lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, req_idx, axis=0), processors, new_processors
+    )

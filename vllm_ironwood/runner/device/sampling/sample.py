@@ -23,12 +23,12 @@ SMALL_TOP_K = 32  # up to here top-k needs no search; Qwen recommends 20
 
 
 def sample(
-    rules: LogitsProcessors,
+    processors: LogitsProcessors,
     vocabulary: VocabularyWeights,
     hidden: Array,
     masks: Array,
     progress: Progress,
-    words: Array,
+    packed: Array,
     *,
     deployment: Deployment,
 ) -> tuple[LogitsProcessors, Progress, tuple[Array, ...]]:
@@ -36,56 +36,70 @@ def sample(
 
     A draft stands if it is the very token that is sampled in its place. Drafts therefore change no request's text.
     """
-    batch, seats = Batch.view(words, deployment), deployment.total_seqs
-    knobs = SamplingMetadata.view(batch.knobs)
+    batch, seats = Batch.view(packed, deployment), deployment.total_seqs
+    metadata = SamplingMetadata.view(batch.sampling_metadata)
     first_position = jnp.where(batch.prefill_end > 0, batch.prefill_end, progress.computed + 1)
 
     type Carry = tuple[Array, Array, LogitsProcessors, Array]
 
     def sample_one(carry: Carry) -> Carry:
-        offset, going, rules, sampled = carry
+        offset, going, processors, sampled = carry
         logits = partial(logits_of, vocabulary, hidden, batch.sample_index + offset, vocab=deployment.model.vocab)
         positions = jnp.where(going, first_position + offset, 0)[:, None]
         own_masks = lax.dynamic_slice_in_dim(masks, offset * seats, seats)
-        rules, tokens = _obey_and_choose(rules, logits, own_masks, knobs, positions=positions)
+        processors, tokens = _obey_and_choose(processors, logits, own_masks, metadata, positions=positions)
         sampled = sampled.at[offset].set(jnp.where(going, tokens, NOT_SAMPLED))
         going &= (offset + 1 < batch.samples) & (tokens == progress.tokens[:, offset + 1])
-        return offset + 1, going, rules, sampled
+        return offset + 1, going, processors, sampled
 
-    carry = jnp.int32(0), batch.samples > 0, rules, jnp.full((deployment.decode_tokens, seats), NOT_SAMPLED, jnp.int32)
-    *_, rules, sampled = (
+    carry = (
+        jnp.int32(0),
+        batch.samples > 0,
+        processors,
+        jnp.full((deployment.decode_tokens, seats), NOT_SAMPLED, jnp.int32),
+    )
+    *_, processors, sampled = (
         lax.while_loop(lambda carry: carry[1].any(), sample_one, carry) if deployment.drafts else sample_one(carry)
     )
     # A seat that failed moves on too, since its next step may be launched already.
     accepted = jnp.maximum((sampled >= 0).sum(axis=0) - 1, 0)
     last = jnp.where(batch.samples > 0, pick(sampled.T, accepted[:, None])[:, 0], progress.tokens[:, 0])
     computed = jnp.where(batch.samples > 0, first_position + accepted, progress.computed)
-    return rules, Progress(progress.tokens.at[:, 0].set(last), computed), tuple(sampled)
+    return processors, Progress(progress.tokens.at[:, 0].set(last), computed), tuple(sampled)
 
 
 def _obey_and_choose(
-    rules: LogitsProcessors, raw_logits: Callable[[], Array], masks: Array, knobs: SamplingMetadata, *, positions: Array
+    processors: LogitsProcessors,
+    raw_logits: Callable[[], Array],
+    masks: Array,
+    metadata: SamplingMetadata,
+    *,
+    positions: Array,
 ) -> tuple[LogitsProcessors, Array]:
     """`positions` is 0 for a seat that samples nothing, and its rules stay as they are."""
     # Each of these passes over arrays as large as the logits, so it runs only in the steps that need it.
-    masked, ruled = (positions > 0) & (knobs.has_grammar > 0), (positions > 0) & (knobs.has_processors > 0)
+    masked, ruled = (positions > 0) & (metadata.has_grammar > 0), (positions > 0) & (metadata.has_processors > 0)
 
     def obedient() -> Array:
         logits = jnp.where(masked & ~allowed_tokens(masks), -jnp.inf, raw_logits())
-        return lax.cond(ruled.any(), lambda x: rules.apply(x, knobs, positions=positions, applies=ruled), _same, logits)
+        return lax.cond(
+            ruled.any(), lambda x: processors.apply(x, metadata, positions=positions, applies=ruled), _same, logits
+        )
 
     # The logits are made inside the branches, because one that only passed them on would copy them.
-    tokens = choose(lax.cond((masked | ruled).any(), obedient, raw_logits), knobs, positions=positions)
-    rules = lax.cond(ruled.any(), lambda rules: rules.after(tokens, sampled=ruled & (tokens >= 0)), _same, rules)
-    return rules, tokens[:, 0]
+    tokens = choose(lax.cond((masked | ruled).any(), obedient, raw_logits), metadata, positions=positions)
+    processors = lax.cond(
+        ruled.any(), lambda processors: processors.after(tokens, sampled=ruled & (tokens >= 0)), _same, processors
+    )
+    return processors, tokens[:, 0]
 
 
-def choose(logits: Array, knobs: SamplingMetadata, *, positions: Array) -> Array:
+def choose(logits: Array, metadata: SamplingMetadata, *, positions: Array) -> Array:
     """Return i32[rows, 1]: a token, or the reason why there is none."""
     top, top_ids = top_logits(logits, SMALL_TOP_K, named=1)
-    peak, greedy = top[:, :1], knobs.temperature == 0
-    least = cutoff(logits, top, knobs, draws=(positions > 0) & ~greedy)
-    drawn = draw(logits, knobs, peak=peak, cutoff=least, positions=positions)
+    peak, greedy = top[:, :1], metadata.temperature == 0
+    least = cutoff(logits, top, metadata, draws=(positions > 0) & ~greedy)
+    drawn = draw(logits, metadata, peak=peak, cutoff=least, positions=positions)
     # The comparison is false for NaN too.
     broken = lax.psum((~(by_group(jnp.max, logits) < jnp.inf)).sum(axis=1, keepdims=True), ALL_AXES) > 0
     return jnp.select([broken, peak == -jnp.inf, greedy], [NOT_A_NUMBER, NO_TOKEN, top_ids], drawn)

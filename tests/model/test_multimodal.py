@@ -8,8 +8,8 @@ import pytest
 from vllm.sampling_params import RequestOutputKind
 
 from tests.engines import Engine, chosen_logprobs, greedy
+from tests.multimodal import IMAGE, noise, write_seeing_checkpoint
 from tests.oracle import FLOAT32_LIMIT
-from tests.pictures import IMAGE, noise, write_seeing_checkpoint
 from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, Sampling, StepPlan
 
 
@@ -91,12 +91,12 @@ def test_a_key_that_comes_back_at_another_size_gives_up_its_rows_first(engine):
     """Clients may choose the keys."""
     runner, rng = engine.runner, np.random.default_rng(5)
 
-    def picture(key, tokens):
+    def mm_item(key, tokens):
         return MultimodalItem(key, (1, 2, 2 * tokens), np.arange(tokens), rng.random((4 * tokens, 1536), np.float32))
 
     engine.llm.reset_encoder_cache()
-    for name, pictures in (("a", [picture("camera", 300)] * 2), ("b", [picture("other", 200), picture("camera", 64)])):
-        requests = [NewRequest(f"{name}{r}", r, [0] * 300, 300, 1, Sampling(), pictures=pictures) for r in (0, 1)]
+    for name, mm_items in (("a", [mm_item("camera", 300)] * 2), ("b", [mm_item("other", 200), mm_item("camera", 64)])):
+        requests = [NewRequest(f"{name}{r}", r, [0] * 300, 300, 1, Sampling(), mm_items=mm_items) for r in (0, 1)]
         runner.update(StepPlan(admitted=requests, to_encode={r.id: [0] if name == "a" else [0, 1] for r in requests}))
     assert runner.table.encoder_cache._is_free.sum() == 2 * (320 - 264)
     runner.update(StepPlan(released=list(runner.table.req_idx_of)))

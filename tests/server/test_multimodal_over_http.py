@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.multimodal import IMAGE, VIDEO, noise, write_seeing_checkpoint
 from tests.oracle import FLOAT32_LIMIT
-from tests.pictures import IMAGE, VIDEO, noise, write_seeing_checkpoint
 from vllm_ironwood.cli.server import local_server, loopback
 
 FPS, ORIENTATION = 2, 0x0112

@@ -12,8 +12,8 @@ from tests.deployments import deployment_of
 from tests.small import small_config
 from vllm_ironwood.kernels.gated_delta.cache import fold, unfold
 from vllm_ironwood.parallel.arrays import lower_zeros
-from vllm_ironwood.runner.moving.blocks import kinds_of
-from vllm_ironwood.runner.moving.mover import Mover, Places
+from vllm_ironwood.runner.host.blocks import kinds_of
+from vllm_ironwood.runner.host.mover import BlockIds, Mover
 from vllm_ironwood.runner.programs import Signatures, define_programs
 
 QUERIES, KEYS, VALUES = 0, 10, 20  # the small model has 2, 2 and 4 heads of them
@@ -34,12 +34,12 @@ def test_each_device_gets_its_own_heads_and_gives_them_back(tmp_path, flags, sha
     flags += " --dtype float32 --max-num-seqs 2 --kv-offloading-size 1"
     deployment, mesh = deployment_of(tmp_path, small_config(), flags, devices=jax.devices())
     deployment = replace(deployment, pages_per_move=2)
-    shapes = Signatures.of(deployment, mesh, pages=5, slots=3)
+    shapes = Signatures.of(deployment, mesh, pages=5, state_slots=3)
     lowers = define_programs(deployment, mesh, shapes)
     programs = {name: lower().compile() for name, lower in lowers.items() if name.startswith(("read_", "write_"))}
     mover, caches = Mover(deployment, mesh, programs), lower_zeros(shapes.caches).compile()()
     pages, states = kinds_of(deployment)
-    rng, places = np.random.default_rng(0), Places(rank=1, pages=[4, 1, 3], slot=2)
+    rng, places = np.random.default_rng(0), BlockIds(rank=1, pages=[4, 1, 3], state_slot=2)
 
     def noise(kind):
         return {name: rng.integers(1, 200, spec.shape).astype(spec.dtype) for name, spec in kind.whole.items()}

@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import to_devices
 from vllm_ironwood.runner.device.caches import Caches
-from vllm_ironwood.runner.moving.blocks import Block, Kind
-from vllm_ironwood.runner.moving.copies import Shares, abstract_batch
+from vllm_ironwood.runner.device.copies import Shares, abstract_batch
+from vllm_ironwood.runner.host.blocks import Block, Kind
 
 
 class Item(NamedTuple):

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.runner.device.caches import Caches, on_each_device
-from vllm_ironwood.runner.moving.blocks import Kind
+from vllm_ironwood.runner.host.blocks import Kind
 
 type Shares = dict[str, Array]  # one block of each rank
 
