@@ -21,6 +21,7 @@ from random import Random
 
 from tabulate import tabulate
 
+from training.chats import NOTED
 from vllm_ironwood.cli.server import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
@@ -45,10 +46,10 @@ class Agents:
 
     def converse(self, number: int) -> None:
         rng = Random(number)
-        history = [chats.user(self._text(Random("instructions"), INSTRUCTION_TOKENS)), chats.assistant(chats.NOTED)]
+        history = [chats.user(self._text(Random("instructions"), INSTRUCTION_TOKENS)), chats.assistant(NOTED)]
         for turn in range(TURNS):
             history.append(chats.user(self._text(rng, TURN_TOKENS)))
-            history += [chats.assistant(chats.NOTED), chats.user(chats.REPEAT + self._text(rng, rng.randint(5, 40)))]
+            history += [chats.assistant(NOTED), chats.user(chats.REPEAT + self._text(rng, rng.randint(5, 40)))]
             history.append(chats.assistant(self._ask(history)))
             if turn == TURNS // 2 and number % 4 == 0:
                 tasks = [[*history, chats.user(chats.REPEAT + self._text(rng, 20))] for _ in range(SUB_AGENTS)]

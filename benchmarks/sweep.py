@@ -17,8 +17,10 @@ from tabulate import tabulate
 
 from benchmarks.endpoint import Endpoint, find_endpoint
 from vllm_ironwood.cli.values import positive
-from vllm_ironwood.planning.published import GOOGLE, PEER, PEER_LAYOUTS, SHORTEST_SHARE, Point
+from vllm_ironwood.planning.published import PEER, PEER_LAYOUTS, SHORTEST_FRACTION, Point
 
+# Total tokens/s per chip, from a summary of Google's July 2026 report.
+GOOGLE = {Point(8192, 1024, 64): 3707, Point(1024, 8192, 64): 677}
 PUBLISHERS = ("torchtpu DP 8", "torchtpu DP 4 x TP 2", "torchtpu TP 8", "Google")
 LEGEND = """\
 * Others' published figures, not measured here: total tokens/s per chip for Qwen3.5-397B-A17B-FP8 on one Ironwood host,
@@ -30,7 +32,7 @@ Result = dict[str, Any]
 
 def mean_and_spread(longest: int) -> tuple[int, float]:
     """vLLM draws from mean x (1 - spread) to mean x (1 + spread), and rounds both outwards."""
-    mean = round(longest * (1 + SHORTEST_SHARE) / 2)
+    mean = round(longest * (1 + SHORTEST_FRACTION) / 2)
     return mean, max(longest - mean - 0.5, 0) / mean
 
 

@@ -8,8 +8,9 @@ from random import Random
 import torch
 from torch import Tensor
 
+from training.chats import NOTED, TURN_TOKENS, VOCABULARY
 from training.tokenizer import TURN_END, TURN_START, make_tokenizer
-from vllm_ironwood.demo.chats import NOTED, REPEAT, TURN_TOKENS, VOCABULARY, Writer, count_tokens, draw_facts
+from vllm_ironwood.demo.chats import REPEAT, Writer, count_tokens, draw_facts
 
 IGNORED = -100
 LONGEST_COPY = 340
@@ -86,13 +87,13 @@ def _quiz(rng: Random, tokens: int) -> Iterator[Turn]:
     """Notes over one to three turns, then question after question, with more notes and copying in between."""
     writer = Writer(rng, draw_facts(rng, people=rng.randint(2, min(4 + tokens // 64, 14))))
     notes_tokens, parts = int(tokens * rng.uniform(0.2, 0.5 if tokens < 1024 else 0.9)), rng.choice([1, 1, 2, 3])
-    fact_share = rng.uniform(0.2, 0.5 if tokens > 512 else 1)
+    fact_fraction = rng.uniform(0.2, 0.5 if tokens > 512 else 1)
     for _ in range(parts - 1 if tokens > 64 else 0):
-        yield " ".join(writer.sentences(notes_tokens // parts, fact_share=fact_share)), NOTED
-    notes = writer.sentences(notes_tokens // parts, fact_share=fact_share)
+        yield " ".join(writer.sentences(notes_tokens // parts, fact_fraction=fact_fraction)), NOTED
+    notes = writer.sentences(notes_tokens // parts, fact_fraction=fact_fraction)
     while True:
         if not writer.stated or rng.random() < 0.05:
-            yield " ".join([*notes, *writer.sentences(rng.randint(1, 20), fact_share=0.5)]), NOTED
+            yield " ".join([*notes, *writer.sentences(rng.randint(1, 20), fact_fraction=0.5)]), NOTED
         else:
             fact = writer.stated.pop(rng.randrange(len(writer.stated)))
             yield " ".join([*notes, fact.question]), fact.statement
@@ -100,4 +101,4 @@ def _quiz(rng: Random, tokens: int) -> Iterator[Turn]:
                 writer.stated.append(fact)
         if rng.random() < 0.1:
             yield _copy(rng, rng.randint(1, 40))
-        notes = writer.sentences(rng.randint(1, 12), fact_share=0.5) if rng.random() < 0.25 else []
+        notes = writer.sentences(rng.randint(1, 12), fact_fraction=0.5) if rng.random() < 0.25 else []

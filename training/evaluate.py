@@ -8,8 +8,9 @@ from random import Random
 import torch
 from tabulate import tabulate
 
+from training.chats import conversation
 from training.reference import Reference
-from vllm_ironwood.demo.chats import Chat, conversation, copying, recall
+from vllm_ironwood.demo.chats import Chat, copying, recall
 
 RECALL_DEPTHS = ((1, 250), (251, 500), (501, 1000), (1001, 1500), (1501, 2000))
 COPY_LENGTHS = ((1, 100), (101, 250), (251, 320))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from vllm_ironwood.demo.chats import VOCABULARY
+from training.chats import VOCABULARY
 
 BYTES = 256
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"

@@ -5,8 +5,9 @@ from random import Random
 import pytest
 from tokenizers import Tokenizer
 
+from training.chats import conversation
 from vllm_ironwood.demo import MODEL_FOLDER
-from vllm_ironwood.demo.chats import conversation, copying, count_tokens, recall
+from vllm_ironwood.demo.chats import copying, count_tokens, recall
 
 LONGEST_SENTENCE = 8
 

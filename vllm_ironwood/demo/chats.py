@@ -51,14 +51,7 @@ OPENERS = _words("The One That Every Another This")
 DETERMINERS = _words("the one that every another this his her our my your their")
 
 PIECE = re.compile(r"\. | ?[a-z]+|[A-Z][a-z]*|[\s\S]")  # one token of a generated chat
-# Each of these is one token, and any other text is spelt in bytes.
-VOCABULARY = (
-    *(". ", "system", "user", "assistant", "What", " does", "Repeat", "Noted", *NAMES, *OPENERS),
-    *(f" {word}" for verb, values in HABITS.items() for word in (verb, f"{verb}s", *values)),
-    *(f" {word}" for word in (*ADJECTIVES, *CREATURES, *ACTIONS, *THINGS, *DETERMINERS)),
-)
-REPEAT, NOTED = "Repeat this:\n", "Noted."
-TURN_TOKENS = 10  # what the chat template adds to a question and its answer
+REPEAT = "Repeat this:\n"
 
 
 @dataclass(frozen=True)
@@ -87,7 +80,7 @@ def recall(rng: Random, *, depth_tokens: int) -> Chat:
 
     Another fact is always about the same person, and another gives someone else a different answer.
     """
-    _check_length("depth_tokens", depth_tokens)
+    check_length("depth_tokens", depth_tokens)
     fact, *others = draw_facts(rng, people=rng.randint(3, 10))
     same_name = next(other for other in others if other.name == fact.name)
     same_verb = next(other for other in others if other.verb == fact.verb)
@@ -102,36 +95,9 @@ def recall(rng: Random, *, depth_tokens: int) -> Chat:
 
 def copying(rng: Random, *, tokens: int) -> Chat:
     """A request to repeat a text of `tokens`, give or take a sentence."""
-    _check_length("tokens", tokens)
+    check_length("tokens", tokens)
     text = " ".join(Writer(rng).sentences(tokens))
     return Chat([user(REPEAT + text)], text)
-
-
-def conversation(rng: Random, *, turns: int, turn_tokens: int) -> list[Chat]:
-    """Each turn of one conversation, with the right answers so far as its history.
-
-    The first turn states facts in about `turn_tokens`. Each later one states more, asks about any of them, or both,
-    or has a short text repeated.
-    """
-    _check_length("turns", turns)
-    _check_length("turn_tokens", turn_tokens)
-    writer = Writer(rng, draw_facts(rng, people=10))
-    history: list[Message] = []
-    chats = []
-    for _ in range(turns):
-        kind = rng.choice(["tell", "ask", "tell and ask", "repeat"]) if writer.stated else "tell"
-        sentences = writer.sentences(turn_tokens) if "tell" in kind else []
-        if kind == "repeat":
-            answer = " ".join(writer.sentences(rng.randint(1, 30), fact_share=0))
-            request = REPEAT + answer
-        elif "ask" in kind:
-            fact = rng.choice(writer.stated)
-            request, answer = " ".join([*sentences, fact.question]), fact.statement
-        else:
-            request, answer = " ".join(sentences), NOTED
-        chats.append(Chat([*history, user(request)], answer))
-        history += [user(request), assistant(answer)]
-    return chats
 
 
 def draw_facts(rng: Random, *, people: int) -> list[Fact]:
@@ -153,11 +119,11 @@ class Writer:
         self._rng, self._unstated = rng, list(facts)
         self._decks = [self._deal(words) for words in (NAMES, ADJECTIVES, CREATURES, ACTIONS, THINGS)]
 
-    def sentences(self, tokens: int, *, fact_share: float = 0.25) -> list[str]:
+    def sentences(self, tokens: int, *, fact_fraction: float = 0.25) -> list[str]:
         """The fewest sentences that hold `tokens`."""
         sentences = []
         while tokens > 0:
-            if self._unstated and self._rng.random() < fact_share:
+            if self._unstated and self._rng.random() < fact_fraction:
                 self.stated.append(self._unstated.pop())
                 sentences.append(self.stated[-1].statement)
             else:
@@ -192,6 +158,6 @@ def count_tokens(text: str) -> int:
     return len(PIECE.findall(text))
 
 
-def _check_length(name: str, value: int) -> None:
+def check_length(name: str, value: int) -> None:
     if value < 1:
         raise ValueError(f"Cannot write a chat with {name}={value}; use 1 or more.")

@@ -8,7 +8,7 @@ from statistics import fmean, linear_regression
 
 from vllm_ironwood.costs.service import Load, Service, Work, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
-from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, PEER_PRECISION, SHORTEST_SHARE, Point
+from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, PEER_PRECISION, SHORTEST_FRACTION, Point
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
@@ -125,7 +125,7 @@ def _rest(work: Work) -> float:
 
 def _service(layout: Layout, point: Point) -> Service:
     """We do not know the peer's settings. This assumes InferenceX's lengths, and our own sizes with FP8 pages."""
-    mean = (1 + SHORTEST_SHARE) / 2
+    mean = (1 + SHORTEST_FRACTION) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
     setup = Setup(flagship_checkpoint(), layout, "fp8", PEER_PRECISION)
     max_num_seqs = setup.most_seats(tokens=load.tokens, limit=load.concurrency // layout.ranks)

@@ -14,9 +14,9 @@ class Point(NamedTuple):
 
 CHIPS = 4
 PEER_PRECISION: Precision = "fast"  # FP8 activations, and one scale for each column of every FP8 matrix
-SHORTEST_SHARE = 0.8  # InferenceX draws each length evenly between this share of it and all of it
+SHORTEST_FRACTION = 0.8  # InferenceX draws each length evenly between this fraction of it and all of it
 
-# Total tokens/s per chip: from vllm-torchtpu's CI in these layouts, and from a summary of Google's July 2026 report.
+# Total tokens/s per chip, from vllm-torchtpu's CI in these layouts.
 PEER_LAYOUTS = (Layout(8), Layout(4, 2), Layout(1, 8))
 PEER = {
     Point(8192, 1024, 64): (1857, 2337, 3865),
@@ -26,6 +26,5 @@ PEER = {
     Point(1024, 8192, 256): (1536, 1577, 1624),
     Point(1024, 8192, 512): (2281, 2291, 1686),
 }
-GOOGLE = {Point(8192, 1024, 64): 3707, Point(1024, 8192, 64): 677}
 
 ACCEPTANCE_LENGTHS = {0: 1.0, 1: 1.93, 2: 2.73, 3: 3.39}  # InferenceX's, by the number of drafts
