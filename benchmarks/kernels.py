@@ -15,13 +15,13 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.cases import turboquant, variants, vision
-from benchmarks.hashes import kernel_hash, lower_on_one_device
 from benchmarks.links import measure_links
 from benchmarks.machine import has_ironwood, prepare_compiler
 from benchmarks.peer.hardware import timed_cases
 from benchmarks.roofline import PLOTTED, draw_roofline
 from benchmarks.schedule import Bound, Case, measure
 from benchmarks.timing import time_case
+from tests.compile.hashes import kernel_hash, lower_on_one_device
 
 OPERATIONS = ("gated_delta", "attention", "experts")  # a module of this name is in cases/ and in peer/
 RESULTS = Path(__file__).parent / "results"

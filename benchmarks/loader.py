@@ -27,7 +27,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tabulate import tabulate
 
-from benchmarks.flagship import flagship_config
+from tests.flagship import flagship_config
 from vllm_ironwood.checkpoint.file_names import INDEX_FILE
 from vllm_ironwood.checkpoint.files import list_tensors
 from vllm_ironwood.checkpoint.headers import DTYPES

@@ -2,20 +2,17 @@
 
     VLLM_PLUGINS=ironwood python -m benchmarks.overlap [TOKENS PER RANK ...]
 
-A compiled program lists its operations in the order that they run, and a collective as a start and an end. The
-precision is `fast`.
+The precision is `fast`.
 """
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from benchmarks import traffic
-from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
-from vllm_ironwood.compilation.hlo import Operation, parse, walk
+from tests.compile.overlap import overlaps
+from tests.flagship import FAST, serve_flagship
+from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
@@ -23,28 +20,6 @@ from vllm_ironwood.specs.chip import TPU7X
 
 DEVICES = 8
 TOKENS = (1024, 2048)
-
-
-@dataclass(frozen=True)
-class Overlap:
-    gather: Operation
-    meanwhile: list[Operation]
-
-    @property
-    def flops(self) -> float:
-        return sum(map(traffic.flops, self.meanwhile))
-
-    @property
-    def kernels(self) -> list[str]:
-        return [operation.kernel for operation in self.meanwhile if operation.kernel]
-
-
-def overlaps(program: list[Operation]) -> Iterator[Overlap]:
-    """One for each all-gather that runs beside the TensorCore. Its last stage before the end hands over the data."""
-    for body in [program, *(callee for loop, _ in walk(program) if loop.opcode == "while" for callee in loop.callees)]:
-        for last, end in enumerate(body):
-            if end.opcode.endswith("-done") and end.name.startswith("all-gather"):
-                yield Overlap(end, body[body.index(end.operands[0]) + 1 : last])
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ import zmq
 from tabulate import tabulate
 
 from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, FLAGS, Agents, hit_rates
-from benchmarks.indexer import Indexer
+from tests.plugin.indexer import Indexer
 from vllm_ironwood.cli.server import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from benchmarks import traffic
 from benchmarks.cases import attention, experts, gated_delta
-from benchmarks.flagship import FAST, serve_flagship
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
+from tests.compile import traffic
+from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.collectives import Butterfly, Tree, link_bytes
 from vllm_ironwood.costs.step import decode_step_bytes, least_step_bytes

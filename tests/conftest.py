@@ -45,7 +45,8 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("compiler"):
             item.add_marker(without_compiler)
         # Tests that share an engine or a compiled program go to one worker.
-        item.add_marker(pytest.mark.xdist_group("engine" if item.path.parent.name == "engine" else item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("engine" if item.path.parent.name == "engine" else item.path.stem))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -11,9 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.flagship import FP8_CONFIG
 from tests.small import small_config, write_tokenizer
 from training.export import one_tensor_per_expert
+from vllm_ironwood.specs.flagship import FP8_CONFIG
 
 # A right float32 run is within about 1e-5 of transformers.
 FLOAT32_LIMIT = 1e-4

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import accuracy
-from tests.benchmarks.stand_in import stand_in
+from tests.stand_in_server import stand_in
 
 ROOT = Path(__file__).parents[2]
 SUMS = ["--task", str(ROOT / "benchmarks/tasks/sums.yaml")]

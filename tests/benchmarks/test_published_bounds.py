@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.cases import attention, experts, gated_delta, turboquant, variants, vision
-from benchmarks.hashes import kernel_hash, lower_on_one_device
 from benchmarks.roofline import PLOTTED
+from tests.compile.hashes import kernel_hash, lower_on_one_device
 
 REPOSITORY = Path(__file__).parents[2]
 DOCS = "".join(page.read_text() for page in (REPOSITORY / "docs").rglob("*.md"))

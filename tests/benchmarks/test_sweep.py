@@ -8,8 +8,8 @@ from vllm.benchmarks.datasets.utils import get_sampling_params
 from benchmarks import sweep
 from benchmarks.endpoint import find_endpoint
 from benchmarks.sweep import Point
-from tests.benchmarks.stand_in import stand_in
 from tests.small import write_tokenizer
+from tests.stand_in_server import stand_in
 
 RESULT = {
     "num_prompts": 640,

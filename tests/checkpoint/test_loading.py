@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.flagship import flagship_config
 from tests.checkpoint.loaded import configure, load
 from tests.deployments import deployment_of
+from tests.flagship import flagship_config
 from tests.kernels.instruments import ironwood_devices
 from tests.oracle import read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES

@@ -7,7 +7,7 @@ from functools import partial
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks.hashes import kernel_hash
+from tests.compile.hashes import kernel_hash
 from vllm_ironwood.compilation.lowering import lower_for
 from vllm_ironwood.kernels.all_reduce.pallas import all_reduce
 from vllm_ironwood.kernels.all_to_all.pallas import all_to_all

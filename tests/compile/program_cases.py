@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.flagship import FAST
-from benchmarks.hashes import program_hash
+from tests.compile.hashes import program_hash
 from tests.deployments import WITH_TOWER, config_folder
+from tests.flagship import FAST
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.flagship import flagship_config
 from tests.deployments import config_folder
+from tests.flagship import flagship_config
 from tests.oracle import DENSE
 from tests.small import small_config
 from vllm_ironwood.cli.main import main

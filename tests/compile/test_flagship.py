@@ -1,23 +1,18 @@
 """The 397B at full depth, through the real compiler."""
 
-import multiprocessing
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import pytest
 
-from benchmarks import step
-from benchmarks.flagship import FAST, flagship_config
-from benchmarks.overlap import overlaps
-from tests.deployments import WITH_TOWER, config_folder, deployment_of
+from tests.compile.flagship_decode import PAGES, SLOTS, compiled_decode
+from tests.compile.overlap import overlaps
+from tests.deployments import WITH_TOWER, config_folder
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.compilation.report import check_room
-from vllm_ironwood.costs.memory import plan_memory, weight_bytes
-from vllm_ironwood.costs.step import decode_step_bytes
+from vllm_ironwood.costs.memory import weight_bytes
 from vllm_ironwood.costs.vision import encoding_bytes
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
@@ -26,7 +21,6 @@ from vllm_ironwood.specs.chip import TPU7X
 
 pytestmark = pytest.mark.compiler
 
-PAGES, SLOTS = 1 + 64 * 36, 97  # on each rank, 64 requests of 9,216 tokens and the default slots
 XLA_NAMES = {"float32": "f32", "bfloat16": "bf16", "float8_e4m3fn": "f8e4m3fn", "int32": "s32"}
 MOVES_NOTHING = ("parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional")
 
@@ -47,22 +41,8 @@ def copies(text, stacks):
 
 
 @pytest.fixture(scope="module")
-def decode(tmp_path_factory):
-    folder, flags = tmp_path_factory.mktemp("397b"), f"--kv-cache-dtype fp8 {FAST}"
-    deployment, mesh = deployment_of(folder, flagship_config(), flags, devices=ironwood_devices())
-    shapes = Signatures.of(deployment, mesh, pages=PAGES, state_slots=SLOTS)
-    programs = define_programs(deployment, mesh, shapes)
-    compiled = programs["forward_64"]().compile()
-    plan = plan_memory(deployment, pages=PAGES, state_slots=SLOTS)
-    return SimpleNamespace(
-        deployment=deployment,
-        programs=programs,
-        compiled=compiled,
-        shapes=shapes,
-        plan=plan,
-        text=compiled.as_text(),
-        memory=compiled.memory_analysis(),
-    )
+def decode():
+    return compiled_decode()
 
 
 def test_no_weight_or_cache_is_copied(decode):
@@ -95,25 +75,6 @@ def test_the_arithmetic_agrees_with_the_compiler_on_memory(decode):
     held = decode.plan.total_bytes - decode.plan.reserve_bytes
     assert decode.memory.argument_size_in_bytes == pytest.approx(held, rel=0.005)
     assert decode.memory.temp_size_in_bytes < decode.plan.reserve_bytes / 2
-
-
-def test_the_arithmetic_agrees_with_the_compiler_on_the_bytes_that_a_step_moves(decode):
-    """libtpu writes its schedules only if it is told to before it is loaded, so the kernels' bytes take a process."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        kernels = process.submit(step.kernel_costs, rows=64, tokens=1, bucket=64).result()
-    texts = decode.text, decode.programs["sample"]().compile().as_text()
-    programs = [step.costs_of(parse(text), kernels) for text in texts]
-    moved = sum(cost.hbm_bytes for program in programs for cost in program.values())
-    predicted = decode_step_bytes(decode.deployment, requests=512, context=step.CONTEXT)
-    assert sum(predicted.values()) == pytest.approx(moved, rel=0.1)
-    assert moved < 78e9
-    assert sum(program[step.REARRANGING].hbm_bytes for program in programs) < 0.03 * moved
-
-
-@pytest.mark.thorough
-def test_8_requests_under_tp_8_move_little_more_than_they_must():
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        assert 1 < process.submit(step.few_requests).result() < 1.15
 
 
 @pytest.mark.thorough

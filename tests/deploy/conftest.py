@@ -3,7 +3,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from benchmarks.flagship import serve_flagship
+from tests.flagship import serve_flagship
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.specs.slice import describe_slice
 

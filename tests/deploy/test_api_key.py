@@ -9,9 +9,9 @@ import pytest
 from fastapi import FastAPI, WebSocket
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
-from benchmarks.proxy import Proxy
 from tests.deploy.manifests import FOLDERS, servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, serve_parser
+from tests.proxy import Proxy
 from vllm_ironwood.cli.server import loopback
 
 SERVERS = servers()

@@ -7,10 +7,10 @@ import kubernetes_validate
 import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from benchmarks.flagship import flagship_config
 from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deployments import config_folder
+from tests.flagship import flagship_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.specs.slice import describe_slice
 

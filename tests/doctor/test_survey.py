@@ -7,9 +7,9 @@ import jax
 import pytest
 from jax.profiler import ProfileData
 
-from benchmarks.flagship import flagship_config
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import replace_kernels
+from tests.flagship import flagship_config
 from vllm_ironwood.doctor import timing
 from vllm_ironwood.doctor.case import Case
 from vllm_ironwood.doctor.report import as_markdown, describe_host, make_report

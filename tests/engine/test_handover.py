@@ -19,8 +19,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request
 
-from benchmarks.proxy import FOR_PREFILL
 from tests.engines import assert_right, compilations, greedy, tokens
+from tests.proxy import FOR_PREFILL
 from vllm_ironwood.plugin.scheduling.placement import place
 from vllm_ironwood.plugin.transfer.handover import side_channel
 

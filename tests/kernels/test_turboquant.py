@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.distortion import PAPER, best_distortion, inner_product_slope, served_distortion
+from tests.kernels.distortion import PAPER, best_distortion, inner_product_slope, served_distortion
 from tests.kernels.test_attention import KERNEL, LAYER, REFERENCE, Shape, by_numpy, compile_397b, make_step
 from tests.turboquant import FORMATS, rotation, through
 from vllm_ironwood.kernels.attention import pallas, reference

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.proxy import FOR_PREFILL
 from tests.engines import HOST_BYTES, Engine, after_each_draft, assert_right, greedy, tokens, transfer_config
 from tests.oracle import read_shards, write_checkpoint, write_shards
+from tests.proxy import FOR_PREFILL
 from tests.small import VOCAB
 from vllm_ironwood.specs.chip import GIB
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import P
 
-from benchmarks.overlap import overlaps
+from tests.compile.overlap import overlaps
 from tests.kernels.instruments import ironwood_devices
 from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.experts import micro_batch_tokens

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 
-from tests.benchmarks.stand_in import Handler, stand_in
+from tests.stand_in_server import Handler, stand_in
 
 
 def recall(body):

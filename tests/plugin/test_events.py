@@ -11,8 +11,8 @@ import zmq
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import RequestStatus
 
-from benchmarks.host import Loop, build, configure, make_request, sample_ones
-from benchmarks.indexer import Indexer
+from tests.plugin.indexer import Indexer
+from tests.plugin.loop import Loop, build, configure, make_request, sample_ones
 from vllm_ironwood.plugin.cache.pools import PAGES, STATES
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs

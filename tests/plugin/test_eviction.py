@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.host import build, configure, make_request, sample_ones
+from tests.plugin.loop import build, configure, make_request, sample_ones
 from vllm_ironwood.plugin.cache.pools import STATES, StatePool
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 

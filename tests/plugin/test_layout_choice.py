@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from benchmarks.flagship import flagship_config
 from tests.deployments import config_folder
+from tests.flagship import flagship_config
 from tests.oracle import DENSE
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import requests_that_fit

@@ -13,7 +13,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request, RequestStatus
 
-from benchmarks.host import Loop, build, configure, make_request, sample_ones
+from tests.plugin.loop import Loop, build, configure, make_request, sample_ones
 from vllm_ironwood.costs.step import StepSeconds
 from vllm_ironwood.plugin.cache.pools import STATES, StatePool
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from vllm.v1.request import RequestStatus
 
-from benchmarks.host import Loop, build, configure, make_request
+from tests.plugin.loop import Loop, build, configure, make_request
 from tests.plugin.stand_ins import PAGE, Devices, next_prompt
 from vllm_ironwood.plugin.cache.pools import STATES, StatePool
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler

@@ -9,7 +9,7 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from benchmarks.proxy import FOR_PREFILL, prefill_body
+from tests.proxy import FOR_PREFILL, prefill_body
 from vllm_ironwood.plugin.server.bodies import FIELDS
 from vllm_ironwood.plugin.transfer.handover.params import Source
 

@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from benchmarks.hashes import kernel_hash, lower_on_one_device, program_hash
+from tests.compile.hashes import kernel_hash, lower_on_one_device, program_hash
 
 TILE = jax.ShapeDtypeStruct((8, 128), jnp.float32)
 
