@@ -14,11 +14,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
-from vllm_ironwood.costs.collectives import Butterfly, Tree, least_link_bytes, link_bytes
+from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.kernels.all_gather.reference import all_gather
-from vllm_ironwood.kernels.all_reduce.pallas import all_reduce
+from vllm_ironwood.kernels.all_reduce.pallas import Butterfly, all_reduce
 from vllm_ironwood.kernels.experts.tokens import pack_tokens
 from vllm_ironwood.kernels.reduce_scatter.pallas import reduce_scatter
+from vllm_ironwood.kernels.reduce_scatter.tree import Tree
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.specs.chip import TPU7X
@@ -73,7 +74,7 @@ def _message(tokens: int) -> ShapeDtypeStruct:
     """A device's FP8 tokens with their routing."""
 
     def pack(x: Array, expert_ids: Array) -> Array:
-        return pack_tokens(x, expert_ids=expert_ids, shares=expert_ids.astype(jnp.float32), as_fp8=True).words
+        return pack_tokens(x, expert_ids=expert_ids, routing_weights=expert_ids.astype(jnp.float32), as_fp8=True).words
 
     x, expert_ids = ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16), ShapeDtypeStruct((tokens, TOP_K), jnp.int32)
     return jax.eval_shape(pack, x, expert_ids)
@@ -94,7 +95,7 @@ def _case(name: str, tokens: int, function: Callable[..., Any], own: ShapeDtypeS
 
 def _ours(case: Case, shard_bytes: int) -> Traffic:
     tree = Tree(DEVICES)
-    sent = [size for (chip, _), size in link_bytes(tree, shard_bytes).items() if chip == 0]
+    sent = [size for (chip, _), size in tree.link_bytes(shard_bytes).items() if chip == 0]
     return Traffic(case, sent, tree.levels, measure(case).issue_seconds)
 
 

@@ -18,8 +18,9 @@ from benchmarks.schedule import Case, measure
 from tests.compile import traffic
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
-from vllm_ironwood.costs.collectives import Butterfly, Tree, link_bytes
 from vllm_ironwood.costs.step import decode_step_bytes, least_step_bytes
+from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
+from vllm_ironwood.kernels.reduce_scatter.tree import Tree
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, draft_keys_name, forward_name
 from vllm_ironwood.specs.chip import TPU7X
@@ -78,7 +79,7 @@ def costs_of(program: list[Operation], kernels: Mapping[str, Cost]) -> dict[str,
             moved = sum(array.nbytes for array in (*operation.operands[0].results, *operation.results) if array.in_hbm)
             result, scatters = operation.results[0], operation.kernel == "reduce_scatter"
             whole = Butterfly(DEVICES, result.shape[-1]).link_bytes(result.nbytes)
-            busiest = max(link_bytes(Tree(DEVICES), result.nbytes).values()) if scatters else whole
+            busiest = max(Tree(DEVICES).link_bytes(result.nbytes).values()) if scatters else whole
             cost = Cost(moved, 0, busiest, moved / TPU7X.hbm_bytes_per_second)
         elif not operation.kernel:
             moved, work = traffic.hbm_bytes(operation), traffic.flops(operation)

@@ -55,9 +55,9 @@ def expert_case(
     expert_ids = _route(tokens, skew=skew)
     expert_ids[real_tokens or tokens :] = -1
     x = ShapeDtypeStruct((tokens // DEVICES, HIDDEN), jnp.bfloat16)
-    shares = np.full((tokens // DEVICES, TOP_K), 1 / TOP_K, np.float32)
+    routing_weights = np.full((tokens // DEVICES, TOP_K), 1 / TOP_K, np.float32)
     with jax.default_device(jax.devices("cpu")[0]):
-        messages = [_pack(jnp.ones_like(x), ids, shares, as_fp8=fast) for ids in np.split(expert_ids, DEVICES)]
+        messages = [_pack(jnp.ones_like(x), ids, routing_weights, as_fp8=fast) for ids in np.split(expert_ids, DEVICES)]
     gathered = replace(messages[0], words=np.concatenate([message.words for message in messages]))
     form = Form(format, "bfloat16", takes_fp8=fast)
     weights = ExpertWeights(*(_matrix(form, *sides) for sides in [(HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)]))
@@ -73,7 +73,7 @@ def expert_case(
         work=work,
         workload={"tokens": tokens, "tokens_per_expert": counts, "top_k": TOP_K, "experts": EXPERTS},
         function=_layer,
-        arguments=(weights, (x, expert_ids[: len(shares)], shares), gathered, np.int32(0)),
+        arguments=(weights, (x, expert_ids[: len(routing_weights)], routing_weights), gathered, np.int32(0)),
         hbm_bytes=kernel_bytes(shapes, tiles, counts),
         sparse_core_bytes=tiles.on_sparse_cores * (sum(counts) + tokens) * HIDDEN * 2,
         fp8_flops=flops * fast,
@@ -93,8 +93,8 @@ def _layer(weights: ExpertWeights, own: tuple, gathered: RoutedTokens, layer: Ar
 
 
 @functools.partial(jax.jit, static_argnames="as_fp8")
-def _pack(x: Array, expert_ids: Array, shares: Array, *, as_fp8: bool) -> RoutedTokens:
-    return pack_tokens(x, expert_ids=expert_ids, shares=shares, as_fp8=as_fp8)
+def _pack(x: Array, expert_ids: Array, routing_weights: Array, *, as_fp8: bool) -> RoutedTokens:
+    return pack_tokens(x, expert_ids=expert_ids, routing_weights=routing_weights, as_fp8=as_fp8)
 
 
 def _matrix(form: Form, inputs: int, outputs: int) -> Matrix:

@@ -115,7 +115,7 @@ def experts_case(format, *, dtype=BF16, takes_fp8=False, tokens=512):
         partial(pack_tokens, as_fp8=takes_fp8),
         jax.ShapeDtypeStruct((tokens // 8, HIDDEN), dtype),
         expert_ids=jax.ShapeDtypeStruct((tokens // 8, TOP_K), "int32"),
-        shares=jax.ShapeDtypeStruct((tokens // 8, TOP_K), F32),
+        routing_weights=jax.ShapeDtypeStruct((tokens // 8, TOP_K), F32),
     )
     gathered = replace(message, words=ArraySpec((8 * len(message.words), *message.words.shape[1:]), "uint32"))
     return KernelCase(routed_experts, (ExpertWeights(up, up, down), gathered), {"first_expert": INDEX, "layer": INDEX})

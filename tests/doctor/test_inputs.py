@@ -39,8 +39,8 @@ def test_an_error_is_relative_to_its_own_vector(actual, expected, allow_nan, err
 @pytest.mark.parametrize(("dtype", "as_fp8"), [("bfloat16", True), ("bfloat16", False), ("float32", False)])
 def test_a_message_is_packed_as_the_model_packs_it(dtype, as_fp8):
     rng = np.random.default_rng(0)
-    x, shares = rng.normal(size=(16, 640)).astype(dtype), rng.random((16, 3), np.float32)
-    routing = {"expert_ids": rng.integers(-1, 9, (16, 3), np.int32), "shares": shares}
+    x, routing_weights = rng.normal(size=(16, 640)).astype(dtype), rng.random((16, 3), np.float32)
+    routing = {"expert_ids": rng.integers(-1, 9, (16, 3), np.int32), "routing_weights": routing_weights}
 
     @jax.jit
     def pack(x):

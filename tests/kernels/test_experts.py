@@ -57,20 +57,23 @@ def make_inputs(dtype, *, tokens, real, choices=range(EXPERTS), hidden=384):
     rng = np.random.default_rng(1)
     x = rng.standard_normal((tokens, hidden)) * rng.uniform(0.5, 2, (tokens, 1))
     expert_ids = np.stack([rng.choice(choices, TOP_K, replace=False) for _ in range(tokens)]).astype(np.int32)
-    shares = rng.dirichlet(np.ones(TOP_K), tokens).astype(np.float32)
+    routing_weights = rng.dirichlet(np.ones(TOP_K), tokens).astype(np.float32)
     padding = np.append(rng.permutation(np.arange(1, tokens))[real:], 0)
-    x[padding], shares[padding], expert_ids[padding] = np.nan, np.nan, -1
-    return x.astype(dtype), expert_ids, shares
+    x[padding], routing_weights[padding], expert_ids[padding] = np.nan, np.nan, -1
+    return x.astype(dtype), expert_ids, routing_weights
 
 
 @functools.partial(jax.jit, static_argnames=("as_fp8", "senders"))
-def gather(x, expert_ids, shares, *, as_fp8, senders=2):
-    parts = zip(*(jnp.split(array, senders) for array in (x, expert_ids, shares)), strict=True)
-    messages = [pack_tokens(x, expert_ids=ids, shares=shares, as_fp8=as_fp8) for x, ids, shares in parts]
+def gather(x, expert_ids, routing_weights, *, as_fp8, senders=2):
+    parts = zip(*(jnp.split(array, senders) for array in (x, expert_ids, routing_weights)), strict=True)
+    messages = [
+        pack_tokens(x, expert_ids=ids, routing_weights=routing_weights, as_fp8=as_fp8)
+        for x, ids, routing_weights in parts
+    ]
     return replace(messages[0], words=jnp.concatenate([message.words for message in messages]))
 
 
-def numpy_experts(numbers, x, expert_ids, shares, *, as_fp8, nudge):
+def numpy_experts(numbers, x, expert_ids, routing_weights, *, as_fp8, nudge):
     """In float64. `nudge` decides the roundings to FP8 that are too close to call in float32."""
 
     def rounded(vector):
@@ -83,7 +86,9 @@ def numpy_experts(numbers, x, expert_ids, shares, *, as_fp8, nudge):
     for (token, choice), expert in np.ndenumerate(expert_ids - FIRST_EXPERT):
         if 0 <= expert < LOCAL_EXPERTS:
             gate, up = (rounded(x[token]) @ matrix[expert] for matrix in numbers[:2])
-            out[token] += shares[token, choice] * (rounded(gate / (1 + np.exp(-gate)) * up) @ numbers[2][expert])
+            out[token] += routing_weights[token, choice] * (
+                rounded(gate / (1 + np.exp(-gate)) * up) @ numbers[2][expert]
+            )
     return out
 
 
@@ -128,13 +133,17 @@ def test_every_member_of_an_expert_is_found_once_with_its_share_and_scale():
     experts[0, :, 127] = 5
     routing = Routing(experts, rng.random(experts.shape, np.float32), rng.random((16, 128), np.float32))
     find = jax.jit(functools.partial(find_members, count=256))
-    tokens, shares, scales = np.concatenate([find(routing, expert=5, first=first) for first in (0, 256, 512)], axis=2)
+    tokens, routing_weights, scales = np.concatenate(
+        [find(routing, expert=5, first=first) for first in (0, 256, 512)], axis=2
+    )
 
     members = np.flatnonzero((experts == 5).any(axis=0))
     found = tokens[0, : len(members)].astype(int)
     assert sorted(found) == list(members)
     assert set(tokens[0, len(members) :]) == {-1}
-    np.testing.assert_allclose(shares[0, : len(found)], (routing.shares * (experts == 5)).sum(axis=0).flat[found], 1e-6)
+    np.testing.assert_allclose(
+        routing_weights[0, : len(found)], (routing.routing_weights * (experts == 5)).sum(axis=0).flat[found], 1e-6
+    )
     np.testing.assert_array_equal(scales[0, : len(found)], routing.scales.flat[found])
 
 
@@ -162,9 +171,9 @@ def test_the_sparse_cores_form_matches_the_reference_over_several_batches_rounds
     small = {"batch_tokens": 48, "round_tiles": 8, "rows": 8, "batch_tiles": 24, "columns": 256}
     monkeypatch.setattr(pallas, "pick_tiles", lambda *arguments: replace(sparse_core_tiles(*arguments), **small))
     weights, _ = make_weights("blocks", jnp.bfloat16, hidden=512, width=128)
-    x, expert_ids, shares = make_inputs(jnp.bfloat16, tokens=96, real=95, choices=[3, 4, 5, 7], hidden=512)
+    x, expert_ids, routing_weights = make_inputs(jnp.bfloat16, tokens=96, real=95, choices=[3, 4, 5, 7], hidden=512)
     expert_ids[30:90] = -1
-    tokens = gather(x, expert_ids, shares, as_fp8=False, senders=3)
+    tokens = gather(x, expert_ids, routing_weights, as_fp8=False, senders=3)
     assert_same_sums(interpreted()(weights, tokens, **WHERE), run_reference(weights, tokens, **WHERE))
 
 
@@ -206,9 +215,9 @@ def cramped_kernel():
 
 
 def test_the_kernel_drops_no_token_when_all_pick_the_same_experts(cramped_kernel):
-    x, expert_ids, shares = make_inputs(jnp.float32, tokens=96, real=95, choices=[4, 5, 7])
+    x, expert_ids, routing_weights = make_inputs(jnp.float32, tokens=96, real=95, choices=[4, 5, 7])
     expert_ids[18:95] = -1  # leaves nine tiles in the first batch, which is two rounds, and one token in the second
-    actual, expected, _ = cramped_kernel((x, expert_ids, shares))
+    actual, expected, _ = cramped_kernel((x, expert_ids, routing_weights))
     assert_same_sums(actual, expected)
 
 

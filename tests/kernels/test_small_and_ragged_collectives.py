@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding
 from tests.kernels.instruments import INTERPRETER
 from tests.kernels.test_collectives import EAGER, SPLIT, on_mesh, run
 from vllm_ironwood.compilation.topology import compile_only_devices
-from vllm_ironwood.costs.collectives import Butterfly
 from vllm_ironwood.kernels.all_reduce import pallas as reduce_pallas
 from vllm_ironwood.kernels.all_reduce import reference as reduce_reference
+from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
 from vllm_ironwood.kernels.all_to_all import pallas as exchange_pallas
 from vllm_ironwood.kernels.all_to_all import reference as exchange_reference
 from vllm_ironwood.kernels.target import Target

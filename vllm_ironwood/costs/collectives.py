@@ -1,130 +1,7 @@
-"""The orders in which collectives add, the size of their micro-batches, and what they put on the links.
-
-Devices are numbered as in `parallel.mesh`: bit 0 is the half of the chip, the next three are links within a cube of
-eight chips, and each higher bit is two links, to the next cube.
-"""
-
-import math
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
-
-from vllm_ironwood.specs.chip import MIB, Chip
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS
+"""How many devices a collective can span, and the least that it puts on the links."""
 
 DEVICE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
-CUBE_LINKS = 3
-SLOTS = 2  # micro-batches that each buffer holds
-VMEM_SHARE = 0.75  # the rest is for spills, and for what XLA prefetches across the kernel
-
-
-@dataclass(frozen=True)
-class Tree:
-    """A binomial tree toward every device at once: level 0 crosses the chip, and each further level one link.
-
-    A device has one relay per destination, named by the levels that remain on the way there, one bit each. A relay adds
-    the device's own rows to its children's sums, and passes the result along its lowest level, to the relay that lacks
-    that bit. Relay 0 has arrived. Odd relays have no children, so only sums over a whole chip ever leave one.
-    """
-
-    devices: int
-
-    def __post_init__(self) -> None:
-        _check_count(self.devices)
-
-    @property
-    def levels(self) -> int:
-        return self.devices.bit_length() - 1
-
-    def level(self, relay: int) -> int:
-        """The level along which a relay sends. Relay 0 is above them all."""
-        return (relay & -relay).bit_length() - 1 if relay else self.levels
-
-    def children(self, relay: int) -> list[int]:
-        return [relay | 1 << level for level in range(self.level(relay))]
-
-    def delay(self, relay: int) -> int:
-        """The step at which a relay starts: one after its children, and no sooner than its parent needs."""
-        return self.levels - relay.bit_count()
-
-    def neighbour(self, device: Any, level: int) -> Any:
-        """The device across a level, for an index that may be traced.
-
-        The halves of a chip take its links in opposite orders, which loads them evenly. Longer ways come last,
-        when the least is left to send.
-        """
-        links = min(self.levels - 1, CUBE_LINKS)
-        return device ^ 1 << (level + device % 2 * (links + 1 - 2 * level) if 0 < level <= links else level)
-
-    def destination(self, device: Any, relay: int) -> Any:
-        """The device whose rows a relay carries."""
-        for level in range(self.levels):
-            if relay >> level & 1:
-                device = self.neighbour(device, level)
-        return device
-
-    @property
-    def buffers(self) -> int:
-        """Micro-batches in VMEM: an inbox for each relay that sends, and the own rows of each one that adds."""
-        return SLOTS * (self.devices - 1 + self.devices // 2)
-
-
-@dataclass(frozen=True)
-class Butterfly:
-    """An all-reduce in which each part of the columns crosses the chip, and then one link at each step."""
-
-    devices: int
-    columns: int
-
-    def __post_init__(self) -> None:
-        _check_count(self.devices)
-
-    @property
-    def steps(self) -> int:
-        return self.devices.bit_length() - 1
-
-    @property
-    def parts(self) -> int:
-        return 2 if self.steps > 2 and self.columns % (2 * LANES) == 0 else 1
-
-    def bit(self, step: int, part: int) -> int:
-        """What tells a device's index from its partner's."""
-        return 1 << (self.steps - step if step and part else step)
-
-    def link_bytes(self, message_bytes: int) -> int:
-        """On each link, one way: every part once, from both halves of the chip."""
-        return 2 * message_bytes if self.steps > 1 else 0
-
-
-def micro_batch_rows(tree: Tree, shape: tuple[int, ...], item_bytes: int, chip: Chip) -> int:
-    """How many of a device's rows, `shape[0]`, move at a time: a half or a quarter, or fewer to fit VMEM."""
-    rows = shape[0]
-    if len(shape) < 2 or rows == 0 or rows % PACKED_ROWS or shape[-1] % 128:
-        raise ValueError(
-            f"Cannot reduce-scatter to {list(shape)} per device; pad the rows to a multiple of {PACKED_ROWS} "
-            "and the last axis to a multiple of 128."
-        )
-    # The links idle while the first micro-batch crosses the chip, but each further one costs a round of DMAs.
-    parts = 4 if math.prod(shape) * item_bytes >= MIB else 2
-    for size in range(max(rows // parts // PACKED_ROWS, 1) * PACKED_ROWS, 0, -PACKED_ROWS):
-        if rows % size == 0 and vmem_bytes(tree, (size, *shape[1:]), item_bytes) <= VMEM_SHARE * chip.vmem_bytes:
-            return size
-    raise ValueError(f"Rows of {list(shape[1:])} do not fit VMEM in a reduce-scatter; split them over several calls.")
-
-
-def vmem_bytes(tree: Tree, micro_batch: tuple[int, ...], item_bytes: int) -> int:
-    *outer, sublanes, lanes = micro_batch
-    tile = 8 * 4 // item_bytes
-    return tree.buffers * math.prod(outer) * math.ceil(sublanes / tile) * tile * lanes * item_bytes
-
-
-def link_bytes(tree: Tree, shard_bytes: int) -> Counter[tuple[int, int]]:
-    """What the reduce-scatter sends from chip to chip, when each device ends with `shard_bytes`."""
-    sent = Counter[tuple[int, int]]()
-    for device in range(tree.devices):
-        for relay in range(2, tree.devices, 2):
-            sent[device // 2, tree.neighbour(device, tree.level(relay)) // 2] += shard_bytes
-    return sent
+CUBE_LINKS = 3  # of each chip, within a cube of eight
 
 
 def least_link_bytes(devices: int, shard_bytes: int) -> int:
@@ -136,7 +13,7 @@ def least_link_bytes(devices: int, shard_bytes: int) -> int:
     return (devices - 2) * shard_bytes // links if links > 0 else 0
 
 
-def _check_count(devices: int) -> None:
+def check_device_count(devices: int) -> None:
     if devices not in DEVICE_COUNTS:
         raise ValueError(
             f"A Pallas collective cannot span {devices} devices; use a power of two up to {DEVICE_COUNTS[-1]}, "

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from vllm_ironwood.kernels.expert_parallel import run_experts, run_own_experts
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.mlp import MlpWeights, mlp
 from vllm_ironwood.model.step import Step
-from vllm_ironwood.parallel.experts import run_experts, run_own_experts
+from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.parallel.rank import add_up, layout_here, own_rows
 from vllm_ironwood.specs.model import ExpertsSpec
 
@@ -41,7 +42,15 @@ def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:
     expert_ids = jnp.where(own_rows(step.batch.token_is_real(step.tokens))[:, None], expert_ids, -1)
     spread = layout_here().shards_tokens
     run = run_experts if spread else run_own_experts
-    routed = run(weights.experts, x, expert_ids=expert_ids, shares=shares, layer=layer, kernels=step.kernels)
+    routed = run(
+        weights.experts,
+        x,
+        expert_ids=expert_ids,
+        routing_weights=shares,
+        layer=layer,
+        axes=ALL_AXES,
+        kernels=step.kernels,
+    )
     shared_gate = jax.nn.sigmoid(dot(x, weights.shared_gate[layer]))[:, None]
     both = (routed + shared_gate * mlp(weights.shared, x, layer=layer, step=step)).astype(x.dtype)
     return both if spread else add_up(both, step.kernels)

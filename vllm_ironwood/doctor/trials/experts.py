@@ -86,19 +86,19 @@ def _message(noise: Noise, deployment: Deployment, bucket: int, expert_ids: np.n
     return pack_message(
         padded(values, bucket),
         expert_ids=padded(expert_ids, bucket, -1),
-        shares=padded(noise.rng.dirichlet(np.ones(top_k), count).astype(np.float32), bucket),
+        routing_weights=padded(noise.rng.dirichlet(np.ones(top_k), count).astype(np.float32), bucket),
         scales=padded(scales, bucket),
         dtype=deployment.dtype,
     )
 
 
 def pack_message(
-    values: np.ndarray, *, expert_ids: np.ndarray, shares: np.ndarray, scales: np.ndarray, dtype: str
+    values: np.ndarray, *, expert_ids: np.ndarray, routing_weights: np.ndarray, scales: np.ndarray, dtype: str
 ) -> RoutedTokens:
     """As `pack_tokens`, for values that are already rounded, and without a device."""
     (tokens, hidden), per_word = values.shape, 4 // values.itemsize
     blocks = np.pad(values, [(0, 0), (0, -hidden % (per_word * LANES))]).reshape(tokens, -1, per_word, LANES)
-    parts = blocks.swapaxes(2, 3), expert_ids.T, shares.T, scales
+    parts = blocks.swapaxes(2, 3), expert_ids.T, routing_weights.T, scales
     words: Any = np.concatenate([part.ravel().view(np.uint32) for part in parts])
     message = RoutedTokens(words, tokens, hidden, expert_ids.shape[1], np.dtype(dtype), values.dtype == FP8)
     words = np.pad(words, (0, message.message_lines * LANES - len(words))).reshape(-1, LANES)

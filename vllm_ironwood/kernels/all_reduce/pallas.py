@@ -6,6 +6,7 @@ different orders, which keeps a chip's links busy together.
 """
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,12 +15,40 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from vllm_ironwood.costs.collectives import Butterfly
+from vllm_ironwood.costs.collectives import check_device_count
 from vllm_ironwood.kernels.barriers import Barrier, meet
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.chip import MIB
+from vllm_ironwood.specs.tiles import LANES
 
 SPILL_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Butterfly:
+    """An all-reduce in which each part of the columns crosses the chip, and then one link at each step."""
+
+    devices: int
+    columns: int
+
+    def __post_init__(self) -> None:
+        check_device_count(self.devices)
+
+    @property
+    def steps(self) -> int:
+        return self.devices.bit_length() - 1
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.steps > 2 and self.columns % (2 * LANES) == 0 else 1
+
+    def bit(self, step: int, part: int) -> int:
+        """What tells a device's index from its partner's."""
+        return 1 << (self.steps - step if step and part else step)
+
+    def link_bytes(self, message_bytes: int) -> int:
+        """On each link, one way: every part once, from both halves of the chip."""
+        return 2 * message_bytes if self.steps > 1 else 0
 
 
 def all_reduce(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:

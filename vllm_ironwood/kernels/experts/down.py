@@ -44,7 +44,7 @@ def run_down(round: Round, down_hbm: Matrix, out_hbm: Ref, parked_hbm: Ref) -> N
             def _(tile: Array, down_vmem: Matrix) -> None:
                 y = multiply(rows.inner_vmem[tile], down_vmem, column_block=sweep)
                 sums.add_staged(jnp.maximum(tile - 1, 0), unroll=True)
-                sums.stage(y * read_factors(rows.shares_vmem, tile, rows=tiles.rows))
+                sums.stage(y * read_factors(rows.routing_weights_vmem, tile, rows=tiles.rows))
 
             pl.when(round.count > 0)(lambda: sums.add_staged(round.count - 1, unroll=False))
             pl.when(~round.is_last)(lambda: pltpu.sync_copy(sums_vmem, parked_hbm.at[sweep]))

@@ -35,7 +35,7 @@ def run_down_rows(round: Round, down_hbm: Matrix, words_hbm: Ref) -> None:
             def _(tile: Array, down_vmem: Matrix) -> None:
                 pl.when(tile >= 2)(lambda: send(tile - 2).wait())
                 y = multiply(rows.inner_vmem[tile], down_vmem, column_block=sweep)
-                words_vmem[tile & 1] = pack_rows(y * read_factors(rows.shares_vmem, tile, rows=tiles.rows))
+                words_vmem[tile & 1] = pack_rows(y * read_factors(rows.routing_weights_vmem, tile, rows=tiles.rows))
                 send(tile).start()
 
             pl.loop(jnp.maximum(round.count - 2, 0), round.count)(lambda tile: send(tile).wait())

@@ -54,7 +54,7 @@ def _store_swiglu(round: Round, tile: Array, *, gate: Array, up: Array, as_fp8: 
     if as_fp8:
         scales = read_factors(rows.scales_vmem, tile, rows=round.tiles.rows)
         rows.inner_vmem[tile], inner_scales = round_to_fp8(jax.nn.silu(gate * scales) * (up * scales))
-        multiply_factors(rows.shares_vmem, tile, inner_scales)
+        multiply_factors(rows.routing_weights_vmem, tile, inner_scales)
     else:
         rows.inner_vmem[tile] = (jax.nn.silu(gate) * up).astype(rows.inner_vmem.dtype)
 

@@ -22,7 +22,7 @@ class Routing:
     """The routing, with each batch's tokens in lines. Inside the kernel it is one batch's."""
 
     experts: Array  # i32[batches, top_k, lines, 128], counted from this device's first
-    shares: Array  # f32[batches, top_k, lines, 128]
+    routing_weights: Array  # f32[batches, top_k, lines, 128]
     scales: Array  # f32[batches, lines, 128]
 
 
@@ -41,9 +41,9 @@ def lay_out_routing(tokens: RoutedTokens, *, first_expert: Array, tiles: ExpertT
         array = pad_to_multiple(array, SUBLANES * LANES, axis=array.ndim - 1, value=padding)
         return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, LANES), -3, 0)
 
-    expert_ids, shares, scales = tokens.routing()
+    expert_ids, routing_weights, scales = tokens.routing()
     experts = in_lines(expert_ids - first_expert, padding=-1)
-    return Routing(experts, in_lines(shares, padding=0), in_lines(scales, padding=0))
+    return Routing(experts, in_lines(routing_weights, padding=0), in_lines(scales, padding=0))
 
 
 def list_tiles(routing: Routing, *, local_experts: int, tiles: ExpertTiles) -> TileList:
@@ -70,13 +70,13 @@ def find_places(routing: Routing, tile_list: TileList, *, local_experts: int, ti
 
 
 def find_members(routing: Routing, *, expert: Array, first: Array, count: int) -> list[Array]:
-    """Return the tokens, shares and scales of `expert`'s members from number `first` on, each [1, count].
+    """Return the tokens, routing_weights and scales of `expert`'s members from number `first` on, each [1, count].
 
     `count` is a multiple of 128. Past the last member the token is -1, and the rest means nothing.
     """
     picked = routing.experts == expert
     is_member = picked.any(axis=0).astype(jnp.float32)
-    shares = jnp.where(picked, routing.shares, 0).sum(axis=0)
+    routing_weights = jnp.where(picked, routing.routing_weights, 0).sum(axis=0)
     line_ends = jnp.dot(_lower_triangle(len(is_member)), is_member).astype(jnp.int32)  # members so far in the lane
     lane_ends = (_lower_triangle(LANES) * _sum_lines(is_member)).sum(axis=1, keepdims=True).astype(jnp.int32)
 
@@ -86,7 +86,9 @@ def find_members(routing: Routing, *, expert: Array, first: Array, count: int) -
         number_in_lane = numbers - jnp.where(is_earlier, lane_ends, 0).max(axis=0, keepdims=True)
         line = _sum_lines((_take_lanes(line_ends, lane) <= number_in_lane).astype(jnp.int32))
         is_line = lax.broadcasted_iota(jnp.int32, is_member.shape, 0) == line
-        share, scale = (_sum_lines(jnp.where(is_line, _take_lanes(a, lane), 0)) for a in (shares, routing.scales))
+        share, scale = (
+            _sum_lines(jnp.where(is_line, _take_lanes(a, lane), 0)) for a in (routing_weights, routing.scales)
+        )
         return jnp.where(lane < LANES, line * LANES + lane, -1), share, scale
 
     found = [find(first + offset + lax.broadcasted_iota(jnp.int32, (1, LANES), 1)) for offset in range(0, count, LANES)]

@@ -18,11 +18,11 @@ def routed_experts(weights: ExpertWeights, tokens: RoutedTokens, *, first_expert
     `weights` holds the experts from `first_expert` on. A token that picked none of them gets zeros, whatever it holds.
     """
     words = tokens.token_words()
-    expert_ids, shares, scales = tokens.routing()
+    expert_ids, routing_weights, scales = tokens.routing()
 
     def add_expert(expert: Array, total: Array) -> Array:
         picked = expert_ids == first_expert + expert
-        share = jnp.where(picked, shares, 0).sum(axis=0)
+        share = jnp.where(picked, routing_weights, 0).sum(axis=0)
         is_member = picked.any(axis=0)
         members = jnp.flatnonzero(is_member, size=tokens.count + ROWS, fill_value=tokens.count)
 

@@ -25,7 +25,7 @@ class Rows:
     sources_smem: Ref  # i32[round_tiles, row_lanes]: the first line of its token
     destinations_smem: Ref  # i32[round_tiles, row_lanes]: the first line of its sums; a spare one for padding
     scales_vmem: Ref  # f32[round_tiles, row_lanes]: multiplies its token
-    shares_vmem: Ref  # f32[round_tiles, row_lanes]: multiplies its result
+    routing_weights_vmem: Ref  # f32[round_tiles, row_lanes]: multiplies its result
     inner_vmem: Ref  # [round_tiles, rows, width]: its intermediate
 
     @staticmethod
@@ -85,7 +85,7 @@ def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> No
             eight = pl.ds(pl.multiple_of(first, SUBLANES), SUBLANES)
             addresses_vmem[0, eight] = tokens.first_line(round.first_token + jnp.maximum(token, 0))
             addresses_vmem[1, eight] = jnp.where(token < 0, tiles.batch_tokens, token) * (tiles.columns // LANES)
-            rows.shares_vmem[eight], rows.scales_vmem[eight] = share, scale
+            rows.routing_weights_vmem[eight], rows.scales_vmem[eight] = share, scale
             for copy in to_smem(eight):
                 copy.start()
 

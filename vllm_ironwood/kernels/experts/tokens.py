@@ -69,7 +69,7 @@ class RoutedTokens:
         return lax.bitcast_convert_type(jnp.concatenate(blocks, axis=1)[:, : self.hidden], self.value_dtype)
 
     def routing(self) -> tuple[Array, Array, Array]:
-        """Expert ids, i32[top_k, count]; their shares, f32[top_k, count]; and the tokens' scales, f32[count]."""
+        """Expert ids, i32[top_k, count]; their routing_weights, f32[top_k, count]; and the tokens' scales, f32[count]."""
         words = self._routing_words()
         floats = lax.bitcast_convert_type(words[self.top_k :], jnp.float32)
         return lax.bitcast_convert_type(words[: self.top_k], jnp.int32), floats[:-1], floats[-1]
@@ -94,11 +94,13 @@ class RoutedTokens:
         return words.reshape(self.senders, fields, self.sender_tokens).swapaxes(0, 1).reshape(fields, self.count)
 
 
-def pack_tokens(x: Array, *, expert_ids: Array, shares: Array, as_fp8: bool) -> RoutedTokens:
-    """Make one sender's message. x: [tokens, hidden]; expert_ids: i32[tokens, top_k]; shares: f32[tokens, top_k]."""
+def pack_tokens(x: Array, *, expert_ids: Array, routing_weights: Array, as_fp8: bool) -> RoutedTokens:
+    """Make one sender's message. x: [tokens, hidden]; expert_ids: i32[tokens, top_k]; routing_weights: f32[tokens, top_k]."""
     tokens, hidden = x.shape
     values, scales = round_to_fp8(x) if as_fp8 else (x, jnp.ones((tokens, 1), jnp.float32))
-    routing = jnp.concatenate([lax.bitcast_convert_type(part.T, jnp.uint32) for part in (expert_ids, shares, scales)])
+    routing = jnp.concatenate(
+        [lax.bitcast_convert_type(part.T, jnp.uint32) for part in (expert_ids, routing_weights, scales)]
+    )
     return RoutedTokens(_message(_pack_words(values), routing), tokens, hidden, expert_ids.shape[1], x.dtype, as_fp8)
 
 

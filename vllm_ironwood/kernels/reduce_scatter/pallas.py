@@ -1,6 +1,6 @@
 """The reduce-scatter by remote DMA: across each chip first, then along its links, several at once.
 
-There is no grid. Micro-batches of rows flow through the relays of a `costs.collectives.Tree`, one relay further at each
+There is no grid. Micro-batches of rows flow through the relays of a `Tree`, one relay further at each
 step of a loop, so that HBM, the crossing of the chip and both links are all busy together. Every buffer has two slots.
 A relay may refill a slot of its inbox on the neighbour only when the neighbour has signalled that it is free.
 """
@@ -15,8 +15,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from vllm_ironwood.costs.collectives import SLOTS, Tree, micro_batch_rows, vmem_bytes
 from vllm_ironwood.kernels.barriers import Barrier, meet
+from vllm_ironwood.kernels.reduce_scatter.tree import BUFFERS, Tree, micro_batch_rows, vmem_bytes
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.chip import MIB
 
@@ -38,9 +38,9 @@ def reduce_scatter(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:
         in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
         out_specs=pl.BlockSpec(memory_space=pl.ANY),
         scratch_shapes=[
-            pltpu.VMEM((tree.devices // 2, SLOTS, *micro_batch), x.dtype),
-            pltpu.VMEM((tree.devices - 1, SLOTS, *micro_batch), x.dtype),
-            *[pltpu.SemaphoreType.DMA((tree.devices, SLOTS))] * 3,
+            pltpu.VMEM((tree.devices // 2, BUFFERS, *micro_batch), x.dtype),
+            pltpu.VMEM((tree.devices - 1, BUFFERS, *micro_batch), x.dtype),
+            *[pltpu.SemaphoreType.DMA((tree.devices, BUFFERS))] * 3,
             pltpu.SemaphoreType.REGULAR((tree.devices,)),
         ],
         compiler_params=pltpu.CompilerParams(
@@ -102,7 +102,7 @@ class _Relays:
         if self.tree.children(relay):
             self._add(relay, batch)
         if relay:
-            pl.when(batch >= SLOTS)(lambda: pl.semaphore_wait(self.freed.at[relay]))
+            pl.when(batch >= BUFFERS)(lambda: pl.semaphore_wait(self.freed.at[relay]))
         self._send(relay, batch).start()
 
     def finish_send(self, relay: int, batch: Array) -> None:
@@ -123,18 +123,18 @@ class _Relays:
             total += self._inbox(child, batch)[...].astype(jnp.float32)
         sum_vmem[...] = total.astype(sum_vmem.dtype)
 
-        @pl.when(batch + SLOTS < self.batches)
+        @pl.when(batch + BUFFERS < self.batches)
         def _() -> None:
             for child in children:
                 pl.semaphore_signal(self.freed.at[child], device_id=self._neighbour(self.tree.level(child)))
 
     def _load(self, relay: int, batch: Array) -> Any:
-        loaded = self.loaded.at[relay, batch % SLOTS]
+        loaded = self.loaded.at[relay, batch % BUFFERS]
         return pltpu.make_async_copy(self._own_rows(relay, batch), self._sum(relay, batch), loaded)
 
     def _send(self, relay: int, batch: Array) -> Any:
         source = self._sum(relay, batch) if self.tree.children(relay) else self._own_rows(relay, batch)
-        sent, received = self.sent.at[relay, batch % SLOTS], self.received.at[relay, batch % SLOTS]
+        sent, received = self.sent.at[relay, batch % BUFFERS], self.received.at[relay, batch % BUFFERS]
         if relay == 0:
             return pltpu.make_async_copy(source, self._rows(self.out_hbm, batch), sent)
         neighbour = self._neighbour(self.tree.level(relay))
@@ -147,10 +147,10 @@ class _Relays:
         return array_hbm.at[pl.ds(pl.multiple_of(batch * self.batch_rows, self.batch_rows), self.batch_rows)]
 
     def _sum(self, relay: int, batch: Array) -> Any:
-        return self.sums_vmem.at[relay // 2, batch % SLOTS]
+        return self.sums_vmem.at[relay // 2, batch % BUFFERS]
 
     def _inbox(self, relay: int, batch: Array) -> Any:
-        return self.inboxes_vmem.at[relay - 1, batch % SLOTS]
+        return self.inboxes_vmem.at[relay - 1, batch % BUFFERS]
 
     def _neighbour(self, level: int) -> dict[tuple[str, ...], Array]:
         return {self.axes: self.tree.neighbour(self.device, level)}

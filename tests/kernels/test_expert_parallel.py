@@ -11,12 +11,11 @@ from tests.compile.overlap import overlaps
 from tests.kernels.instruments import ironwood_devices
 from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.experts import micro_batch_tokens
+from vllm_ironwood.kernels.expert_parallel import route_to_experts, run_experts
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
 from vllm_ironwood.kernels.select import select_kernels
-from vllm_ironwood.parallel.experts import run_experts
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
-from vllm_ironwood.parallel.routes import route_to_experts
 from vllm_ironwood.specs.chip import TPU7X
 
 TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 16, 4, 256, 128
@@ -32,8 +31,16 @@ def on_mesh(dp, tp, *, chip=TPU7X, devices=None, run=run_experts, form="referenc
         out_specs=P(ALL_AXES),
         check_vma=False,
     )
-    def layer(weights, x, expert_ids, shares):
-        return run(weights, x, expert_ids=expert_ids, shares=shares, layer=jnp.int32(1), kernels=kernels)
+    def layer(weights, x, expert_ids, routing_weights):
+        return run(
+            weights,
+            x,
+            expert_ids=expert_ids,
+            routing_weights=routing_weights,
+            layer=jnp.int32(1),
+            axes=ALL_AXES,
+            kernels=kernels,
+        )
 
     return jax.jit(layer)
 
@@ -51,16 +58,16 @@ def test_each_token_gets_the_weighted_sum_of_its_experts_wherever_they_live(dp, 
     gate, up, down = (rng.standard_normal((2, EXPERTS, *shape), np.float32) / 16 for shape in shapes)
     x = rng.standard_normal((TOKENS, HIDDEN), np.float32)
     expert_ids = (rng.random((TOKENS, EXPERTS)) + crowded * np.arange(EXPERTS)).argsort()[:, :TOP_K].astype(np.int32)
-    shares = rng.random((TOKENS, TOP_K), np.float32)
+    routing_weights = rng.random((TOKENS, TOP_K), np.float32)
 
     gates, ups = (np.einsum("th,ehw->tew", x.astype(np.float64), matrix[1]) for matrix in (gate, up))
     every_expert = np.einsum("tew,ewh->teh", gates / (1 + np.exp(-gates)) * ups, down[1])
-    expected = np.einsum("tk,tkh->th", shares, every_expert[np.arange(TOKENS)[:, None], expert_ids])
+    expected = np.einsum("tk,tkh->th", routing_weights, every_expert[np.arange(TOKENS)[:, None], expert_ids])
     padding = np.r_[10:32, 127]  # all of the second device's tokens among them
-    x[padding], shares[padding], expert_ids[padding], expected[padding] = np.nan, np.nan, -1, 0
+    x[padding], routing_weights[padding], expert_ids[padding], expected[padding] = np.nan, np.nan, -1, 0
 
     weights = ExpertWeights(Matrix(gate), Matrix(up), Matrix(down))
-    actual = on_mesh(dp, tp, chip=chip, run=run)(weights, x, expert_ids, shares)
+    actual = on_mesh(dp, tp, chip=chip, run=run)(weights, x, expert_ids, routing_weights)
     np.testing.assert_allclose(actual, expected, atol=5e-6, rtol=0)
 
 
