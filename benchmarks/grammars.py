@@ -22,7 +22,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, validate
 from vllm.v1.structured_output.request import get_structured_output_key
 
 from vllm_ironwood.demo import MODEL_FOLDER
-from vllm_ironwood.plugin.scheduling.grammars import BoundedXgrammar
+from vllm_ironwood.plugin.internals.grammars import BoundedXgrammar
 
 BACKENDS = {
     "xgrammar, stock": (XgrammarBackend, validate_xgrammar_grammar),

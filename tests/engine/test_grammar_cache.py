@@ -3,7 +3,7 @@ import re
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import greedy
-from vllm_ironwood.plugin.scheduling import grammars
+from vllm_ironwood.plugin.internals import grammars
 
 
 def test_requests_obey_their_regexes_while_the_engine_drops_its_compiled_grammars(drafting, monkeypatch):

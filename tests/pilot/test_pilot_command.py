@@ -28,7 +28,7 @@ from tests.pilot.endpoints import (
 from vllm_ironwood.cli.main import main
 from vllm_ironwood.pilot.client import Client
 from vllm_ironwood.pilot.settings import Endpoint
-from vllm_ironwood.plugin import load_tool
+from vllm_ironwood.plugin.internals import bench_serve
 
 STORED = Path(__file__).parent / "stored_v1"
 EARLIER_DIGEST = "d19faa9d4eaf"  # of the 100 questions that were always generated, with max_tokens 32
@@ -98,14 +98,14 @@ def test_the_figures_are_those_that_the_load_tool_prints_and_the_server_counts(t
 
 
 def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, capsys):
-    path, real = both(tmp_path, old, new, concurrency=[2], repeats=2), load_tool.bench_serve
+    path, real = both(tmp_path, old, new, concurrency=[2], repeats=2), bench_serve.bench_serve
 
     def interrupted(client, requests, **settings):
         if len(list((tmp_path / "out/runs").iterdir())) == 5 and len(requests) == 6:
             raise KeyboardInterrupt
         return real(client, requests, **settings)
 
-    with mock.patch.object(load_tool, "bench_serve", interrupted):
+    with mock.patch.object(bench_serve, "bench_serve", interrupted):
         assert pilot(path) == 130
     assert "5 of 6 runs saved" in capsys.readouterr().err
     saved = {file: file.read_bytes() for file in (tmp_path / "out/runs").iterdir()}
@@ -217,7 +217,7 @@ def test_a_stream_that_closes_early_is_one_error(tmp_path, old, new):
 )
 def test_a_stream_that_falls_silent_is_one_error_once_no_goal_can_be_met(tmp_path, old, new, chunks, goals, seconds):
     new.stalled = {6: chunks}
-    with mock.patch.object(load_tool, "PREFILL_SECONDS", 2):
+    with mock.patch.object(bench_serve, "PREFILL_SECONDS", 2):
         assert pilot(both(tmp_path, old, new, concurrency=[1], goals=goals)) == 5
     expected = f"new failed 1 of 3 requests at concurrency 1, most often with: The server sent nothing for {seconds} s"
     assert expected in report(tmp_path)["warnings"]

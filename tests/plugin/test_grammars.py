@@ -6,7 +6,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
 from vllm_ironwood.demo import MODEL_FOLDER
-from vllm_ironwood.plugin.scheduling import grammars
+from vllm_ironwood.plugin.internals import grammars
 
 GRAMMARS = {
     StructuredOutputOptions.REGEX: "{}[a-z]+",

@@ -4,7 +4,7 @@ import pytest
 from urllib3.util import parse_url
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ironwood.plugin.server.media import ListedDomains
+from vllm_ironwood.plugin.internals.media import ListedDomains
 
 
 def check(url, listed):

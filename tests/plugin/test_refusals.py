@@ -13,7 +13,7 @@ from tests.deployments import config_folder
 from tests.small import small_config
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
-from vllm_ironwood.plugin.config.flag_fates import ENGINE
+from vllm_ironwood.plugin.config.flag_support import ENGINE
 from vllm_ironwood.plugin.config.flags import drop_hints, refuse_unsupported
 from vllm_ironwood.plugin.config.refusals import Refusals, refusal_ends_the_engine
 from vllm_ironwood.plugin.config.settings import Settings

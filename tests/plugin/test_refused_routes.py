@@ -12,8 +12,8 @@ from vllm.plugins import plugins_to_load
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.operations import KEEPS_MEMORY
-from vllm_ironwood.plugin.server.operations import ONLY_EXTENSIONS, REFUSED
+from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, REFUSED
+from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
 REFUSALS = [
     *((path, {"new_data_parallel_size": 2}, reason) for path, reason in REFUSED.items()),

@@ -11,7 +11,7 @@ import zmq.asyncio
 from fastapi import FastAPI, Request
 from vllm.entrypoints.launchers.launcher import serve_http
 
-from vllm_ironwood.plugin.server import shutdown
+from vllm_ironwood.plugin.internals import shutdown
 
 PATIENCE_SECONDS = 60  # only a failing test waits this long
 AN_HOUR = 3600

@@ -215,7 +215,7 @@ def test_configuring_starts_no_jax_backend_which_would_take_the_tpu_from_the_eng
 import sys
 from jax._src.xla_bridge import backends_are_initialized
 from vllm_ironwood.plugin.config import command_line
-from vllm_ironwood.plugin import model
+from vllm_ironwood.plugin.config import model_classes
 from vllm_ironwood.plugin.worker import sampling
 command_line.serve_config(sys.argv[1], [])
 assert not backends_are_initialized()

@@ -10,7 +10,7 @@ from vllm.connections import HTTPConnection
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.multimodal.media import MediaConnector
 
-from vllm_ironwood.plugin.server.media import ListedDomains, RedirectIsAnError
+from vllm_ironwood.plugin.internals.media import ListedDomains, RedirectIsAnError
 
 FRONTEND = [path for name in ("entrypoints", "renderers") for path in (Path(vllm.__file__).parent / name).rglob("*.py")]
 

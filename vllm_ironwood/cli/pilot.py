@@ -65,7 +65,9 @@ def _measure(missing: list[Turn], pilot: Pilot, workload: Workload, store: Store
     total = len(schedule(pilot))
     with tqdm(desc="Starting the load tool", total=total, initial=total - len(missing), unit="run") as progress:
         try:
-            from vllm_ironwood.plugin.load_tool import bench_serve  # takes seconds, so it comes after every check
+            from vllm_ironwood.plugin.internals.bench_serve import (
+                bench_serve,  # takes seconds, so it comes after every check
+            )
 
             bench = Bench(bench_serve, workload, pilot.goals, pilot.concurrency[0], store, log)
             for turn in missing:

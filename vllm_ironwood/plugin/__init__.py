@@ -38,7 +38,7 @@ def register() -> None:
     from vllm_ironwood.plugin.transfer.settings import register_connector
 
     for architecture, name in MODEL_CLASSES.items():
-        ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.model:{name}")
+        ModelRegistry.register_model(architecture, f"vllm_ironwood.plugin.config.model_classes:{name}")
     register_backends()
     register_methods()
     register_connector()

@@ -12,7 +12,7 @@ from vllm.transformers_utils.runai_utils import ObjectStorageModel
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
-from vllm_ironwood.plugin.config.flag_fates import ENGINE, FRONTEND, NESTED
+from vllm_ironwood.plugin.config.flag_support import ENGINE, FRONTEND, NESTED
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.server.api_key import checked_keys
 from vllm_ironwood.specs.quantization_config import check_quantization
@@ -37,11 +37,11 @@ def refuse_unsupported(args: EngineArgs, refusals: Refusals) -> None:
         # Turning off what we lack is no request for it.
         if name in ENGINE.why_refused and value is not False and value not in already_true.get(name, ()):
             refusals.add(f"Remove {_flag(name)}: in vllm-ironwood {ENGINE.why_refused[name]}.")
-    for name, fates in NESTED.items():
+    for name, support in NESTED.items():
         for key in _given_keys(getattr(args, name)):
-            if key in fates.why_refused:
-                refusals.add(f"Remove {key!r} from {_flag(name)}: in vllm-ironwood {fates.why_refused[key]}.")
-            elif key not in fates.names:
+            if key in support.why_refused:
+                refusals.add(f"Remove {key!r} from {_flag(name)}: in vllm-ironwood {support.why_refused[key]}.")
+            elif key not in support.names:
                 refusals.add(f"Remove {key!r} from {_flag(name)}: vLLM has no such key.")
     for fault in _faults_in_values(args):
         refusals.add(fault)
@@ -72,9 +72,9 @@ def drop_hints(args: EngineArgs) -> list[str]:
     hints = [name for name in _changed(args, defaults) if name in ENGINE.harmless_names]
     for name in hints:
         setattr(args, name, getattr(defaults, name))
-    for name, fates in NESTED.items():
+    for name, support in NESTED.items():
         config = getattr(args, name)
-        if keys := [key for key in _given_keys(config) if key in fates.harmless_names]:
+        if keys := [key for key in _given_keys(config) if key in support.harmless_names]:
             setattr(args, name, _without(config, keys))
             hints += [f"{name}.{key}" for key in keys]
     return [_flag(name) for name in hints if name != "mm_shm_cache_buffer_name"]

@@ -10,7 +10,7 @@ EXAMPLE = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3
 
 
 def refuse_other_speculation(args: EngineArgs, refusals: Refusals) -> None:
-    """Before vLLM goes to fetch another method's model. `flag_fates.py` has the config's other keys."""
+    """Before vLLM goes to fetch another method's model. `flag_support.py` has the config's other keys."""
     flags = {"method": args.spec_method, "model": args.spec_model, "num_speculative_tokens": args.spec_tokens}
     given = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
     given |= {key: value for key, value in flags.items() if value is not None}

@@ -17,8 +17,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.cache.pools import STATES
 from vllm_ironwood.plugin.config.settings import Settings
-from vllm_ironwood.plugin.operations import refuse_to_free_memory
-from vllm_ironwood.plugin.scheduling.grammars import bound_grammar_cache
+from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
+from vllm_ironwood.plugin.internals.sleep import refuse_to_free_memory
 from vllm_ironwood.plugin.scheduling.placement import place
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduling.stats import count_every_rank, merge_outputs, merge_stats

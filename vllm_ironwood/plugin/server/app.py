@@ -2,11 +2,11 @@
 
 from fastapi import FastAPI
 
+from vllm_ironwood.plugin.internals.media import restrict_media
+from vllm_ironwood.plugin.internals.shutdown import GracefulShutdown
 from vllm_ironwood.plugin.server.api_key import require_key
 from vllm_ironwood.plugin.server.bodies import CheckBodies
-from vllm_ironwood.plugin.server.media import restrict_media
-from vllm_ironwood.plugin.server.operations import refuse_operations
-from vllm_ironwood.plugin.server.shutdown import GracefulShutdown
+from vllm_ironwood.plugin.server.routes import refuse_operations
 
 
 def attach(app: FastAPI) -> None:

@@ -21,7 +21,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateReque
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ironwood.plugin.server.request_fates import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
+from vllm_ironwood.plugin.server.request_support import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.worker.sampling import asks_for_something, refuse_fields
 
 BATCH = "/v1/chat/completions/batch"
@@ -132,8 +132,8 @@ def _refuse_unsendable(body: Mapping[str, Any]) -> None:
 def _refuse_unsupported(body: Mapping[str, Any]) -> None:
     if body.get("best_of") == body.get("n"):  # every answer is returned, so none has to be chosen
         body = {**body, "best_of": None}
-    for fates in (HTTP, REMOVED):
-        refuse_fields(body, fates)
+    for support in (HTTP, REMOVED):
+        refuse_fields(body, support)
     for params in (body, body.get("sampling_params")):
         if isinstance(params, dict):
             refuse_fields(params, SAMPLING)

@@ -9,8 +9,8 @@ import numpy as np
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from vllm_ironwood.plugin.config.fates import Fates
-from vllm_ironwood.plugin.server.request_fates import NEUTRAL, SAMPLING, STRUCTURED_OUTPUTS
+from vllm_ironwood.plugin.config.support import Support
+from vllm_ironwood.plugin.server.request_support import NEUTRAL, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.transfer.handover.params import check_params
 from vllm_ironwood.runner.plan import Sampling
 
@@ -31,8 +31,8 @@ def refuse_unsupported(params: SamplingParams) -> None:
         raise VLLMValidationError(f"The seeds of {params.n} answers pass 64 bits; lower seed.", parameter="seed")
 
 
-def refuse_fields(values: Mapping[str, Any], fates: Fates) -> None:
-    for name, remedy in fates.why_refused.items():
+def refuse_fields(values: Mapping[str, Any], support: Support) -> None:
+    for name, remedy in support.why_refused.items():
         if asks_for_something(name, values.get(name)):
             raise VLLMValidationError(f"vllm-ironwood does not support {name}; {remedy}.", parameter=name)
 

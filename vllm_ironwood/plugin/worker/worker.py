@@ -27,7 +27,6 @@ from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.config.refusals import refusal_ends_the_engine
 from vllm_ironwood.plugin.config.settings import Settings, given_settings
 from vllm_ironwood.plugin.config.summary import summarise
-from vllm_ironwood.plugin.operations import RefusingWorker
 from vllm_ironwood.plugin.scheduling.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
 from vllm_ironwood.plugin.transfer.courier import Courier
 from vllm_ironwood.plugin.transfer.handover.facts import facts_of
@@ -38,6 +37,7 @@ from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint, weights_fingerprint
 from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
+from vllm_ironwood.plugin.worker.unsupported import RefusingWorker
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state, weight_formats
 from vllm_ironwood.runner.runner import Runner
 

@@ -18,21 +18,22 @@ from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsPar
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import utils as engine_launch
 
-from vllm_ironwood.plugin.config import flag_fates
+from vllm_ironwood.plugin.config import flag_support as flag_support
 from vllm_ironwood.plugin.config.refusals import ENGINE_FAILED
-from vllm_ironwood.plugin.server import operations, request_fates
+from vllm_ironwood.plugin.internals.processor import BoundedProcessor
+from vllm_ironwood.plugin.server import request_support as request_support
+from vllm_ironwood.plugin.server import routes
 from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
-from vllm_ironwood.plugin.server.processor import BoundedProcessor
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
-REFUSED_ROUTES = {*request_fates.REFUSED_ROUTES, *operations.REFUSED}
+REFUSED_ROUTES = {*request_support.REFUSED_ROUTES, *routes.REFUSED}
 
 
-def assert_classified(names, fates):
-    assert set(names) - set(fates.names) == set(), "unclassified"
-    assert set(fates.names) - set(names) == set(), "gone from vLLM"
-    assert len(fates.names) == len(set(fates.names)), "classified twice"
+def assert_classified(names, support):
+    assert set(names) - set(support.names) == set(), "unclassified"
+    assert set(support.names) - set(names) == set(), "gone from vLLM"
+    assert len(support.names) == len(set(support.names)), "classified twice"
 
 
 def keys_of(config):
@@ -62,11 +63,11 @@ def bodies(parser):
 
 
 def test_every_engine_flag_is_classified():
-    assert_classified(ENGINE_FIELDS, flag_fates.ENGINE)
+    assert_classified(ENGINE_FIELDS, flag_support.ENGINE)
 
 
 def test_every_other_flag_of_vllm_serve_is_classified(parser):
-    assert_classified({action.dest for action in parser._actions} - ENGINE_FIELDS.keys(), flag_fates.FRONTEND)
+    assert_classified({action.dest for action in parser._actions} - ENGINE_FIELDS.keys(), flag_support.FRONTEND)
 
 
 def test_every_key_of_a_config_that_we_accept_is_classified():
@@ -75,29 +76,29 @@ def test_every_key_of_a_config_that_we_accept_is_classified():
         for kind in filter(dataclasses.is_dataclass, alternatives(annotation)):
             configs[name] = kind
     del configs["ir_op_priority"]  # its keys are the names of torch's operations
-    assert configs.keys() - flag_fates.ENGINE.why_refused.keys() == flag_fates.NESTED.keys()
-    for name, fates in flag_fates.NESTED.items():
-        assert_classified(keys_of(configs[name]), fates)
+    assert configs.keys() - flag_support.ENGINE.why_refused.keys() == flag_support.NESTED.keys()
+    for name, support in flag_support.NESTED.items():
+        assert_classified(keys_of(configs[name]), support)
 
 
 def test_every_sampling_parameter_is_classified():
-    assert_classified(SAMPLING_FIELDS, request_fates.SAMPLING)
-    assert_classified(keys_of(StructuredOutputsParams), request_fates.STRUCTURED_OUTPUTS)
+    assert_classified(SAMPLING_FIELDS, request_support.SAMPLING)
+    assert_classified(keys_of(StructuredOutputsParams), request_support.STRUCTURED_OUTPUTS)
     assert keys_of(RepetitionDetectionParams) == ["max_pattern_size", "min_pattern_size", "min_count"]  # all vLLM's
 
 
 def test_every_field_of_every_route_is_classified(bodies):
     served = [model for route, models in bodies.items() for model in models if route not in REFUSED_ROUTES]
     fields = {name for model in served if model and issubclass(model, BaseModel) for name in model.model_fields}
-    assert_classified(fields - SAMPLING_FIELDS, request_fates.HTTP)
-    assert set(request_fates.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
+    assert_classified(fields - SAMPLING_FIELDS, request_support.HTTP)
+    assert set(request_support.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
 
 
 def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothing(bodies):
     others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
     others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
     others |= {"/adapters"}  # SageMaker's LoRA route, which stays once any app in this process has had it
-    assert bodies.keys() - others - operations.REFUSED.keys() == FIELDS.keys() | request_fates.REFUSED_ROUTES.keys()
+    assert bodies.keys() - others - routes.REFUSED.keys() == FIELDS.keys() | request_support.REFUSED_ROUTES.keys()
 
 
 @pytest.mark.parametrize("model", [ChatCompletionRequest, CompletionRequest])

@@ -1,6 +1,5 @@
 """The operations on a running engine that we refuse. Each is refused before anything has changed."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -30,17 +29,3 @@ class RefusingWorker:
 
     def list_loras(self) -> set[int]:
         return set()
-
-
-def refuse_to_free_memory() -> None:
-    """Raise if the engine is calling the scheduler on its way to a deep sleep, or to releasing the caches.
-
-    It asks the worker only after it has aborted every request, paused and emptied the caches, and undoes none of that.
-    The scheduler is the first that it calls, and is not told why, so this looks at the callers.
-    """
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals["__name__"] == "vllm.v1.engine.core":
-        name = frame.f_code.co_name
-        if name == "release_kv_cache_memory" or (name == "sleep" and frame.f_locals["level"] >= 1):
-            raise NotImplementedError(KEEPS_MEMORY)
-        frame = frame.f_back

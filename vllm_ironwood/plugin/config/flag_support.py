@@ -1,9 +1,9 @@
 """The fate of each of vLLM's flags, when it is given a value other than its default."""
 
-from vllm_ironwood.plugin.config.fates import Fates
+from vllm_ironwood.plugin.config.support import Support
 
 # The fields of `AsyncEngineArgs`. Some honoured ones take only certain values, which their readers check.
-ENGINE = Fates(
+ENGINE = Support(
     honoured="""
         model model_weights served_model_name revision code_revision hf_token hf_config_path hf_overrides config_format
         trust_remote_code runner convert dtype seed max_model_len max_logprobs quantization
@@ -129,7 +129,7 @@ ENGINE = Fates(
 )
 
 # The other flags of `vllm serve`. The API server is vLLM's own.
-FRONTEND = Fates(
+FRONTEND = Support(
     honoured="""
         help model_tag config headless api_server_count host port uds root_path middleware api_key allow_credentials
         allowed_origins allowed_methods allowed_headers ssl_keyfile ssl_certfile ssl_ca_certs enable_ssl_refresh
@@ -161,7 +161,7 @@ FRONTEND = Fates(
 
 # The keys of each flag that takes one of vLLM's configs and is not refused whole.
 NESTED = {
-    "speculative_config": Fates(
+    "speculative_config": Support(
         honoured="method num_speculative_tokens target_model_config target_parallel_config",  # vLLM adds the last two
         harmless={"they tune GPU code": "enforce_eager moe_backend attention_backend use_local_argmax_reduction"},
         refused={
@@ -181,7 +181,7 @@ NESTED = {
             """,
         },
     ),
-    "kv_transfer_config": Fates(
+    "kv_transfer_config": Support(
         honoured="kv_connector engine_id kv_role kv_port kv_connector_extra_config kv_load_failure_policy",
         refused={
             "the connector has no use for it": """
@@ -189,21 +189,21 @@ NESTED = {
             """
         },
     ),
-    "kv_events_config": Fates("""
+    "kv_events_config": Support("""
         enable_kv_cache_events publisher endpoint replay_endpoint buffer_steps hwm max_queue_size topic
         _frontend_endpoint
     """),
-    "structured_outputs_config": Fates("""
+    "structured_outputs_config": Support("""
         backend disable_any_whitespace disable_additional_properties reasoning_parser reasoning_parser_plugin
         enable_in_reasoning
     """),
-    "reasoning_config": Fates(
+    "reasoning_config": Support(
         honoured="reasoning_parser",  # vLLM copies --reasoning-parser here
         refused={"no request can have the thinking budget that it serves": "reasoning_start_str reasoning_end_str"},
     ),
-    "logging_config": Fates("log_level formatter configure_logging pylogging_config_file"),
-    "watchdog_config": Fates("timeout check_interval dump_dir"),
-    "profiler_config": Fates(
+    "logging_config": Support("log_level formatter configure_logging pylogging_config_file"),
+    "watchdog_config": Support("timeout check_interval dump_dir"),
+    "profiler_config": Support(
         honoured="""
             profiler torch_profiler_dir delay_iterations max_iterations ignore_frontend torch_profiler_with_stack
             torch_profiler_use_gzip
@@ -221,7 +221,7 @@ NESTED = {
             """
         },
     ),
-    "compilation_config": Fates(
+    "compilation_config": Support(
         harmless={
             "they tune torch.compile and CUDA graphs": """
                 mode compile_cache_save_format backend custom_ops ir_enable_torch_wrap splitting_ops compile_mm_encoder
@@ -239,7 +239,7 @@ NESTED = {
         },
         refused={'programs are stored where "compile_cache" in --additional-config says': "cache_dir debug_dump_path"},
     ),
-    "kernel_config": Fates(
+    "kernel_config": Support(
         harmless={
             "they choose among the kernels of other accelerators": """
                 ir_op_priority enable_flashinfer_autotune enable_flashinfer_mm_encoder_autotune
@@ -250,7 +250,7 @@ NESTED = {
             """
         }
     ),
-    "attention_config": Fates(
+    "attention_config": Support(
         harmless={
             "they tune the kernels of other accelerators, or of other models": """
                 backend minimax_m3_msa_decode_backend backend_per_kind flash_attn_version
@@ -268,7 +268,7 @@ NESTED = {
             """
         },
     ),
-    "mamba_config": Fates(
+    "mamba_config": Support(
         harmless={"they choose among the kernels of other accelerators": "backend prefill_backend ssu_algorithm"},
         refused={
             "recurrent states are rounded to the nearest value": """

@@ -1,6 +1,6 @@
 """The fate of each field of a request. One that is refused may still be sent with a value that turns it off."""
 
-from vllm_ironwood.plugin.config.fates import Fates
+from vllm_ironwood.plugin.config.support import Support
 
 # The numbers that ask for nothing, where that is not 0.
 NEUTRAL: dict[str, tuple[int, ...]] = {
@@ -13,7 +13,7 @@ NEUTRAL: dict[str, tuple[int, ...]] = {
 }
 
 # `SamplingParams`, which `LLM()` and /inference/v1/generate take as they are. `sampling_of` reads those that we apply.
-SAMPLING = Fates(
+SAMPLING = Support(
     honoured="""
         temperature top_k top_p min_p seed repetition_penalty frequency_penalty presence_penalty logit_bias min_tokens
         allowed_token_ids bad_words logprobs prompt_logprobs prompt_logprob_start structured_outputs extra_args
@@ -31,7 +31,7 @@ SAMPLING = Fates(
     },
 )
 
-STRUCTURED_OUTPUTS = Fates(
+STRUCTURED_OUTPUTS = Support(
     honoured="json regex choice grammar json_object structural_tag",
     refused={
         "vLLM reads it only from the server's --structured-outputs-config": """
@@ -42,7 +42,7 @@ STRUCTURED_OUTPUTS = Fates(
 )
 
 # The other fields of the bodies that vLLM's routes take. A name means the same on each route that has it.
-HTTP = Fates(
+HTTP = Support(
     honoured="""
         model request_id stream stream_options cache_salt priority kv_transfer_params
 
@@ -80,7 +80,7 @@ HTTP = Fates(
 )
 
 # vLLM once took these, and now answers them with text that follows no grammar.
-REMOVED = Fates(
+REMOVED = Support(
     refused={
         "use structured_outputs instead": """
             guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern

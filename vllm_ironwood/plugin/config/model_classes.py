@@ -4,7 +4,7 @@ from vllm.model_executor.models import qwen3_5, qwen3_next
 from vllm.model_executor.models.qwen3_vl import Qwen3VLDummyInputsBuilder
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vllm_ironwood.plugin.server.processor import BoundedProcessor
+from vllm_ironwood.plugin.internals.processor import BoundedProcessor
 
 
 class OnIronwood:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Fates:
+class Support:
     """Exact names, with spaces between them. tests/upstream fails on one that vLLM has added or removed."""
 
     honoured: str = ""  # by vLLM's own code, or by ours

@@ -8,7 +8,7 @@ from fastapi import Body, Depends, FastAPI, HTTPException, Request
 from fastapi.routing import APIRoute
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_ironwood.plugin.operations import FIXED_LAYOUT, FIXED_WEIGHTS, KEEPS_MEMORY, NO_LORA
+from vllm_ironwood.plugin.worker.unsupported import FIXED_LAYOUT, FIXED_WEIGHTS, KEEPS_MEMORY, NO_LORA
 
 REFUSED = {
     "/release_kv_cache_memory": KEEPS_MEMORY,

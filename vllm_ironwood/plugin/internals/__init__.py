@@ -1,0 +1,1 @@
+"""What we use of vLLM that is no plugin interface. Each module checks on import that vLLM still has it."""
