@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from tests.compile.hlo_arrays import results_of
 from vllm_ironwood.compilation import hlo
 
 # Larger arrays are activations, weights and caches, on which no path depends.
@@ -81,7 +82,7 @@ def _is_small_array(variable: Any) -> bool:
 
 def take_operands(instruction: hlo.Operation, calls: list[KernelCall]) -> dict[int, np.ndarray]:
     """Remove the first call with this operation's name and sizes, and return the words of its known integers."""
-    arrays = [operand.results[0] for operand in instruction.operands]
+    arrays = [results_of(operand)[0] for operand in instruction.operands]
     sizes = [array.size for array in arrays]
     for position, call in enumerate(calls):
         if call.name == instruction.kernel and call.sizes == sizes:

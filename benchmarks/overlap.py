@@ -10,6 +10,7 @@ import sys
 from tabulate import tabulate
 
 from benchmarks.machine import ironwood_mesh
+from tests.compile.hlo_arrays import results_of
 from tests.compile.overlap import overlaps
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import parse
@@ -31,7 +32,7 @@ def main() -> None:
         shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
         text = define_programs(deployment, mesh, shapes)[forward_name(tokens)]().compile().as_text()
         for overlap in overlaps(parse(text or "")):
-            link_bytes = least_link_bytes(DEVICES, overlap.gather.results[0].nbytes // DEVICES)
+            link_bytes = least_link_bytes(DEVICES, results_of(overlap.gather)[0].nbytes // DEVICES)
             link_us = link_bytes / TPU7X.link_bytes_per_second * 1e6
             hidden_us = overlap.flops / TPU7X.fp8_flops_per_second * 1e6
             rows.append(

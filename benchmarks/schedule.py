@@ -49,6 +49,7 @@ from benchmarks.bundles import BRANCH_CYCLES, Listing, count_from_runs, read_lis
 from benchmarks.machine import place, prepare_compiler
 from benchmarks.operands import KernelCall, kernel_calls, take_operands
 from benchmarks.scalar_unit import trace
+from tests.compile.hlo_arrays import results_of
 from vllm_ironwood.compilation.hlo import Operation as Instruction
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.specs.chip import TPU7X
@@ -227,9 +228,9 @@ def _count_operations(
 
 def _code(instruction: Instruction) -> tuple[object, ...]:
     """What two operations share if the compiler emits their code only once."""
-    body = tuple((inner.opcode, inner.results) for callee in instruction.callees for inner in callee)
-    operands = tuple(operand.results for operand in instruction.operands)
-    return instruction.kernel, instruction.opcode, instruction.results, operands, body
+    body = tuple((inner.opcode, results_of(inner)) for callee in instruction.callees for inner in callee)
+    operands = tuple(results_of(operand) for operand in instruction.operands)
+    return instruction.kernel, instruction.opcode, results_of(instruction), operands, body
 
 
 def _count_program(listing: Listing, runs: Runs) -> Operation:

@@ -8,7 +8,7 @@ precision is `fast`.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tabulate import tabulate
 
@@ -16,6 +16,7 @@ from benchmarks.cases import attention, experts, gated_delta
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
 from tests.compile import traffic
+from tests.compile.hlo_arrays import results_of
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.step import decode_step_bytes, least_step_bytes
@@ -70,14 +71,26 @@ def _calls(case: Case) -> Iterator[tuple[str, Cost]]:
         yield str(call.kernel), Cost(call.traced_bytes, flops, seconds=seconds)
 
 
+def _first_branches(operations: list[Operation]) -> list[Operation]:
+    """The program with only the first branch of each conditional, which is the one that `lax.cond` takes on False."""
+
+    def pruned(operation: Operation) -> Operation:
+        callees = operation.callees[:1] if operation.opcode == "conditional" else operation.callees
+        return replace(operation, callees=tuple(map(_first_branches, callees)))
+
+    return [operation if operation.opcode == "fusion" else pruned(operation) for operation in operations]
+
+
 def costs_of(program: list[Operation], kernels: Mapping[str, Cost]) -> dict[str, Cost]:
     """By kind of operation."""
     totals: dict[str, Cost] = {}
-    for operation, runs in walk(program, branches=slice(1)):
+    for operation, runs in walk(_first_branches(program)):
         kind, cost = operation.kernel or operation.collective, kernels.get(operation.kernel or "")
         if operation.kernel in ("reduce_scatter", "all_reduce"):
-            moved = sum(array.nbytes for array in (*operation.operands[0].results, *operation.results) if array.in_hbm)
-            result, scatters = operation.results[0], operation.kernel == "reduce_scatter"
+            moved = sum(
+                array.nbytes for array in (*results_of(operation.operands[0]), *results_of(operation)) if array.in_hbm
+            )
+            result, scatters = results_of(operation)[0], operation.kernel == "reduce_scatter"
             whole = Butterfly(DEVICES, result.shape[-1]).link_bytes(result.nbytes)
             busiest = max(Tree(DEVICES).link_bytes(result.nbytes).values()) if scatters else whole
             cost = Cost(moved, 0, busiest, moved / TPU7X.hbm_bytes_per_second)

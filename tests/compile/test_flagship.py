@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from tests.compile.flagship_decode import PAGES, SLOTS, compiled_decode
+from tests.compile.hlo_arrays import results_of
 from tests.compile.overlap import overlaps
 from tests.deployments import WITH_TOWER, config_folder
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
@@ -36,7 +37,7 @@ def copies(text, stacks):
         for operation, _ in walk(parse(text))
         # A prefetch into VMEM names its source among its results; where it ends up shows when it is done.
         if not (operation.kernel or operation.opcode in MOVES_NOTHING or operation.opcode.endswith("-start"))
-        if any(a.in_hbm and a.size > 10**6 and (a.dtype, a.shape) in shapes for a in operation.results)
+        if any(a.in_hbm and a.size > 10**6 and (a.dtype, a.shape) in shapes for a in results_of(operation))
     ]
 
 

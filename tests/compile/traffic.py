@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from vllm_ironwood.compilation.hlo import Array, Operation
+from tests.compile.hlo_arrays import Array, results_of
+from vllm_ironwood.compilation.hlo import Operation
 from vllm_ironwood.costs.collectives import least_link_bytes
 
 NAMES_AN_ARRAY = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "custom-call")
@@ -16,34 +17,36 @@ REARRANGES = ("copy", "copy-start", "slice-start", "transpose", "convert", "resh
 def hbm_bytes(operation: Operation) -> int:
     """What XLA keeps in VMEM costs nothing. The work of a call to the SparseCores is in the operations that it runs."""
     if operation.opcode == "copy-start":
-        return sum(_in_hbm(array) for array in operation.results[:2])
+        return sum(_in_hbm(array) for array in results_of(operation)[:2])
     if operation.opcode == "slice-start":
-        source, destination = operation.results[:2]
+        source, destination = results_of(operation)[:2]
         return destination.nbytes * (source.in_hbm + destination.in_hbm)
     if operation.opcode in NAMES_AN_ARRAY + RUNS_OTHERS or operation.opcode.endswith(("-start", "-update", "-done")):
         return 0
     read = sum(
         _elements_read(operation, index) * array.bits // 8
         for index, operand in enumerate(operation.operands)
-        for array in operand.results[:1]
+        for array in results_of(operand)[:1]
         if array.in_hbm
     )
     in_place = [inner for inner in _inside(operation) if inner.opcode in CHANGES_IN_PLACE]
-    written = _updates(in_place[-1]) if in_place else operation.results
-    return read + (sum(array.nbytes for array in written if array.in_hbm) if operation.results[0].in_hbm else 0)
+    written = _updates(in_place[-1]) if in_place else results_of(operation)
+    return read + (sum(array.nbytes for array in written if array.in_hbm) if results_of(operation)[0].in_hbm else 0)
 
 
 def flops(operation: Operation) -> float:
     """XLA calls a matmul a convolution. For m x k times k x n, the three sizes multiply to (m k n) squared."""
     products = (inner for inner in _inside(operation) if inner.opcode == "convolution")
-    return sum(2 * math.sqrt(math.prod(op.results[0].size for op in (inner, *inner.operands))) for inner in products)
+    return sum(
+        2 * math.sqrt(math.prod(results_of(op)[0].size for op in (inner, *inner.operands))) for inner in products
+    )
 
 
 def link_bytes(operation: Operation, *, devices: int) -> int:
     """The least that the busiest link can carry for it. XLA does not say how it routes."""
     if not operation.collective:
         return 0
-    whole = sum(array.nbytes for array in operation.results)
+    whole = sum(array.nbytes for array in results_of(operation))
     shard = whole if operation.collective == "reduce-scatter" else whole // devices
     return least_link_bytes(devices, shard) * (2 if operation.collective == "all-reduce" else 1)
 
@@ -65,14 +68,14 @@ def _in_hbm(array: Array) -> int:
 
 
 def _updates(operation: Operation) -> tuple[Array, ...]:
-    return operation.operands[2 if operation.opcode == "scatter" else 1].results
+    return results_of(operation.operands[2 if operation.opcode == "scatter" else 1])
 
 
 def _elements_read(operation: Operation, index: int) -> int:
     """Of the operand at `index`."""
-    whole = operation.operands[index].results[0].size
+    whole = results_of(operation.operands[index])[0].size
     if index == 0 and operation.opcode in READS_A_PART + CHANGES_IN_PLACE:
-        return operation.results[0].size if operation.opcode in READS_A_PART else 0
+        return results_of(operation)[0].size if operation.opcode in READS_A_PART else 0
     if operation.opcode == "fusion":
         (body,) = operation.callees
         parameter = next(inner for inner in body if inner.opcode == "parameter" and inner.argument == str(index))
@@ -82,7 +85,7 @@ def _elements_read(operation: Operation, index: int) -> int:
 
 def _elements_used(value: Operation, body: list[Operation]) -> int:
     if value is body[-1]:
-        return value.results[0].size
+        return results_of(value)[0].size
     return sum(
         _elements_used(user, body) if _passes_on(user) else _elements_read(user, index)
         for user in body
