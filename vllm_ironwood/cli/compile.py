@@ -1,24 +1,21 @@
 """`ironwood compile`: compiles a deployment for a described topology and prints what the compiler says of it."""
 
 import json
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 from jax.sharding import Mesh
-from jax.stages import Compiled
 from tabulate import tabulate
 from tqdm import tqdm
 
 from vllm_ironwood.checkpoint.load import loading_programs
-from vllm_ironwood.compilation.lowering import Lower
+from vllm_ironwood.compilation.compiler import Compilation
 from vllm_ironwood.compilation.program_cache import ProgramCache
-from vllm_ironwood.compilation.report import ProgramReport, check_room, compile_program, report_on
+from vllm_ironwood.compilation.report import ProgramReport, check_room, report_on
 from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.costs.memory import MemoryPlan, gib, requests_that_fit
 from vllm_ironwood.doctor.start_up import check_programs
@@ -40,25 +37,28 @@ def compile_deployment(
     mesh = mesh_for(deployment, devices)
     memory = size_pools(config, deployment, on_tpu=True)
     hints = Settings.of(config).sizes.hints
-    print(
-        summarise(deployment, memory, hardware=devices[0].device_kind, reason=reason, hints=hints),
-        file=sys.stderr if as_json else sys.stdout,
-        flush=True,
-    )
+    summary = summarise(deployment, memory, hardware=devices[0].device_kind, reason=reason, hints=hints)
+    print(summary, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
-    steps, start_up = define_programs(deployment, mesh, shapes), {}
+    programs = steps = define_programs(deployment, mesh, shapes)
     if only:
         if only not in steps:
             raise ValueError(f"This deployment has no program {only!r}; choose from {', '.join(steps)}.")
-        steps = {only: steps[only]}
+        programs = steps = {only: steps[only]}
     elif out:
-        start_up = check_programs(deployment, mesh) | loading_programs(deployment, mesh) | define_state(shapes)
-    cache, start = _writable_cache(out, deployment, mesh, memory) if out else None, time.monotonic()
-    built = _build(steps | start_up, cache)
+        programs = steps | check_programs(deployment, mesh) | loading_programs(deployment, mesh) | define_state(shapes)
+    cache = _writable_cache(out, deployment, mesh, memory) if out else None
+    start = time.monotonic()
+    with Compilation(None, programs) as compilation:  # what `out` holds is replaced, never loaded
+        for name, lower in tqdm(programs.items(), "Compiling", unit="program"):
+            program = compilation.get(name, lower)
+            if cache:
+                cache.store(name, program)
+        compiled = compilation.wait()
     seconds = time.monotonic() - start
-    check_room([built[name][0] for name in steps], memory, deployment.chip)
-    reports = [report_on(name, built[name][0], compile_seconds=built[name][1]) for name in steps]
+    check_room([compiled[name] for name in steps], memory, deployment.chip)
+    reports = [report_on(name, compiled[name], compile_seconds=compilation.seconds[name]) for name in steps]
 
     length = config.model_config.max_model_len
     requests = requests_that_fit(deployment, memory, tokens=length)
@@ -76,10 +76,8 @@ def compile_deployment(
         print(json.dumps(report, indent=1))
     else:
         print(f"\n{_table(reports)}\n\n{requests:,} requests of {length:,} tokens fit at once.")
-        print(
-            f"Compiled {len(built)} programs in {seconds:.0f} s"
-            + (f", and stored them in {cache.folder}." if cache else ".")
-        )
+        stored = f", and stored them in {cache.folder}" if cache else ""
+        print(f"Compiled {len(programs)} programs in {seconds:.0f} s{stored}.")
 
 
 def _writable_cache(out: Path, deployment: Deployment, mesh: Mesh, memory: MemoryPlan) -> ProgramCache:
@@ -88,20 +86,6 @@ def _writable_cache(out: Path, deployment: Deployment, mesh: Mesh, memory: Memor
     cache.folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=cache.folder).close()
     return cache
-
-
-def _build(programs: dict[str, Lower], cache: ProgramCache | None) -> dict[str, tuple[Compiled, float]]:
-    """Compile side by side, as a server does. Return each program and its seconds."""
-
-    def build(name: str) -> tuple[str, tuple[Compiled, float]]:
-        start = time.monotonic()
-        compiled = compile_program(name, programs[name]())
-        if cache:
-            cache.store(name, compiled)
-        return name, (compiled, time.monotonic() - start)
-
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return dict(tqdm(threads.map(build, programs), "Compiling", len(programs), unit="program"))
 
 
 def _table(reports: list[ProgramReport]) -> str:

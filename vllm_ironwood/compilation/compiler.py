@@ -10,7 +10,7 @@ from typing import Self
 
 from jax.stages import Compiled
 
-from vllm_ironwood.compilation.lowering import Lower
+from vllm_ironwood.compilation.lowering import Lower, compile_program
 from vllm_ironwood.compilation.program_cache import ProgramCache
 
 REPORT_SECONDS = 20
@@ -19,15 +19,19 @@ logger = logging.getLogger("vllm.ironwood")
 
 
 class Compilation:
-    """It starts on entry, in the order given. On exit those not begun are dropped; the others cannot be stopped."""
+    """It starts on entry, in the order given. On exit those not begun are dropped; the others cannot be stopped.
 
-    def __init__(self, cache: ProgramCache, programs: Mapping[str, Lower]) -> None:
+    Without a cache, every program is compiled.
+    """
+
+    def __init__(self, cache: ProgramCache | None, programs: Mapping[str, Lower]) -> None:
+        self.seconds: dict[str, float] = {}  # that each program took, once it is ready
         self._cache = cache
+        self._compile = cache.get if cache else compile_program
         self._programs = programs
         self._threads = ThreadPoolExecutor(os.cpu_count(), "ironwood-compile")
         self._lock = threading.Lock()
         self._start_times: dict[str, float] = {}  # of those under way
-        self._ready = 0
         self._has_ended = threading.Event()
 
     def __enter__(self) -> Self:
@@ -41,7 +45,7 @@ class Compilation:
 
     def get(self, name: str, lower: Lower) -> Compiled:
         """A `Compile`. It waits for a program of this compilation, and builds any other itself."""
-        return self._futures[name].result() if name in self._futures else self._cache.get(name, lower)
+        return self._futures[name].result() if name in self._futures else self._compile(name, lower)
 
     def raise_any_failure(self) -> None:
         """It does not wait."""
@@ -58,13 +62,13 @@ class Compilation:
         with self._lock:
             self._start_times[name] = time.monotonic()
         try:
-            program = self._cache.get(name, self._programs[name])
+            program = self._compile(name, self._programs[name])
         finally:
             with self._lock:
                 seconds = time.monotonic() - self._start_times.pop(name)
         with self._lock:
-            self._ready += 1
-            if name in self._cache.compiled:
+            self.seconds[name] = seconds
+            if not self._cache or name in self._cache.compiled:
                 logger.info("%s. Compiled %s in %.0f s.", self._progress(), name, seconds)
         return program
 
@@ -76,4 +80,4 @@ class Compilation:
                     logger.info("%s. Still at work on %s.", self._progress(), ", ".join(under_way))
 
     def _progress(self) -> str:
-        return f"{self._ready} of {len(self._programs)} programs are ready"
+        return f"{len(self.seconds)} of {len(self._programs)} programs are ready"

@@ -16,8 +16,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled
 
 from vllm_ironwood.compilation.cache_key import digest, subject, toolchain
-from vllm_ironwood.compilation.lowering import Lower
-from vllm_ironwood.compilation.report import compile_program
+from vllm_ironwood.compilation.lowering import Lower, compile_program
 from vllm_ironwood.costs.memory import MemoryPlan
 from vllm_ironwood.specs.deployment import Deployment
 
@@ -41,7 +40,7 @@ class ProgramCache:
         if program := self._load(name):
             self.loaded.append(name)
             return program
-        program = compile_program(name, lower())
+        program = compile_program(name, lower)
         self.compiled.append(name)
         try:
             if self._can_store:
@@ -54,12 +53,12 @@ class ProgramCache:
         """An entry appears whole or not at all, and of two writers the later one wins."""
         payload = zlib.compress(pickle.dumps(serialize_executable.serialize(program)), level=1)
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".{uuid.uuid4().hex}"
+        temporary = self.folder / f".{uuid.uuid4().hex}"
         try:
-            draft.write_bytes(self._header(name, payload) + b"\n" + payload)
-            draft.replace(self._path(name))
+            temporary.write_bytes(self._header(name, payload) + b"\n" + payload)
+            temporary.replace(self._path(name))
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def _load(self, name: str) -> Compiled | None:
         path = self._path(name)

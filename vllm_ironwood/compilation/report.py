@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled
 
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.costs.memory import MemoryPlan, gib
@@ -29,23 +28,15 @@ class ProgramReport:
     collectives_by_kind: dict[str, int]
 
 
-def compile_program(name: str, lowered: Lowered) -> Compiled:
-    try:
-        return lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"{name} does not fit; lower --max-num-batched-tokens or --max-num-seqs. {reason}") from error
-
-
 def report_on(name: str, compiled: Compiled, *, compile_seconds: float) -> ProgramReport:
-    kernels, collectives, memory = Counter[str](), Counter[str](), _memory(compiled)
+    kernels = Counter[str]()
+    collectives = Counter[str]()
     for operation, runs in walk(parse(compiled.as_text() or "")):
         if operation.kernel:
             kernels[operation.kernel] += runs
         if operation.collective:
             collectives[operation.collective] += runs
+    memory: Any = compiled.memory_analysis()
     return ProgramReport(
         name=name,
         compile_seconds=round(compile_seconds, 1),
@@ -62,7 +53,7 @@ def report_on(name: str, compiled: Compiled, *, compile_seconds: float) -> Progr
 
 def check_room(programs: Iterable[Compiled], plan: MemoryPlan, chip: Chip) -> None:
     """The reserve is an estimate; here the compiler has the last word. All code stays loaded, and one program runs."""
-    memories = [_memory(program) for program in programs]
+    memories: list[Any] = [program.memory_analysis() for program in programs]
     code_bytes = sum(memory.generated_code_size_in_bytes for memory in memories)
     scratch_bytes = max(map(_scratch_bytes, memories))
     room_bytes = chip.hbm_bytes - plan.total_bytes + plan.reserve_bytes
@@ -71,10 +62,6 @@ def check_room(programs: Iterable[Compiled], plan: MemoryPlan, chip: Chip) -> No
             f"The deployment does not fit: {gib(code_bytes)} of code + {gib(scratch_bytes)} of scratch is more than "
             f"the {gib(room_bytes)} that weights and caches leave. Lower --gpu-memory-utilization."
         )
-
-
-def _memory(compiled: Compiled) -> Any:
-    return compiled.memory_analysis()
 
 
 def _scratch_bytes(memory: Any) -> int:
