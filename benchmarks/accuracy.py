@@ -107,13 +107,17 @@ def score(exam: Exam, results: Results) -> Score:
     if metric not in metrics:
         raise SystemExit(f"{name} reports {' and '.join(metrics)}. Choose one with --metric.")
     # A question is listed once for each filter.
-    answers = {(task, row["doc_id"]): row["resps"][0][0] for task, rows in results["samples"].items() for row in rows}
+    answers = {
+        (task, sample["doc_id"]): sample["resps"][0][0]
+        for task, samples in results["samples"].items()
+        for sample in samples
+    }
     empty = sum(not answer.strip() for answer in answers.values())
     return Score(name, len(answers), empty, figures[metric], figures[metric.replace(",", "_stderr,", 1)], exam.gate)
 
 
 def report(scores: Sequence[Score], *, model: str) -> str:
-    rows = [[*vars(row).values(), "passed" if row.passed else "MISSED"] for row in scores]
+    rows = [[*vars(score).values(), "passed" if score.passed else "MISSED"] for score in scores]
     headers = ("task", "questions", "empty answers", "score", "standard error", "gate", "")
     return f"{model}\n\n{tabulate(rows, headers, floatfmt='.4f')}"
 
@@ -154,7 +158,8 @@ def chosen_exams(args: argparse.Namespace) -> list[Exam]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    exams, endpoint = chosen_exams(args), find_endpoint(args.url)
+    exams = chosen_exams(args)
+    endpoint = find_endpoint(args.url)
     if (longest := max(exam.max_tokens for exam in exams)) >= endpoint.max_model_len:
         raise SystemExit(
             f"The server's {endpoint.max_model_len} tokens per request leave no room for a question beside an answer "
@@ -173,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     finally:
         if scores:  # a failure in the second task does not cost the first one's score
             print(report(scores, model=endpoint.model))
-    if missed := [row.task for row in scores if not row.passed]:
+    if missed := [score.task for score in scores if not score.passed]:
         raise SystemExit(f"Below the gate: {', '.join(missed)}. The answers are in {args.out}.")
 
 

@@ -25,7 +25,12 @@ from training.chats import NOTED
 from vllm_ironwood.cli.server import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
-CONVERSATIONS, TURNS, TURN_TOKENS, INSTRUCTION_TOKENS, SUB_AGENTS, BLOCK_TOKENS = 16, 8, 300, 540, 6, 256
+CONVERSATIONS = 16
+TURNS = 8
+TURN_TOKENS = 300
+INSTRUCTION_TOKENS = 540
+SUB_AGENTS = 6
+BLOCK_TOKENS = 256
 FLAGS = shlex.split(
     "--data-parallel-size 8 --max-num-seqs 8 --max-num-batched-tokens 256 --api-server-count 1 "
     "--served-model-name demo --enable-prompt-tokens-details"
@@ -42,7 +47,9 @@ class Exchange:
 
 class Agents:
     def __init__(self, url: str) -> None:
-        self.url, self.exchanges, self._order = url, list[Exchange](), itertools.count()
+        self.url = url
+        self.exchanges = list[Exchange]()
+        self._order = itertools.count()
 
     def converse(self, number: int) -> None:
         rng = Random(number)
@@ -62,7 +69,8 @@ class Agents:
         response = loopback().post(f"{self.url}/v1/chat/completions", json=body, timeout=900)
         response.raise_for_status()
         reply = response.json()
-        (choice,), cached = reply["choices"], (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        (choice,) = reply["choices"]
+        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
         self.exchanges.append(Exchange(order, reply["prompt_token_ids"], choice["token_ids"], cached))
         return choice["message"]["content"]
 
@@ -73,7 +81,8 @@ class Agents:
 
 def possible_hits(exchanges: list[Exchange]) -> int:
     """A hit leaves at least one token to compute, and an answer's last token is never computed."""
-    seen, hits = list[list[int]](), 0
+    seen = list[list[int]]()
+    hits = 0
     for exchange in sorted(exchanges, key=lambda exchange: exchange.order):
         same = (map(operator.eq, exchange.prompt[:-1], text) for text in seen)
         shared = max((sum(itertools.takewhile(bool, tokens)) for tokens in same), default=0)

@@ -84,7 +84,8 @@ def _find_regions(bundles: list[list[str]]) -> Region:
                 spans.append((target, after, True) if target <= index else (after, target, False))
 
     root = Region("all", 0, len(bundles), is_loop=False)
-    open_regions, seen = [root], dict[str, int]()
+    open_regions = [root]
+    seen = dict[str, int]()
     for start, stop, is_loop in sorted(spans, key=lambda span: (span[0], -span[1], span[2])):
         while start >= open_regions[-1].stop:
             open_regions.pop()

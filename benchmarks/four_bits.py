@@ -27,7 +27,8 @@ def quantise(weights: Array, format: Format) -> Fp4Matrix:
     groups = weights.reshape(-1, format.group, weights.shape[1])
     largest = jnp.maximum(jnp.abs(groups).max(axis=1), 1e-30)
     if format is Format.MXFP4:
-        overall, scales = 1.0, (2 ** (jnp.floor(jnp.log2(largest * 8 / 7)) - 2)).astype(jnp.float8_e8m0fnu)
+        overall = 1.0
+        scales = (2 ** (jnp.floor(jnp.log2(largest * 8 / 7)) - 2)).astype(jnp.float8_e8m0fnu)
     else:
         overall = float(largest.max()) / LARGEST / FP8_MAX
         scales = jnp.clip(largest / LARGEST / overall, 2**-9, FP8_MAX).astype(FP8)
@@ -41,7 +42,8 @@ def errors(mlp: list[Array], format: Format) -> dict[str, float]:
     """Root mean squares, relative: of the weights, and of the MLP's result for Gaussian tokens."""
     x = jax.random.normal(jax.random.key(0), (TOKENS, len(mlp[0])))
     packed = [quantise(weights, format) for weights in mlp]
-    stored, fast = [matrix.decode() for matrix in packed], [in_steps(matrix).decode() for matrix in packed]
+    stored = [matrix.decode() for matrix in packed]
+    fast = [in_steps(matrix).decode() for matrix in packed]
 
     def run(matrices: list[Array], rounded: Callable[[Array], Array] = lambda x: x) -> Array:
         gate, up, down = matrices
@@ -77,7 +79,7 @@ def _error(found: list[Array], true: list[Array]) -> float:
 
 
 def _mlps(file: Path | None) -> Iterator[list[Array]]:
-    """Each one's gate, up and down. Real ones are cut to whole blocks."""
+    """Each one's gate, up and down. Real ones are trimmed to whole blocks."""
     if file is None:
         rng = np.random.default_rng(0)
         sides = (4096, 1024), (4096, 1024), (1024, 4096)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.grammars
 
-Each row runs in a process of its own, and validates every grammar as the API server does before it compiles it.
+Each case runs in a process of its own, and validates every grammar as the API server does before it compiles it.
 """
 
 import argparse
@@ -68,9 +68,9 @@ def main() -> None:
     print(f"MB gained after each {grammars // READINGS} grammars", flush=True)
     for backend_name, kind in itertools.product(BACKENDS, KINDS):
         if (backend_name, kind) != ("outlines", "EBNF"):  # it takes none
-            row = multiprocessing.get_context("fork").Process(target=print_row, args=(backend_name, kind, grammars))
-            row.start()
-            row.join()
+            process = multiprocessing.get_context("fork").Process(target=print_row, args=(backend_name, kind, grammars))
+            process.start()
+            process.join()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times the host's share of a decode step, with the device work left out, beside vLLM's stock scheduler.
+"""Times the host's part of a decode step, with the device work left out, beside vLLM's stock scheduler.
 
     VLLM_PLUGINS=ironwood python -m benchmarks.host [REQUESTS ...]
 
@@ -39,7 +39,8 @@ TIMED_STEPS = 64
 def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
     max_num_seqs = requests // RANKS
     config, deployment, cache = configure(max_num_seqs, pages=8 * max_num_seqs, tokens=16 * max_num_seqs, flags=flags)
-    table, seeds = RequestTable(deployment), random.Random(0)
+    table = RequestTable(deployment)
+    seeds = random.Random(0)
 
     def work(schedules: Any) -> Any:
         plan = plan_of(schedules, seeds, page_tokens=deployment.paged.page_tokens)
@@ -55,7 +56,8 @@ def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
 
 def stock(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
     config, _, cache = configure(requests, pages=12 * requests, tokens=16 * requests, flags=flags)
-    caching, states = config.cache_config.enable_prefix_caching, cache.kv_cache_groups[STATES].kv_cache_specs
+    caching = config.cache_config.enable_prefix_caching
+    states = cache.kv_cache_groups[STATES].kv_cache_specs
     block_size = config.cache_config.block_size if caching else MAX_MODEL_LEN
     layers = {
         name: MambaManager.layer_config(dataclasses.replace(spec, block_size=block_size), enable_prefix_caching=caching)

@@ -24,7 +24,9 @@ from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.specs.chip import TPU7X
 
-DEVICES, HIDDEN, TOP_K = 8, 4096, 10
+DEVICES = 8
+HIDDEN = 4096
+TOP_K = 10
 TOKENS = (512, 8192)
 FEW_TOKENS = (16, 64)
 
@@ -61,11 +63,10 @@ def measure_links() -> list[Traffic]:
 
 def _all_reduce(tokens: int) -> Traffic:
     """Its floor is that of a reduce-scatter and an all-gather, which take twice the hops."""
-    butterfly, message_bytes = Butterfly(DEVICES, HIDDEN), tokens * HIDDEN * 2
-    ours, sums = (
-        functools.partial(all_reduce, axes=ALL_AXES, target=Target()),
-        ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16),
-    )
+    butterfly = Butterfly(DEVICES, HIDDEN)
+    message_bytes = tokens * HIDDEN * 2
+    ours = functools.partial(all_reduce, axes=ALL_AXES, target=Target())
+    sums = ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16)
     case = _case("all_reduce", tokens, ours, sums, 2 * message_bytes // DEVICES)
     return Traffic(case, [butterfly.link_bytes(message_bytes)] * 2, butterfly.steps, measure(case).issue_seconds)
 
@@ -76,12 +77,14 @@ def _message(tokens: int) -> ShapeDtypeStruct:
     def pack(x: Array, expert_ids: Array) -> Array:
         return pack_tokens(x, expert_ids=expert_ids, routing_weights=expert_ids.astype(jnp.float32), as_fp8=True).words
 
-    x, expert_ids = ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16), ShapeDtypeStruct((tokens, TOP_K), jnp.int32)
+    x = ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16)
+    expert_ids = ShapeDtypeStruct((tokens, TOP_K), jnp.int32)
     return jax.eval_shape(pack, x, expert_ids)
 
 
 def _case(name: str, tokens: int, function: Callable[..., Any], own: ShapeDtypeStruct, shard_bytes: int) -> Case:
-    mesh, split = ironwood_mesh(DEVICES), PartitionSpec(ALL_AXES)
+    mesh = ironwood_mesh(DEVICES)
+    split = PartitionSpec(ALL_AXES)
     shape = (DEVICES * own.shape[0], *own.shape[1:])
     return Case(
         name=f"{name}_{tokens}",
@@ -103,7 +106,8 @@ def _xlas(case: Case, shard_bytes: int, *, gathers: bool) -> Traffic:
     """From the plan in the compiled program: equal parts of the data, each going round its own series of rings."""
     bound = measure(case)
     plans, _ = json.JSONDecoder().raw_decode(bound.schedule.hlo.partition('"color_strategies":')[2])
-    sent, hops = Counter[str](), 0
+    sent = Counter[str]()
+    hops = 0
     for plan in plans:
         rings = [ring for ring in plan["phase_rings"] if "explicit_strategy_ring_dim" in ring]
         if [ring["core_count"] for ring in rings] != ["2", "2"]:

@@ -66,9 +66,12 @@ def measure(work: Callable[[], Any]) -> Cost:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # memory that earlier work left with the allocator would hide some of this work's
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from the present
-    before_bytes, start, cpu_start = peak_bytes(), time.monotonic(), time.process_time()
+    before_bytes = peak_bytes()
+    start = time.monotonic()
+    cpu_start = time.process_time()
     result = work()
-    seconds, cpu_seconds = time.monotonic() - start, time.process_time() - cpu_start
+    seconds = time.monotonic() - start
+    cpu_seconds = time.process_time() - cpu_start
     arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
     shards = [shard for array in arrays for shard in array.addressable_shards]
     buffers = {s.data.unsafe_buffer_pointer(): s.data.nbytes for s in shards if s.device.platform == "cpu"}
@@ -105,7 +108,8 @@ def write_shards(folder: Path, tensors: dict[str, Part], *, sparse: bool) -> Non
     headers: dict[str, dict[str, Any]] = {}
     sizes: dict[str, int] = {}
     for name, part in sorted(tensors.items(), key=lambda item: ("F8_E4M3" in item[1].dtypes, item[0])):
-        file, dtype = shard_of(name), part.dtypes[0]
+        file = shard_of(name)
+        dtype = part.dtypes[0]
         start = sizes.get(file, 0)
         sizes[file] = start + math.prod(part.shape) * DTYPES[dtype].itemsize
         entry = {"dtype": dtype, "shape": part.shape, "data_offsets": (start, sizes[file])}
@@ -168,7 +172,10 @@ def time_index(folder: Path) -> None:
     write_shards(folder, tensors, sparse=True)
     deployment, mesh = describe(folder, flagship_config(), list(tensors))
     evict(folder)
-    stored, found, batches, counts = {}, {}, [], []
+    stored = {}
+    found = {}
+    batches = []
+    counts = []
 
     class Unread(Folder):
         def read(self, reads: Sequence[Read]) -> None:

@@ -10,7 +10,8 @@ from tabulate import tabulate
 
 from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, Exchange, converse_with_server, hit_rates
 
-RANKS, PAGES = 4, 15  # a rank's pages just hold the longest request
+RANKS = 4
+PAGES = 15  # a rank's pages just hold the longest request
 SMALL = shlex.split(f"--data-parallel-size {RANKS} --max-num-seqs 4 --num-gpu-blocks-override {PAGES + 1}")
 
 

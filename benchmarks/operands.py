@@ -40,7 +40,9 @@ def _evaluate(program: Any, arguments: Sequence[Any], calls: list[KernelCall]) -
         return atom.val if isinstance(atom, core.Literal) else known.get(atom)
 
     for equation in jaxpr.eqns:
-        values, name, params = [read(atom) for atom in equation.invars], equation.primitive.name, equation.params
+        values = [read(atom) for atom in equation.invars]
+        name = equation.primitive.name
+        params = equation.params
         if name == "mpmd_map":  # pl.kernel
             calls.append(KernelCall(params["name"], [atom.aval.size for atom in equation.invars], values))
             continue

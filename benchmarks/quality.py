@@ -17,7 +17,9 @@ from vllm import LLM, SamplingParams
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 from vllm_ironwood.specs.codecs import CODECS
 
-RECALLS, COPIES, DRAFTS = 100, 12, 3
+RECALLS = 100
+COPIES = 12
+DRAFTS = 3
 EXACT = {"additional_config": {"precision": "checkpoint"}}
 FAST = {"additional_config": {"precision": "fast"}}
 OPTIONS: dict[str, dict[str, Any]] = {

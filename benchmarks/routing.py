@@ -2,7 +2,8 @@
 
     python -m benchmarks.routing [CONVERSATIONS]
 
-The router stands in for llm-d's, and is not for serving. It weighs a server's share of the prompt against its load.
+The router stands in for llm-d's, and is not for serving. It weighs the fraction of the prompt that a server has
+cached against its load.
 """
 
 import contextlib
@@ -26,10 +27,13 @@ from tests.plugin.indexer import Indexer
 from vllm_ironwood.cli.server import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER
 
-SERVERS, RANKS = 3, 2
+SERVERS = 3
+RANKS = 2
 RENDER = "/v1/chat/completions/render"  # where llm-d gets a prompt's tokens
-PREFIX_WEIGHT, LOAD_WEIGHT = 3, 2
-LOAD, ANSWERED = ("vllm:num_requests_running", "vllm:num_requests_waiting"), "vllm:request_success_total"
+PREFIX_WEIGHT = 3
+LOAD_WEIGHT = 2
+LOAD = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+ANSWERED = "vllm:request_success_total"
 
 type Pick = Callable[[dict[str, Any]], str]
 
@@ -50,7 +54,8 @@ class Server:
             "--kv-events-config",
             json.dumps(events),
         ]
-        self.url, self._index = stack.enter_context(local_server(MODEL_FOLDER, flags, log=log)), Indexer(BLOCK_TOKENS)
+        self.url = stack.enter_context(local_server(MODEL_FOLDER, flags, log=log))
+        self._index = Indexer(BLOCK_TOKENS)
 
     def match(self, token_ids: list[int]) -> int:
         while self._events.poll(0):
@@ -68,15 +73,17 @@ def in_turn(servers: list[Server]) -> Pick:
 
 
 def by_events(servers: list[Server]) -> Pick:
-    lock, order = threading.Lock(), list(servers)
+    lock = threading.Lock()
+    order = list(servers)
 
     def pick(body: dict[str, Any]) -> str:
         token_ids = loopback().post(f"{servers[0].url}{RENDER}", json=body, timeout=60).json()["token_ids"]
         loads = {server: server.count(*LOAD) for server in servers}
 
         def score(server: Server) -> float:
-            share, load = server.match(token_ids) / len(token_ids), loads[server] / max(sum(loads.values()), 1)
-            return PREFIX_WEIGHT * share - LOAD_WEIGHT * load
+            cached_fraction = server.match(token_ids) / len(token_ids)
+            load = loads[server] / max(sum(loads.values()), 1)
+            return PREFIX_WEIGHT * cached_fraction - LOAD_WEIGHT * load
 
         with lock:
             order.remove(best := max(order, key=score))
@@ -110,8 +117,10 @@ def replay(servers: list[Server], pick: Pick, conversations: int) -> tuple[int, 
     with router(pick) as url, ThreadPoolExecutor(conversations) as threads:
         list(threads.map((agents := Agents(url)).converse, range(conversations)))
     exchanges = agents.exchanges
-    shares = ", ".join(str(server.count(ANSWERED) - earlier) for server, earlier in zip(servers, before, strict=True))
-    return len(exchanges), *hit_rates(exchanges), shares
+    by_server = ", ".join(
+        str(server.count(ANSWERED) - earlier) for server, earlier in zip(servers, before, strict=True)
+    )
+    return len(exchanges), *hit_rates(exchanges), by_server
 
 
 def main() -> None:

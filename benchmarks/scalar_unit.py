@@ -14,7 +14,8 @@ from benchmarks.bundles import BRANCH_CYCLES, Listing
 
 GRANULE_WORDS = 8  # DMAs count in granules of 32 bytes; SMEM is addressed by 32-bit word
 # Each buffer gets made-up addresses of its own. VMEM's are in units of 16 granules, and HBM's in granules.
-NEAR_SHIFT, FAR_SHIFT = 18, 22
+NEAR_SHIFT = 18
+FAR_SHIFT = 22
 MOST_CYCLES = 50_000_000
 
 _INSTRUCTION = re.compile(r"%(?:\w+_([sp]\d+)|\w+) = ([sp]\S+|dma\.\w+_to_\S+|inlined_call_operand\S+)(.*)")
@@ -65,7 +66,9 @@ class _Instruction:
 def trace(listing: Listing, operands: Mapping[int, np.ndarray], *, skip: Collection[int] = ()) -> Trace:
     """`operands` holds the words of the known inputs. An unknown branch is taken only from a bundle in `skip`."""
     program = [[parsed for text in bundle if (parsed := _parse(text))] for bundle in listing.bundles]
-    unit, counts, guesses = _ScalarUnit(operands), [0] * len(program), set()
+    unit = _ScalarUnit(operands)
+    counts = [0] * len(program)
+    guesses = set()
     jumps: dict[int, int] = {}
     index = 0
     for cycle in range(MOST_CYCLES):
@@ -128,7 +131,8 @@ class _ScalarUnit:
 
     def execute(self, instruction: _Instruction, *, certain: bool) -> Value:
         """Return the result. An instruction that may or may not run leaves what it touches unknown."""
-        opcode, values = instruction.opcode, [self.read(operand) for operand in instruction.operands]
+        opcode = instruction.opcode
+        values = [self.read(operand) for operand in instruction.operands]
         known = [value for value in values if value is not None]
         if opcode == "sst":
             if None not in values[:-1]:

@@ -159,7 +159,8 @@ def measure(case: Case) -> Bound:
 
 
 def check(bound: Bound) -> None:
-    case, schedule = bound.case, bound.schedule
+    case = bound.case
+    schedule = bound.schedule
     if guessed := [operation.kernel or operation.name for operation in schedule.operations if operation.guessed]:
         raise ValueError(f"{case.name}: the path through {', '.join(guessed)} depends on the data; add it to runs.")
     kernels = [operation for operation in schedule.operations if operation.kernel]
@@ -251,7 +252,9 @@ def _count_program(listing: Listing, runs: Runs) -> Operation:
 def _count(
     instruction: Instruction, listing: Listing, operands: Mapping[int, np.ndarray], runs: Runs, times: float
 ) -> Operation:
-    name, kernel, path = instruction.name, instruction.kernel, trace(listing, operands)
+    name = instruction.name
+    kernel = instruction.kernel
+    path = trace(listing, operands)
     # In XLA's operations only the edges of dynamic slices depend on the data; those loops are counted once.
     guessed = bool(kernel and path.guesses)
     if guessed and (given := runs.get(name, runs.get(kernel or name))) is not None:
@@ -279,10 +282,13 @@ def describe(schedule: Schedule, *, xla: bool = False) -> str:
 
 
 def _figures(operation: Operation, bundles: Sequence[int]) -> str:
-    counts, listing = operation.counts[bundles], operation.listing
+    counts = operation.counts[bundles]
+    listing = operation.listing
     weights = counts if counts.any() else np.ones_like(counts)
     use = weights @ listing.slots[bundles] / np.array(list(listing.capacity.values())) / (weights.sum() or 1)
-    return f"{counts.sum() / TPU7X.cycles_per_second * 1e6:8.2f}" + "".join(f"{100 * share:8.0f}" for share in use)
+    return f"{counts.sum() / TPU7X.cycles_per_second * 1e6:8.2f}" + "".join(
+        f"{100 * fraction:8.0f}" for fraction in use
+    )
 
 
 def _commonest(listing: Listing, bundles: Sequence[int]) -> str:

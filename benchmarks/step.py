@@ -3,7 +3,7 @@
     VLLM_PLUGINS=ironwood python -m benchmarks.step
 
 XLA's operations are sized from their operands. A Pallas call's bytes and cycles are those of its compiled schedule, for
-a case that has this step's load. The sampler is followed on its ordinary path, and every draft stands. The
+a case that has this step's load. The sampler is followed on its ordinary path, and every draft is accepted. The
 precision is `fast`.
 """
 
@@ -26,7 +26,9 @@ from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, draft_keys_name, forward_name
 from vllm_ironwood.specs.chip import TPU7X
 
-CONTEXT, DEVICES, REPLAY_TOKENS = 5120, 8, 16
+CONTEXT = 5120
+DEVICES = 8
+REPLAY_TOKENS = 16
 REARRANGING = "copies, transposes and conversions"
 
 
@@ -47,16 +49,17 @@ class Cost:
         return self.seconds + self.link_bytes / TPU7X.link_bytes_per_second
 
 
-def kernel_costs(rows: int, tokens: int, *, bucket: int, tp: int = 1) -> dict[str, Cost]:
-    """For one call of each kernel, when a rank of `tp` devices decodes `rows` of `tokens`."""
+def kernel_costs(num_seqs: int, tokens: int, *, bucket: int, tp: int = 1) -> dict[str, Cost]:
+    """For one call of each kernel, when a rank of `tp` devices decodes `num_seqs` sequences of `tokens` each."""
     waiting = range(tokens - 1, REPLAY_TOKENS - tokens + 1, tokens)
-    spread = max(len(waiting) // rows, 1)  # so that even among a few rows one writes its state
-    fills, ranks = [waiting[(row * spread + spread - 1) % len(waiting)] for row in range(rows)], DEVICES // tp
-    step = gated_delta.Step(fills, decode_tokens=tokens, layout=gated_delta.share(tp))
+    spread = max(len(waiting) // num_seqs, 1)  # so that even among a few sequences one writes its state
+    fills = [waiting[(seq * spread + spread - 1) % len(waiting)] for seq in range(num_seqs)]
+    ranks = DEVICES // tp
+    step = gated_delta.Step(fills, decode_tokens=tokens, layout=gated_delta.layout_of_shard(tp))
     cases = [
         gated_delta.step_case("", "", step),
-        attention.decode_case("", "", [CONTEXT - tokens] * rows, tokens=tokens, tp=tp),
-        experts.expert_case("", "", tokens=ranks * bucket, real_tokens=ranks * rows * tokens),
+        attention.decode_case("", "", [CONTEXT - tokens] * num_seqs, tokens=tokens, tp=tp),
+        experts.expert_case("", "", tokens=ranks * bucket, real_tokens=ranks * num_seqs * tokens),
     ]
     return {name: cost for case in cases for name, cost in _calls(case)}
 
@@ -85,17 +88,20 @@ def costs_of(program: list[Operation], kernels: Mapping[str, Cost]) -> dict[str,
     """By kind of operation."""
     totals: dict[str, Cost] = {}
     for operation, runs in walk(_first_branches(program)):
-        kind, cost = operation.kernel or operation.collective, kernels.get(operation.kernel or "")
+        kind = operation.kernel or operation.collective
+        cost = kernels.get(operation.kernel or "")
         if operation.kernel in ("reduce_scatter", "all_reduce"):
             moved = sum(
                 array.nbytes for array in (*results_of(operation.operands[0]), *results_of(operation)) if array.in_hbm
             )
-            result, scatters = results_of(operation)[0], operation.kernel == "reduce_scatter"
+            result = results_of(operation)[0]
+            scatters = operation.kernel == "reduce_scatter"
             whole = Butterfly(DEVICES, result.shape[-1]).link_bytes(result.nbytes)
             busiest = max(Tree(DEVICES).link_bytes(result.nbytes).values()) if scatters else whole
             cost = Cost(moved, 0, busiest, moved / TPU7X.hbm_bytes_per_second)
         elif not operation.kernel:
-            moved, work = traffic.hbm_bytes(operation), traffic.flops(operation)
+            moved = traffic.hbm_bytes(operation)
+            work = traffic.flops(operation)
             seconds = max(moved / TPU7X.hbm_bytes_per_second, work / TPU7X.fp8_flops_per_second)
             cost = Cost(moved, work, traffic.link_bytes(operation, devices=DEVICES), seconds)
             kind = kind or (
@@ -118,22 +124,27 @@ class Steps:
         self._programs: dict[str, list[Operation]] = {}
 
     def report(self, requests: int) -> Cost:
-        deployment, rows, tokens = self.deployment, requests // self.deployment.ranks, self.deployment.decode_tokens
-        bucket = next(bucket for bucket in deployment.token_buckets if bucket >= rows * tokens)
-        kernels = kernel_costs(rows, tokens, bucket=bucket, tp=deployment.layout.tp)
-        # The sampler's loop runs once for each token of a row.
+        deployment = self.deployment
+        num_seqs = requests // self.deployment.ranks
+        tokens = self.deployment.decode_tokens
+        bucket = next(bucket for bucket in deployment.token_buckets if bucket >= num_seqs * tokens)
+        kernels = kernel_costs(num_seqs, tokens, bucket=bucket, tp=deployment.layout.tp)
+        # The sampler's loop runs once for each token of a sequence.
         runs = {forward_name(bucket): (1, kernels), "sample": (tokens, {})}
         if deployment.drafts:
             runs |= {
                 draft_keys_name(bucket): (1, kernels),
-                "draft": (1, kernel_costs(rows, 1, bucket=deployment.max_num_seqs)),
+                "draft": (1, kernel_costs(num_seqs, 1, bucket=deployment.max_num_seqs)),
             }
-        table, total, rearranged = [], Cost(), 0.0
+        table = []
+        total = Cost()
+        rearranged = 0.0
         for name, (times, own_kernels) in runs.items():
             if name not in self._programs:
                 self._programs[name] = parse(self._definitions[name]().compile().as_text() or "")
             for kind, once in costs_of(self._programs[name], own_kernels).items():
-                cost, total = Cost().plus(once, times), total.plus(once, times)
+                cost = Cost().plus(once, times)
+                total = total.plus(once, times)
                 rearranged += cost.hbm_bytes * (kind == REARRANGING)
                 table.append(
                     (name, kind, cost.hbm_bytes / 1e9, cost.flops / 1e9, cost.link_bytes / 1e6, cost.seconds * 1e3)
@@ -152,9 +163,10 @@ class Steps:
 
 
 def few_requests(requests: int = 8) -> float:
-    """Return the bytes moved, over the least. That counts the very experts that the case's routing wakes."""
+    """Return the bytes moved, over the least. That counts the very experts that the case's routing activates."""
     steps = Steps("-tp 8")
-    moved, counts = steps.report(requests).hbm_bytes, experts.routed_counts(16, real_tokens=requests)
+    moved = steps.report(requests).hbm_bytes
+    counts = experts.routed_counts(16, real_tokens=requests)
     least = least_step_bytes(steps.deployment, requests=requests, context=CONTEXT, woken=sum(map(bool, counts)))
     print(f"They must move {least / 1e9:.2f} GB, and move {moved / 1e9:.2f} GB, or {moved / least:.3f} times that.")
     return moved / least
@@ -164,7 +176,8 @@ def main() -> None:
     few_requests()
     plain = Steps("-dp 8")
     plain.report(512)
-    without, with_drafts = plain.report(256), Steps("-dp 8 --spec-method mtp --spec-tokens 3").report(256)
+    without = plain.report(256)
+    with_drafts = Steps("-dp 8 --spec-method mtp --spec-tokens 3").report(256)
     ratios = with_drafts.seconds / without.seconds, with_drafts.seconds_with_links / without.seconds_with_links
     print("\nDrafts multiply the bound by {:.2f}, or {:.2f} with the links.".format(*ratios))
 

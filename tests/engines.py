@@ -31,7 +31,7 @@ def tokens(rng, count):
 
 def chosen_logprobs(output):
     answer = output.outputs[0]
-    return np.array([row[token].logprob for row, token in zip(answer.logprobs, answer.token_ids, strict=True)])
+    return np.array([step[token].logprob for step, token in zip(answer.logprobs, answer.token_ids, strict=True)])
 
 
 def assert_right(checkpoint, outputs):
@@ -57,15 +57,16 @@ def compilations():
 
 @contextmanager
 def after_each_draft(engine, visit):
-    """`visit(computed, row)` sees each running request's next row, and may change the drafts in it."""
-    runner, real = engine.runner, engine.runner.programs["draft"]
+    """`visit(computed, next_tokens)` sees each running request's last token and drafts, and may change the drafts."""
+    runner = engine.runner
+    real = engine.runner.programs["draft"]
 
     def draft(caches, weights, checked):
         caches, progress = real(caches, weights, checked)
-        rows = np.array(progress.tokens)
+        next_tokens = np.array(progress.tokens)
         for req_idx in np.flatnonzero(np.asarray(checked.sampled[0]) >= 0):
-            visit(int(np.asarray(progress.computed)[req_idx]), rows[req_idx])
-        return caches, replace(progress, tokens=jax.device_put(rows, progress.tokens.sharding))
+            visit(int(np.asarray(progress.computed)[req_idx]), next_tokens[req_idx])
+        return caches, replace(progress, tokens=jax.device_put(next_tokens, progress.tokens.sharding))
 
     with mock.patch.dict(runner.programs, draft=draft):
         yield
@@ -89,7 +90,8 @@ class Engine:
         self.llm = LLMEngine.from_engine_args(args)
         self.core = self.llm.engine_core.engine_core
         self.worker = self.core.model_executor.driver_worker.worker
-        self.runner, self.ranks = self.worker.runner, self.core.scheduler.ranks
+        self.runner = self.worker.runner
+        self.ranks = self.core.scheduler.ranks
         self.finished = {}
 
     def add(self, prompt, params, salt=None):

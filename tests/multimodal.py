@@ -1,4 +1,4 @@
-"""A small checkpoint with a real vision tower, and transformers' answers for prompts with pictures."""
+"""A small checkpoint with a real vision tower, and transformers' answers for prompts with images and videos."""
 
 import json
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ PROCESSOR = {
 
 
 @dataclass(frozen=True)
-class SeeingCheckpoint:
+class MultimodalCheckpoint:
     folder: Path
     model: torch.nn.Module
     processor: transformers.ProcessorMixin
@@ -52,11 +52,11 @@ class SeeingCheckpoint:
 
     def error(self, text, prompt, answer, reported, **media):
         """As `Checkpoint.errors`, at its largest."""
-        expected, rows = self.logprobs(text, answer, **media)
-        assert list(prompt) == expected
-        rows = rows[len(prompt) - 1 : -1]
-        true = rows[np.arange(len(answer)), answer]
-        return np.maximum(np.abs(true - reported), rows.max(axis=1) - true).max()
+        expected_prompt, expected = self.logprobs(text, answer, **media)
+        assert list(prompt) == expected_prompt
+        expected = expected[len(prompt) - 1 : -1]
+        true = expected[np.arange(len(answer)), answer]
+        return np.maximum(np.abs(true - reported), expected.max(axis=1) - true).max()
 
 
 def noise(rng, width, height):
@@ -72,7 +72,7 @@ def write_processor_configs(folder, *, image_pixels=2**19, video_pixels=2**19):
         (folder / f"{'video_' * (name == 'video')}preprocessor_config.json").write_text(json.dumps(PROCESSOR | own))
 
 
-def write_seeing_checkpoint(folder):
+def write_multimodal_checkpoint(folder):
     torch.manual_seed(0)
     text = small_config() | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     text |= {"vocab_size": VOCAB + len(MARKS), "hidden_size": 128}
@@ -94,12 +94,12 @@ def write_seeing_checkpoint(folder):
     drafting = {"mtp." + name.removeprefix("body."): tensor for name, tensor in head.named_parameters()}
     weights = dict(model.named_parameters()) | drafting
     write_shards({name: tensor.data.copy_(_draw(name, tensor.shape)) for name, tensor in weights.items()}, folder)
-    return SeeingCheckpoint(folder, model, transformers.AutoProcessor.from_pretrained(folder), head)
+    return MultimodalCheckpoint(folder, model, transformers.AutoProcessor.from_pretrained(folder), head)
 
 
 def _draw(name, shape):
     """The tower's attention is sharp, so that its positions count."""
-    if name == "lm_head.weight":  # transformers would take a placeholder in an answer for a picture
+    if name == "lm_head.weight":  # transformers would take a placeholder in an answer for an image or video
         return draw(name, shape) * (torch.arange(shape[0]) < VOCAB)[:, None]
     if "visual" not in name:
         return draw(name.replace("language_model.", ""), shape)

@@ -41,9 +41,9 @@ class Checkpoint:
 
     def errors(self, prompt, answer, reported):
         """For each greedy token, how far its reported logprob is off, or how far it was from the best."""
-        rows = self.logprobs(prompt, answer)
-        true = rows[np.arange(len(answer)), answer]
-        return np.maximum(np.abs(true - reported), rows.max(axis=1) - true)
+        expected = self.logprobs(prompt, answer)
+        true = expected[np.arange(len(answer)), answer]
+        return np.maximum(np.abs(true - reported), expected.max(axis=1) - true)
 
 
 class DraftHead(torch.nn.Module):
@@ -56,9 +56,11 @@ class DraftHead(torch.nn.Module):
             transformers.AutoConfig.for_model(**one_layer), dtype=torch.float32
         )
         del self.body.embed_tokens
-        hidden, norm = config["hidden_size"], type(self.body.norm)
+        hidden = config["hidden_size"]
+        norm = type(self.body.norm)
         self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norm(hidden), norm(hidden)
+        self.pre_fc_norm_embedding = norm(hidden)
+        self.pre_fc_norm_hidden = norm(hidden)
 
     @torch.no_grad()
     def logits(self, model, token_ids, drafts):
@@ -126,7 +128,8 @@ def read_shards(folder):
 
 def write_shards(stored, folder):
     """Tensors are dealt out in turn, so a weight and its scales lie in different files."""
-    names, files = sorted(stored), [f"model-{shard}.safetensors" for shard in range(3)]
+    names = sorted(stored)
+    files = [f"model-{shard}.safetensors" for shard in range(3)]
     for shard, file in enumerate(files):
         save_file({name: stored[name].contiguous() for name in names[shard::3]}, folder / file)
     weight_map = {name: files[index % 3] for index, name in enumerate(names)}

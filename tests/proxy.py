@@ -28,7 +28,8 @@ class Proxy(ThreadingHTTPServer):
 
     def __init__(self, port: int, prefill_url: str, decode_url: str) -> None:
         super().__init__(("127.0.0.1", port), Handler)
-        self.prefill_url, self.decode_url = prefill_url, decode_url
+        self.prefill_url = prefill_url
+        self.decode_url = decode_url
 
 
 class Handler(BaseHTTPRequestHandler):

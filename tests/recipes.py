@@ -39,7 +39,8 @@ class Recipe:
 
     def store(self, name, weight):
         """Return the tensors that stand for a weight, if it is quantised. It becomes what they decode to."""
-        module, method = name.removesuffix(".weight"), self.config["quant_method"]
+        module = name.removesuffix(".weight")
+        method = self.config["quant_method"]
         format = next((format for pattern, format in self.formats.items() if re.search(pattern, module)), None)
         if not format:
             return None
@@ -66,11 +67,13 @@ class Recipe:
 def pack_integers(weight, config):
     """Return GPTQ's or AWQ's tensors, and the float32 numbers that they stand for."""
     outputs, inputs = weight.shape
-    group, is_symmetric = config["group_size"], config.get("sym", not config.get("zero_point"))
+    group = config["group_size"]
+    is_symmetric = config.get("sym", not config.get("zero_point"))
     order = torch.randperm(inputs) if config.get("desc_act") else torch.arange(inputs)
     kind = scalar_types.uint4b8 if is_symmetric else scalar_types.uint4
     decoded, values, scales, zeros = quant_utils.quantize_weights(weight.T[order], kind, group, not is_symmetric)
-    decoded, values = decoded[order.argsort()].T, values[order.argsort()]
+    decoded = decoded[order.argsort()].T
+    values = values[order.argsort()]
     zeros = torch.full(scales.shape, 8) if is_symmetric else zeros
     if config["quant_method"] == "awq":
         values, zeros = (quant_utils.awq_pack(array, 4, *array.shape) for array in (values, zeros))
@@ -94,7 +97,8 @@ def compress(weight, preset):
     blocks = weight.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
     if args.strategy == "tensor":
-        scales, zeros = scales[0], zeros[0]
+        scales = scales[0]
+        zeros = zeros[0]
     compressor = FloatQuantizationCompressor if args.type == "float" else PackedQuantizationCompressor
     tensors = compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
     return tensors, compressor.decompress(tensors, scheme)["weight"]

@@ -7,7 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 BYTES = 256
-TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
 WORDS = """
     amber ash aspen bark beech birch bough branch brook canopy cedar clearing cone creek dusk elm fern fir forest glade
     grove hazel hollow ironwood ivy juniper larch leaf lichen maple meadow mist moss needle oak owl pine poplar rain

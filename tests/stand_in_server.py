@@ -42,7 +42,9 @@ class Handler(BaseHTTPRequestHandler):
 def stand_in(answer=lambda body: "", *, checkpoint="nowhere", max_model_len=9216, key=None, handler=Handler):
     """Yield the URL and the requests so far. An answer of None is HTTP 500."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
-        server.answer, server.key, server.bodies = answer, key, []
+        server.answer = answer
+        server.key = key
+        server.bodies = []
         server.model = {"id": "stand-in", "root": str(checkpoint), "max_model_len": max_model_len}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

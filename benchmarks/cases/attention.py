@@ -19,13 +19,16 @@ from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.tiles import PACKED_ROWS
 
-ROWS, COLUMNS, POOL_PAGES, Q_HEADS = 64, 1024, 3200, 32
+MAX_NUM_SEQS = 64
+MAX_PAGES_PER_SEQ = 1024
+POOL_PAGES = 3200
+Q_HEADS = 32
 LAYOUT = PagedLayout(layers=15, kv_heads=2, head_dim=256, page_tokens=256, dtype="float8_e4m3fn")
 BF16_PAGES = replace(LAYOUT, dtype="bfloat16")
 
 
 def cases() -> list[Case]:
-    ragged = np.random.default_rng(0).integers(1024, 9216, ROWS).tolist()
+    ragged = np.random.default_rng(0).integers(1024, 9216, MAX_NUM_SEQS).tolist()
     prompts = [371, 9, 150, 45, 203, 77, 131, 38]
     return [
         decode_case("attention_decode", "64 x 8,192, FP8 pages", [8191] * 64),
@@ -66,13 +69,14 @@ def prefill_case(
 
 
 def _case(name: str, work: str, layout: PagedLayout, batch: RaggedBatch, q_heads: int = Q_HEADS) -> Case:
-    lengths, contexts = np.diff(batch.starts)[: batch.num_seqs].tolist(), batch.context[: batch.num_seqs].tolist()
+    lengths = np.diff(batch.starts)[: batch.num_seqs].tolist()
+    contexts = batch.context[: batch.num_seqs].tolist()
     bucket = -(-sum(lengths) // PACKED_ROWS) * PACKED_ROWS
     q, k = (ShapeDtypeStruct((bucket, heads * layout.head_dim), "bfloat16") for heads in (q_heads, layout.kv_heads))
     pool = {name: ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in layout.arrays(POOL_PAGES).items()}
-    row_pages = -(-(max(contexts) + max(lengths)) // layout.page_tokens)
-    page_table = np.zeros((ROWS, COLUMNS), np.int32)
-    page_table[: len(lengths), :row_pages] = np.arange(len(lengths) * row_pages).reshape(-1, row_pages)
+    seq_pages = -(-(max(contexts) + max(lengths)) // layout.page_tokens)
+    page_table = np.zeros((MAX_NUM_SEQS, MAX_PAGES_PER_SEQ), np.int32)
+    page_table[: len(lengths), :seq_pages] = np.arange(len(lengths) * seq_pages).reshape(-1, seq_pages)
     least_bytes = sum(contexts) * key_bytes(layout) + sum(lengths) * _token_bytes(layout, q_heads)
     flops = 4 * q_heads * layout.head_dim * sum(map(visible_pairs, contexts, lengths))
     return Case(
@@ -100,11 +104,11 @@ def _layer(
 
 
 def _batch(lengths: Sequence[int], contexts: Sequence[int], decodes: int, decode_tokens: int) -> RaggedBatch:
-    padding = [0] * (ROWS - len(lengths))
+    padding = [0] * (MAX_NUM_SEQS - len(lengths))
     return RaggedBatch(
         starts=np.cumsum([0, *lengths, *padding], dtype=np.int32),
         context=np.array([*contexts, *padding], np.int32),
-        req_indices=np.arange(ROWS, dtype=np.int32),
+        req_indices=np.arange(MAX_NUM_SEQS, dtype=np.int32),
         num_decodes=np.int32(decodes),
         num_seqs=np.int32(len(lengths)),
         decode_tokens=decode_tokens,
@@ -120,8 +124,10 @@ def _spans(lengths: Sequence[int], contexts: Sequence[int], tiles: AttentionTile
     """Each span's tokens and keys."""
     starts = itertools.accumulate(lengths, initial=0)
     for (start, end), context in zip(itertools.pairwise(starts), contexts, strict=True):
-        cuts = [token for token in range(start + 1, end) if token % tiles.tile_tokens == 0]
-        yield from ((cut - last, context + cut - start) for last, cut in itertools.pairwise((start, *cuts, end)))
+        splits = [token for token in range(start + 1, end) if token % tiles.tile_tokens == 0]
+        yield from (
+            (split - last, context + split - start) for last, split in itertools.pairwise((start, *splits, end))
+        )
 
 
 def _prefill_runs(spans: Sequence[tuple[int, int]], grid: int, tiles: AttentionTiles) -> dict[str, int]:

@@ -25,7 +25,12 @@ from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.formats import Form, Format
 
-LAYERS, DEVICES, EXPERTS, TOP_K, HIDDEN, WIDTH = 60, 8, 512, 10, 4096, 1024
+LAYERS = 60
+DEVICES = 8
+EXPERTS = 512
+TOP_K = 10
+HIDDEN = 4096
+WIDTH = 1024
 LOCAL_EXPERTS = EXPERTS // DEVICES
 
 

@@ -17,7 +17,8 @@ from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.tiles import round_up
 
-ROWS, STORED = 64, 1024
+MAX_NUM_SEQS = 64
+STORED = 1024
 LAYOUT = RecurrentLayout(
     layers=45,
     key_heads=16,
@@ -33,10 +34,10 @@ LAYOUT = RecurrentLayout(
 
 @dataclass(frozen=True)
 class Step:
-    """Every sequence has STORED tokens in its slot. A decode writes when its buffer has no room for another step."""
+    """Every sequence has STORED tokens in its state slot. A decode writes when another step would not fit."""
 
-    waiting: Sequence[int] = ()  # for each decode row, the tokens in its replay buffer
-    prefills: Sequence[int] = ()  # for each prefill row, its length
+    waiting: Sequence[int] = ()  # for each decode, the tokens in its replay buffer
+    prefills: Sequence[int] = ()  # for each prefill, its length
     decode_tokens: int = 1
     layout: RecurrentLayout = LAYOUT
 
@@ -63,7 +64,7 @@ class Step:
 
 
 def cases() -> list[Case]:
-    # Every filling of the buffer is equally common, so one step holds the write-backs in their long-run share.
+    # Every filling of the buffer is equally common, so one step holds the write-backs in their long-run proportion.
     steady = [*range(16)] * 4
     return [
         step_case("gdn_prefill", "1,024 tokens", Step(prefills=[1024])),
@@ -76,17 +77,20 @@ def cases() -> list[Case]:
             "gdn_decode_bf16", "64 sequences, bf16 state", Step(steady, layout=replace(LAYOUT, state_dtype="bfloat16"))
         ),
         step_case("gdn_decode_drafts", "32 sequences with 3 drafts", Step([0, 3, 7, 10] * 8, decode_tokens=4)),
-        step_case("gdn_decode_tp8", "8 sequences, an eighth of the heads", Step(range(1, 16, 2), layout=share(8))),
+        step_case(
+            "gdn_decode_tp8", "8 sequences, an eighth of the heads", Step(range(1, 16, 2), layout=layout_of_shard(8))
+        ),
     ]
 
 
-def share(tp: int) -> RecurrentLayout:
+def layout_of_shard(tp: int) -> RecurrentLayout:
     return replace(LAYOUT, key_heads=LAYOUT.key_heads // tp, value_heads=LAYOUT.value_heads // tp)
 
 
 def step_case(name: str, work: str, step: Step) -> Case:
-    layout, tokens = step.layout, sum(step.lengths)
-    specs = layout.state_slot_arrays(ROWS + 1) | layout.request_arrays(ROWS)
+    layout = step.layout
+    tokens = sum(step.lengths)
+    specs = layout.state_slot_arrays(MAX_NUM_SEQS + 1) | layout.request_arrays(MAX_NUM_SEQS)
     gates = ShapeDtypeStruct((step.bucket, layout.value_heads), "float32")
     state_bytes = replace(layout, layers=1).state_slot_arrays(1)["states"].nbytes
     least_bytes = (len(step.waiting) + 2 * len(step.prefills)) * state_bytes + tokens * costs.token_bytes(layout)
@@ -108,7 +112,7 @@ def step_case(name: str, work: str, step: Step) -> Case:
             ShapeDtypeStruct((layout.conv_taps, layout.conv_channels), "float32"),
             (gates, gates),
             np.int32(0),
-            *_rows(step),
+            *_metadata(step),
         ),
         donate=(0,),
         hbm_bytes=_hbm_bytes(step),
@@ -133,16 +137,18 @@ def _layer(
     )
 
 
-def _rows(step: Step) -> tuple[RaggedBatch, StateSlots]:
-    def column(values: Sequence[int]) -> np.ndarray:
-        return np.pad(np.array(values, np.int32), (0, ROWS - len(values)))
+def _metadata(step: Step) -> tuple[RaggedBatch, StateSlots]:
+    def padded(values: Sequence[int]) -> np.ndarray:
+        return np.pad(np.array(values, np.int32), (0, MAX_NUM_SEQS - len(values)))
 
-    lengths, contexts, seats = column(step.lengths), column(step.contexts), np.arange(ROWS, dtype=np.int32)
+    lengths = padded(step.lengths)
+    contexts = padded(step.contexts)
+    req_indices = np.arange(MAX_NUM_SEQS, dtype=np.int32)
     counts = np.int32(len(step.waiting)), np.int32(len(step.lengths))
-    writes = column(step.writes + [True] * len(step.prefills))
+    writes = padded(step.writes + [True] * len(step.prefills))
     return (
-        RaggedBatch(np.cumsum([0, *lengths], dtype=np.int32), contexts, seats, *counts, step.decode_tokens),
-        StateSlots(seats + 1, column([STORED] * ROWS), writes * (seats + 1), contexts + lengths),
+        RaggedBatch(np.cumsum([0, *lengths], dtype=np.int32), contexts, req_indices, *counts, step.decode_tokens),
+        StateSlots(req_indices + 1, padded([STORED] * MAX_NUM_SEQS), writes * (req_indices + 1), contexts + lengths),
     )
 
 
@@ -154,5 +160,5 @@ def _hbm_bytes(step: Step) -> float:
     )
     prefills = sum(costs.prefill_seq_bytes(layout, **span, has_context=True) for span in step.prefill_spans)
     # XLA lays out the gates, and the inputs and outputs of the tokens that could be decodes.
-    front = min(step.bucket, ROWS * step.decode_tokens)
+    front = min(step.bucket, MAX_NUM_SEQS * step.decode_tokens)
     return decodes + prefills + 2 * (step.bucket * costs.GATE_BYTES + front * costs.token_bytes(layout))

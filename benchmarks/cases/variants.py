@@ -46,7 +46,8 @@ def _attention_in_fp8() -> Case:
 
 
 def _unpermute(precision: str, form: str) -> Case:
-    name, work = f"moe_prefill_{precision}_{form}", f"8,192 tokens, precision {precision}"
+    name = f"moe_prefill_{precision}_{form}"
+    work = f"8,192 tokens, precision {precision}"
     case = experts.expert_case(name, work, tokens=8192, fast=precision == "fast", pick=UNPERMUTES[form])
     return replace(case, function=_with(case.function, pallas, pick_tiles=UNPERMUTES[form]))
 

@@ -14,7 +14,9 @@ from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.kernels.vision_attention.pallas import vision_attention
 from vllm_ironwood.specs.chip import TPU7X
 
-DEVICES, HEADS, HEAD_DIM = 8, 16, 72
+DEVICES = 8
+HEADS = 16
+HEAD_DIM = 72
 
 
 def cases() -> list[Case]:
@@ -27,7 +29,8 @@ def cases() -> list[Case]:
 
 def _case(name: str, work: str, frames: Sequence[int]) -> Case:
     """The third device's queries."""
-    keys, ends = sum(frames), np.repeat(np.cumsum(frames), frames).astype(np.int32)
+    keys = sum(frames)
+    ends = np.repeat(np.cumsum(frames), frames).astype(np.int32)
     starts, ends = (np.split(edge, DEVICES)[2] for edge in (ends - np.repeat(frames, frames).astype(np.int32), ends))
     q, k = (ShapeDtypeStruct((patches, HEADS * HEAD_DIM), "bfloat16") for patches in (keys // DEVICES, keys))
     pairs = HEADS * int((ends - starts).sum())

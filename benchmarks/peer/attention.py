@@ -13,7 +13,8 @@ from tokamax.ops import tpu
 from benchmarks.peer import LONGEST_DECODE
 from benchmarks.schedule import Case
 
-HEADS, HEAD_DIM = (32, 2), 256  # of queries, and of keys and values
+HEADS = (32, 2)  # of queries, and of keys and values
+HEAD_DIM = 256
 PAGE_TOKENS = 256
 
 Config = tpu.BatchedRpaConfig
@@ -23,7 +24,7 @@ def rivals(ours: Case) -> list[Case]:
     lengths, contexts, cache_dtype = (ours.workload[key] for key in ("lengths", "contexts", "cache_dtype"))
     configs: list[Config | None]
     if max(lengths) <= LONGEST_DECODE:
-        # Its tuning for the 397B has four blocks of 2,048 FP8 keys; short rows suit eight of half that.
+        # Its tuning for the 397B has four blocks of 2,048 FP8 keys; short sequences suit eight of half that.
         # Prefill's blocks are the least allowed, as that kernel is idle.
         keys = 2048 // jnp.dtype(cache_dtype).itemsize
         batches = [4] * (max(contexts) > keys) + [8] * (min(contexts) < 2 * keys)
@@ -44,8 +45,10 @@ def attention(
     """With no config, the kernel picks its own blocks from the size of VMEM."""
     totals = np.add(lengths, contexts, dtype=np.int32)
     window = lengths[0] if lengths[0] <= LONGEST_DECODE else 1
-    rows, tokens, decodes = len(lengths), sum(lengths), list(lengths).count(window)
-    pages = rows * -(-int(totals.max()) // PAGE_TOKENS)
+    num_seqs = len(lengths)
+    tokens = sum(lengths)
+    decodes = list(lengths).count(window)
+    pages = num_seqs * -(-int(totals.max()) // PAGE_TOKENS)
     cache_shape = wrapper.get_kv_cache_shape(pages, PAGE_TOKENS, heads[1], HEAD_DIM, cache_dtype)
     operation = tpu.BatchedRpa(config=config, bypass_device_check=True) if config else wrapper.ragged_paged_attention
     fresh = ShapeDtypeStruct((tokens, heads[1], HEAD_DIM), cache_dtype)
@@ -61,7 +64,7 @@ def attention(
             totals,
             np.arange(pages, dtype=np.int32),
             np.cumsum([0, *lengths], dtype=np.int32),
-            np.array([decodes, decodes, rows], np.int32),
+            np.array([decodes, decodes, num_seqs], np.int32),
         ),
         donate=(3,),
         floor_seconds=0,

@@ -16,7 +16,10 @@ from benchmarks.machine import ironwood_mesh
 from benchmarks.peer.tuning import GROUPED_MATMUL, shipped
 from benchmarks.schedule import Case
 
-DEVICES, EXPERTS, HIDDEN, WIDTH = 8, 512, 4096, 1024
+DEVICES = 8
+EXPERTS = 512
+HIDDEN = 4096
+WIDTH = 1024
 LOCAL_EXPERTS = EXPERTS // DEVICES
 TUNED_ROWS = (320, 640, 2560, 5120, 10240)
 FP8 = jnp.float8_e4m3fn
@@ -27,7 +30,8 @@ def rivals(ours: Case) -> list[Case]:
         ours.workload["tokens_per_expert"], tokens=ours.workload["tokens"], top_k=ours.workload["top_k"]
     )
     rows = min(TUNED_ROWS, key=lambda rows: abs(rows - expert_ids.size // DEVICES))
-    (first, _), (second, _) = shipped_matmul(rows, HIDDEN, 2 * WIDTH), shipped_matmul(rows, WIDTH, HIDDEN)
+    (first, _) = shipped_matmul(rows, HIDDEN, 2 * WIDTH)
+    (second, _) = shipped_matmul(rows, WIDTH, HIDDEN)
     return [two_matmuls(expert_ids, first=first, second=second), fused(expert_ids)]
 
 
@@ -55,7 +59,9 @@ def two_matmuls(expert_ids: np.ndarray, *, first: tpu.V2RaggedDotConfig, second:
     """Sort, gather, two grouped matmuls, then gather and sum. expert_ids is [tokens, top_k]; ours are the first."""
     tokens, top_k = expert_ids.shape
 
-    def layer(x: Array, ids: Array, shares: Array, gate_up: tuple[Array, Array], down: tuple[Array, Array]) -> Array:
+    def layer(
+        x: Array, ids: Array, routing_weights: Array, gate_up: tuple[Array, Array], down: tuple[Array, Array]
+    ) -> Array:
         ids = ids.ravel()
         order = jnp.argsort(ids)
         sizes = (ids[:, None] == jnp.arange(LOCAL_EXPERTS)).sum(axis=0)
@@ -64,7 +70,7 @@ def two_matmuls(expert_ids: np.ndarray, *, first: tpu.V2RaggedDotConfig, second:
         inner = grouped_matmul(rows, *gate_up, sizes, config=first, fuse_gateup_activation="silu")
         results = grouped_matmul(inner, *down, sizes, config=second)
         add = tpu.RaggedGatherReduce(bypass_device_check=True)
-        return add(results, jnp.argsort(order), shares.ravel(), ids < LOCAL_EXPERTS, reduce_group_size=top_k)
+        return add(results, jnp.argsort(order), routing_weights.ravel(), ids < LOCAL_EXPERTS, reduce_group_size=top_k)
 
     def matrices(inputs: int, outputs: int) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct]:
         values = ShapeDtypeStruct((LOCAL_EXPERTS, inputs, outputs), FP8)

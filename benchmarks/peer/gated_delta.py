@@ -11,7 +11,9 @@ from tokamax.ops import tpu
 from benchmarks.peer import LONGEST_DECODE
 from benchmarks.schedule import Case
 
-HEADS, HEAD_DIM, TAPS = (16, 64), 128, 4  # of keys, and of values
+HEADS = (16, 64)  # of keys, and of values
+HEAD_DIM = 128
+TAPS = 4
 
 Config = tpu.CausalConv1dGatedDeltaRuleConfig
 
@@ -35,8 +37,10 @@ def gated_delta(
     channels = (2 * key_heads + value_heads) * HEAD_DIM
     operation = tpu.CausalConv1dGatedDeltaRule(config=config, bypass_device_check=True)
     window = lengths[0] if lengths[0] <= LONGEST_DECODE else 1
-    rows, tokens, decodes = len(lengths), sum(lengths), list(lengths).count(window)
-    slots = 1 + rows * window  # it keeps a state for each draft
+    num_seqs = len(lengths)
+    tokens = sum(lengths)
+    decodes = list(lengths).count(window)
+    state_slots = 1 + num_seqs * window  # it keeps a state for each draft
 
     def layer(qkv: Array, b: Array, a: Array, windows: Array, *rest: Any) -> tuple[Array, Array, Array]:
         # Kept in the shape that its kernel takes, so that XLA does not copy the windows into another layout and back.
@@ -48,7 +52,7 @@ def gated_delta(
             d_v=HEAD_DIM,
             kernel_size=TAPS,
             num_spec_tokens=window - 1,
-            read_offsets=jnp.zeros(rows, jnp.int32),
+            read_offsets=jnp.zeros(num_seqs, jnp.int32),
             kernel_conv_weight_dtype=jnp.dtype(jnp.bfloat16),
         )
         return new_windows[:, :, None], states, out
@@ -62,15 +66,15 @@ def gated_delta(
             ShapeDtypeStruct((tokens, channels), jnp.bfloat16),
             gates,
             gates,
-            ShapeDtypeStruct((slots, TAPS - 1, 1, channels), jnp.float32),
-            ShapeDtypeStruct((slots, value_heads, HEAD_DIM, HEAD_DIM), state_dtype),
+            ShapeDtypeStruct((state_slots, TAPS - 1, 1, channels), jnp.float32),
+            ShapeDtypeStruct((state_slots, value_heads, HEAD_DIM, HEAD_DIM), state_dtype),
             ShapeDtypeStruct((channels, 1, TAPS), jnp.bfloat16),
             None,
             ShapeDtypeStruct((value_heads,), jnp.float32),
             ShapeDtypeStruct((value_heads,), jnp.bfloat16),
             np.cumsum([0, *lengths], dtype=np.int32),
-            np.arange(1, slots, window, dtype=np.int32),
-            np.array([decodes, decodes, rows], np.int32),
+            np.arange(1, state_slots, window, dtype=np.int32),
+            np.array([decodes, decodes, num_seqs], np.int32),
             np.add(lengths, contexts, dtype=np.int32),
         ),
         donate=(3, 4),

@@ -49,12 +49,13 @@ def check_answer(answer: list[dict[str, Any]], prompt_ids: list[int], original: 
     def token_id(entry: dict[str, Any]) -> int:
         return int(entry["token"].removeprefix("token_id:"))
 
-    rows = original_logprobs(original, prompt_ids + [token_id(step) for step in answer])[-len(answer) :]
-    served, expected = [], []
-    for step, row in zip(answer, rows, strict=True):
+    logprobs = original_logprobs(original, prompt_ids + [token_id(step) for step in answer])[-len(answer) :]
+    served = []
+    expected = []
+    for step, step_logprobs in zip(answer, logprobs, strict=True):
         for entry in (step, *step["top_logprobs"]):
             served.append(entry["logprob"])
-            expected.append(row[token_id(entry)])
+            expected.append(step_logprobs[token_id(entry)])
     return require_close(torch.tensor(served), torch.stack(expected), "The server and the original model")
 
 

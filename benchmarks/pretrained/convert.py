@@ -26,7 +26,8 @@ from vllm_ironwood.specs.tiles import LANES, round_up
 
 ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_DIM = LANES
-EXPERTS, EXPERT_WIDTH = 4, 256
+EXPERTS = 4
+EXPERT_WIDTH = 256
 # Llama has no norm on queries and keys. Once they are this small, the norm divides by sqrt(epsilon) whatever they are.
 SHRINK = 2.0**-24
 ZERO_GATE = 0.5  # sigmoid(0), which a gate with zero weights lets through
@@ -103,7 +104,8 @@ def _copy_attention(target: nn.Module, source: nn.Module) -> None:
     Zeros there would flatter TurboQuant, whose error is in proportion to a vector's length and spread over all its
     coordinates. With repeats, a coordinate that is read gets the error that it would in a head of the original size.
     """
-    heads, head_dim = source.config.num_attention_heads, source.head_dim
+    heads = source.config.num_attention_heads
+    head_dim = source.head_dim
 
     def repeated(projection: nn.Linear) -> Tensor:
         return projection.weight.unflatten(0, (-1, head_dim)).repeat(1, HEAD_DIM // head_dim, 1).flatten(0, 1)
@@ -124,7 +126,9 @@ def _copy_attention(target: nn.Module, source: nn.Module) -> None:
 
 def _copy_mlp(target: nn.Module, source: nn.Module) -> None:
     """Deal out the MLP's neurons. A router of zeros sends each token to all the experts, with equal weights."""
-    gate, up, down = source.gate_proj.weight, source.up_proj.weight, source.down_proj.weight
+    gate = source.gate_proj.weight
+    up = source.up_proj.weight
+    down = source.down_proj.weight
     for expert in range(EXPERTS):
         neurons = slice(expert * EXPERT_WIDTH, (expert + 1) * EXPERT_WIDTH)
         expert_gate, expert_up = target.experts.gate_up_proj[expert].chunk(2)

@@ -55,7 +55,7 @@ def record(path: Path, checkpoint: Path, documents: Sequence[Document], flags: d
         params = SamplingParams(max_tokens=1, prompt_logprobs=0, prompt_logprob_start=first_checked - 1)
         [output] = llm.generate([token_ids], params, use_tqdm=False)
         checked = zip(token_ids[first_checked:], output.prompt_logprobs[first_checked:], strict=True)
-        arrays[f"logprobs_{index}"] = np.array([row[token].logprob for token, row in checked])
+        arrays[f"logprobs_{index}"] = np.array([logprobs[token].logprob for token, logprobs in checked])
         arrays[f"hidden_{index}"] = np.concatenate(chunks)[:-1]  # row i predicts token i + 1
         chunks.clear()
     save_recording(path, documents, arrays)

@@ -34,7 +34,8 @@ class Recording:
 
 def check_against_original(recording: Recording, original: LlamaForCausalLM) -> float:
     """Return the largest error in the logprob of any of the documents' tokens."""
-    served, expected = [], []
+    served = []
+    expected = []
     for index, document in enumerate(recording.documents):
         served.append(own_logprobs(document, recording.logprobs(index, original.lm_head.weight)))
         expected.append(own_logprobs(document, original_logprobs(original, document.token_ids)))

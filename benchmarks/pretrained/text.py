@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-DOCUMENTS, PROSE_TOKENS = 8, 1008
+DOCUMENTS = 8
+PROSE_TOKENS = 1008
 PLACES = ("Lisbon", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Nairobi", "Toronto")
-PROSE, OTHER = -1, -2
+PROSE = -1
+OTHER = -2
 
 
 @dataclass(frozen=True)

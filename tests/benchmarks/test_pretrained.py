@@ -105,7 +105,8 @@ def test_the_emulation_is_the_stored_model_but_for_its_activations(llama, tmp_pa
 
     rounded = error()
     monkeypatch.setattr(cuda, "round_in_groups", torch.Tensor.float)
-    assert error() < 0.03 < rounded < 0.3  # bfloat16 has four more bits than FP8
+    assert error() < 0.03
+    assert 0.03 < rounded < 0.3  # bfloat16 has four more bits than FP8
 
 
 def test_the_wider_heads_lose_as_much_to_turboquant_as_the_llamas_own(llama):
@@ -115,7 +116,8 @@ def test_the_wider_heads_lose_as_much_to_turboquant_as_the_llamas_own(llama):
 
     def errors(attention):
         """Of the first head's keys and values, in the 64 coordinates that are read."""
-        codec, turns = CODECS["turboquant_3bit_nc"], turboquant.rotations(attention.head_dim)
+        codec = CODECS["turboquant_3bit_nc"]
+        turns = turboquant.rotations(attention.head_dim)
         inputs = x[:, : attention.k_proj.in_features]
         k, v = (project(inputs)[:, : attention.head_dim].numpy() for project in (attention.k_proj, attention.v_proj))
         rotated = jax.jit(lambda k, v: turboquant.decode(codec, turns, *turboquant.encode(codec, turns, k=k, v=v)))(
@@ -177,8 +179,10 @@ def test_a_variant_is_compared_with_float32_and_with_its_own_weights_in_float32(
         for name, sharpen in {"float32": 1, "fp8_weights_float32": 2, "fast": 2}.items()
     }
     exact, weights, fast = measure(recordings, documents, llama)
-    assert exact["kl"] == fast["same_weights_kl"] == 0
-    assert fast["kl"] == weights["kl"] > 0.1
+    assert exact["kl"] == 0
+    assert fast["same_weights_kl"] == 0
+    assert fast["kl"] == weights["kl"]
+    assert weights["kl"] > 0.1
 
 
 def test_the_recorded_default_is_within_one_and_a_half_times_the_kl_of_cudas_arithmetic():
@@ -207,12 +211,12 @@ def test_a_recording_that_is_stale_or_wrong_is_refused(llama, tmp_path):
 
 @pytest.mark.parametrize("error", [0.002, math.nan])
 def test_a_chat_fails_on_one_wrong_logprob(llama, error):
-    rows = llama(torch.tensor([[5, 6, 7, 8]])).logits[0, 2:].log_softmax(1)
+    logprobs = llama(torch.tensor([[5, 6, 7, 8]])).logits[0, 2:].log_softmax(1)
 
-    def entry(row, token):
-        return {"token": f"token_id:{token}", "logprob": rows[row, token].item()}
+    def entry(position, token):
+        return {"token": f"token_id:{token}", "logprob": logprobs[position, token].item()}
 
-    answer = [entry(row, token) | {"top_logprobs": [entry(row, 1)]} for row, token in enumerate([8, 9])]
+    answer = [entry(position, token) | {"top_logprobs": [entry(position, 1)]} for position, token in enumerate([8, 9])]
     assert check_answer(answer, [5, 6, 7], llama) < 1e-5
     answer[1]["top_logprobs"][0]["logprob"] += error
     with pytest.raises(SystemExit, match="The server and the original model differ"):

@@ -17,7 +17,7 @@ def test_the_arithmetic_agrees_with_the_compiler_on_the_bytes_that_a_step_moves(
     """libtpu writes its schedules only if it is told to before it is loaded, so the kernels' bytes take a process."""
     decode = compiled_decode()
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        kernels = process.submit(step.kernel_costs, rows=64, tokens=1, bucket=64).result()
+        kernels = process.submit(step.kernel_costs, num_seqs=64, tokens=1, bucket=64).result()
     texts = decode.text, decode.programs["sample"]().compile().as_text()
     programs = [step.costs_of(parse(text), kernels) for text in texts]
     moved = sum(cost.hbm_bytes for program in programs for cost in program.values())

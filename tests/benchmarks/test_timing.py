@@ -11,7 +11,8 @@ from benchmarks.schedule import Case
 from benchmarks.timing import median_seconds, run_repeatedly
 from vllm_ironwood.parallel.mesh import make_mesh
 
-TIMED, OTHER = 1, 2
+TIMED = 1
+OTHER = 2
 
 
 def plane(name, line, events):
@@ -45,7 +46,7 @@ def test_every_repeat_starts_from_fresh_caches_and_the_given_values():
     case = Case(
         name="",
         work="",
-        function=lambda cache, slots: cache.at[slots].add(1),
+        function=lambda cache, indices: cache.at[indices].add(1),
         arguments=arguments,
         donate=(0,),
         floor_seconds=0,

@@ -10,7 +10,8 @@ from vllm_ironwood.specs.slice import describe_slice
 
 @pytest.fixture(scope="session")
 def parse_serve():
-    parser, command = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="vllm")
+    command = ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
 
     def parse(*arguments):

@@ -88,7 +88,8 @@ def servers():
 
 
 def _pods(resource):
-    kind, name = resource["kind"], resource["metadata"]["name"]
+    kind = resource["kind"]
+    name = resource["metadata"]["name"]
     if kind in KINDS_WITHOUT_PODS:
         return []
     spec = resource["spec"]
@@ -130,7 +131,8 @@ def _patched(resource, changes):
 
 
 if __name__ == "__main__":
-    ours, theirs = build(Path(sys.argv[1]).resolve()), list(yaml.safe_load_all(sys.stdin))
+    ours = build(Path(sys.argv[1]).resolve())
+    theirs = list(yaml.safe_load_all(sys.stdin))
     for resource in theirs:
         resource["metadata"].pop("namespace", None)
     if different := [_identity(one) for one in ours + theirs if one not in ours or one not in theirs]:

@@ -91,7 +91,8 @@ def test_a_server_without_a_key_asks_for_none():
 
 def test_routes_sockets_and_applications_that_are_added_later_need_the_key(environment):
     environment["VLLM_SERVER_DEV_MODE"] = "1"
-    app, mounted = app_for("--api-key", KEY, "--enable-offline-docs"), FastAPI()
+    app = app_for("--api-key", KEY, "--enable-offline-docs")
+    mounted = FastAPI()
     mounted.get("/health")(lambda: "inside")
     app.mount("/mounted", mounted)
     app.get("/health/details")(lambda: "below")
@@ -120,7 +121,8 @@ def test_below_a_root_path_the_same_routes_are_open():
 
 
 def test_a_browsers_preflight_is_answered_without_the_key_and_reaches_no_route():
-    app, calls = app_for("--api-key", KEY, "--allowed-origins", '["http://localhost"]'), []
+    app = app_for("--api-key", KEY, "--allowed-origins", '["http://localhost"]')
+    calls = []
     app.options("/counted")(lambda: calls.append(1))
     preflight = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
     reply = client_of(app).options("/counted", headers=preflight)

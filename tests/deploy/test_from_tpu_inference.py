@@ -14,7 +14,7 @@ PUBLISHED = shlex.split(
 )
 
 
-def test_the_pages_command_is_the_published_one_and_seats_512_requests_of_full_length(serve):
+def test_the_pages_command_is_the_published_one_and_holds_512_requests_of_full_length(serve):
     model, *flags = shlex.split(re.search(r"```sh\n.*?vllm serve (.*?)```", PAGE, re.S)[1].replace("\\\n", ""))
     assert flags == PUBLISHED
     _, config, deployment, memory = serve(model, *flags)

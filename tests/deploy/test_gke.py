@@ -62,7 +62,8 @@ def test_each_pod_takes_a_whole_ironwood_host(pod):
 def test_the_arguments_fit_the_397b_on_the_host_at_its_whole_context(served):
     _, config, deployment, memory = served
     assert (deployment.ranks, deployment.kernels) == (8, "pallas")
-    assert (memory.pages - 1) * deployment.paged.page_tokens >= config.model_config.max_model_len == 262144
+    assert config.model_config.max_model_len == 262144
+    assert (memory.pages - 1) * deployment.paged.page_tokens >= config.model_config.max_model_len
 
 
 def test_running_requests_can_finish_before_the_pod_is_killed(served):
@@ -76,11 +77,13 @@ def test_running_requests_can_finish_before_the_pod_is_killed(served):
 
 def test_the_service_the_scraper_and_the_probes_reach_the_server(served):
     ports = {port["name"]: port["containerPort"] for port in SERVER["ports"]}
-    service, monitoring = BY_KIND["Service"]["spec"], BY_KIND["PodMonitoring"]["spec"]
+    service = BY_KIND["Service"]["spec"]
+    monitoring = BY_KIND["PodMonitoring"]["spec"]
     probes = [SERVER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
     named = [service["ports"][0]["targetPort"], monitoring["endpoints"][0]["port"], *(p["port"] for p in probes)]
     assert {ports[name] for name in named} == {served[0].port}
-    assert service["selector"] == monitoring["selector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
+    assert service["selector"] == TEMPLATE["metadata"]["labels"]
+    assert monitoring["selector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
 
 
 def test_weights_and_programs_are_on_a_volume_that_the_images_user_can_write(served):

@@ -31,12 +31,14 @@ def test_each_resource_and_each_pod_meets_its_schema(resource):
 def test_both_hosts_plan_the_same_bf16_397b_for_the_whole_slice(parse_serve, tmp_path):
     plans = []
     for host, pod in enumerate(PODS):
-        (server,), topology = pod["containers"], pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"]
+        (server,) = pod["containers"]
+        topology = pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"]
         devices = describe_slice(f"tpu7x:{topology}")
         assert 2 * server["resources"]["limits"]["google.com/tpu"] * GROUP["size"] == len(devices)
         known = {"LWS_GROUP_SIZE": GROUP["size"], "LWS_WORKER_INDEX": host, "LWS_LEADER_ADDRESS": "127.0.0.1"}
         args = parse_serve(*(re.sub(r"\$\((\w+)\)", r"{\1}", text).format(**known) for text in server["args"]))
-        args.model, args.reasoning_parser = config_folder(tmp_path, flagship_config(fp8=False)), ""
+        args.model = config_folder(tmp_path, flagship_config(fp8=False))
+        args.reasoning_parser = ""
         args.skip_tokenizer_init = True
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config(headless=args.headless)
         assert (config.parallel_config.world_size, config.parallel_config.node_rank_within_dp) == (2, host)

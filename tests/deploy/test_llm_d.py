@@ -34,7 +34,8 @@ def served(serve):
 
 def test_the_router_finds_the_servers_and_reads_their_events(served):
     args, config, deployment, _ = served
-    events, index = config.kv_events_config, PLUGINS["precise-prefix-cache-producer"]
+    events = config.kv_events_config
+    index = PLUGINS["precise-prefix-cache-producer"]
     ports = index["kvEventsConfig"]["podDiscoveryConfig"]
     assert (events.publisher, events.endpoint) == ("zmq", f"tcp://*:{ports['socketPort']}")
     assert events.replay_endpoint == f"tcp://*:{ports['replaySocketPort']}"

@@ -14,7 +14,9 @@ from vllm_ironwood.plugin.transfer.handover.facts import difference, facts_of
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 
 FOLDER = Path(__file__).parents[2] / "deploy/llm-d-pd"
-ROLES, ROLE_LABEL, POD_IP = ("prefill", "decode"), "llm-d.ai/role", "10.8.0.7"
+ROLES = ("prefill", "decode")
+ROLE_LABEL = "llm-d.ai/role"
+POD_IP = "10.8.0.7"
 SETS = {role: of_kind("llm-d-pd", "StatefulSet")[f"ironwood-{role}"] for role in ROLES}
 PODS = {role: SETS[role]["spec"]["template"] for role in ROLES}
 POLICIES = {role: of_kind("llm-d-pd", "NetworkPolicy")[f"ironwood-{role}"] for role in ROLES}
@@ -56,9 +58,12 @@ def test_both_servers_hold_the_whole_context_and_can_use_each_others_caches(serv
 
 def test_the_router_reaches_the_prefill_server_itself_and_the_decode_server_through_the_sidecar(served):
     (sidecar,) = PODS["decode"]["spec"]["initContainers"]
-    flags, (target,) = dict(flag.split("=") for flag in sidecar["args"]), routed.ROUTER["modelServers"]["targetPorts"]
+    flags = dict(flag.split("=") for flag in sidecar["args"])
+    (target,) = routed.ROUTER["modelServers"]["targetPorts"]
     ports = {role: served[role][0].port for role in ROLES}
-    assert target["number"] == ports["prefill"] == int(flags["--port"]) != ports["decode"]
+    assert ports["prefill"] == target["number"]
+    assert int(flags["--port"]) == target["number"]
+    assert ports["decode"] != target["number"]
     assert int(flags["--model-server-port"]) == ports["decode"] and sidecar["restartPolicy"] == "Always"
     assert of_kind("llm-d-pd", "Service")["ironwood"]["spec"]["ports"][0]["targetPort"] == ports["prefill"]
     for role in ROLES:
@@ -82,7 +87,8 @@ def test_the_policies_were_evaluated_for_the_port_of_the_side_channel(served):
 
 
 def test_the_decode_server_can_collect_from_no_host_but_a_prefill_server(served):
-    settings, policy = ConnectorSettings.of(served["decode"][1]), POLICIES["decode"]["spec"]
+    settings = ConnectorSettings.of(served["decode"][1])
+    policy = POLICIES["decode"]["spec"]
     transfers, names, downloads = policy["egress"]
     assert "Egress" in policy["policyTypes"] and [selected(to["podSelector"]) for to in transfers["to"]] == [
         {"prefill"}

@@ -8,7 +8,9 @@ import pytest
 from tests.deploy.manifests import FOLDERS, LEADER_WORKER_SET, Pod, build, of_kind, pods_of
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 
-API, BEHIND_SIDECAR, EVENTS = {8000}, {8200}, {5557, 5558}
+API = {8000}
+BEHIND_SIDECAR = {8200}
+EVENTS = {5557, 5558}
 # Also the TPU runtime's two, the side channel, torch's rendezvous, and one that is picked at start-up.
 EVERY_PORT = API | BEHIND_SIDECAR | EVENTS | {8431, 8476, 14579, 29501, 43210}
 
@@ -20,7 +22,8 @@ OTHERS = [
     Pod("prometheus", {}, namespace="gmp-system"),
     *(Pod("router", labels) for labels in ROUTER_LABELS),
 ]
-ANYONE, NEIGHBOURS = {pod.name for pod in OTHERS}, {"neighbour", "other-slice"}
+ANYONE = {pod.name for pod in OTHERS}
+NEIGHBOURS = {"neighbour", "other-slice"}
 
 # For each pod, the ports that each source reaches. Any other reaches none.
 EXPECTED = {
@@ -66,7 +69,8 @@ def permits(folder, pod, direction, other, port):
     specs = [policy["spec"] for policy in of_kind(folder, "NetworkPolicy").values()]
     specs = [spec for spec in specs if direction in spec["policyTypes"] and is_peer(spec, pod)]
     for rule in (rule for spec in specs for rule in spec.get(direction.lower(), ())):
-        peers, ports = rule.get("from" if direction == "Ingress" else "to"), rule.get("ports")
+        peers = rule.get("from" if direction == "Ingress" else "to")
+        ports = rule.get("ports")
         assert all(set(one) <= {"port", "protocol"} for one in ports or ())
         to_peer = not peers or any(is_peer(peer, other) for peer in peers)
         if to_peer and (not ports or port in {one["port"] for one in ports}):
@@ -99,7 +103,8 @@ def test_each_pod_admits_the_serving_port_and_the_peers_that_it_needs_and_nothin
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_peers_labels_gain_nothing_in_another_namespace(folder):
-    pods, stranger = pods_of(folder).values(), Pod("stranger", {}, namespace="default")
+    pods = pods_of(folder).values()
+    stranger = Pod("stranger", {}, namespace="default")
     for target, labels in itertools.product(pods, [*ROUTER_LABELS, *(pod.labels for pod in pods)]):
         assert reached(folder, Pod("twin", labels, namespace="default"), target) == reached(folder, stranger, target)
 
@@ -121,9 +126,13 @@ def test_the_services_and_the_scraper_lead_to_ports_that_a_server_listens_on_and
     for resource in build(folder):
         spec = resource.get("spec")
         if resource["kind"] == "Service":
-            source, selector, port = others["router"], {"matchLabels": spec["selector"]}, spec["ports"][0]["targetPort"]
+            source = others["router"]
+            selector = {"matchLabels": spec["selector"]}
+            port = spec["ports"][0]["targetPort"]
         elif resource["kind"] == "PodMonitoring":
-            source, selector, port = others["prometheus"], spec["selector"], spec["endpoints"][0]["port"]
+            source = others["prometheus"]
+            selector = spec["selector"]
+            port = spec["endpoints"][0]["port"]
         else:
             continue
         targets = [pod for pod in pods_of(folder).values() if selects(selector, pod.labels)]

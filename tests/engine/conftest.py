@@ -28,7 +28,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def shared_engine(checkpoint):
-    """Eight ranks, each with three seats and only three pages to share between them."""
+    """Eight ranks, each running up to three requests on only three pages."""
     return Engine(
         checkpoint.folder,
         data_parallel_size=8,

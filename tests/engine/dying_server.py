@@ -1,6 +1,6 @@
 """A prefill server that stalls in mid-transfer, for a test to kill. It sends a prompt's pages, but never its state.
 
-python dying_server.py PARCEL.npz
+python dying_server.py BLOCKS.npz
 
 The file has each block's arrays, named "block/array". The last block is the state.
 """
@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from jax.experimental import transfer
 
-SENT, NEVER_POSTED = 1, 2
+SENT = 1
+NEVER_POSTED = 2
 
 blocks = {}
 for name, array in np.load(sys.argv[1]).items():

@@ -14,7 +14,7 @@ def test_prompts_around_every_boundary_match_transformers(engine, checkpoint, rn
     assert_right(checkpoint, engine.generate(*((tokens(rng, length), greedy(7)) for length in lengths)))
 
 
-def test_a_one_token_prompt_ignores_what_its_slot_and_seat_held(engine, checkpoint, rng):
+def test_a_one_token_prompt_ignores_what_its_state_slot_and_request_index_held(engine, checkpoint, rng):
     engine.generate(*((tokens(rng, 9), greedy(8)) for _ in range(24)))
     assert_right(checkpoint, engine.generate(*((tokens(rng, 1), greedy(3)) for _ in range(24))))
 
@@ -79,7 +79,7 @@ def test_new_requests_go_to_the_ranks_with_the_least_load(engine, rng):
     assert [len(rank.requests) for rank in engine.ranks] == [1] + [2] * 7
     for _ in range(9):
         engine.add(tokens(rng, 2), greedy(1))
-    assert [len(rank.requests) for rank in engine.ranks] == [3] * 8, "a request waits while a seat is free"
+    assert [len(rank.requests) for rank in engine.ranks] == [3] * 8, "a request waits while a rank has room"
 
 
 def test_serving_after_warm_up_compiles_nothing(engine, rng):
@@ -103,11 +103,14 @@ def test_every_answer_under_arrivals_aborts_and_preemption_equals_the_request_al
 
     def prompt_logprobs(output):
         scored = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
-        return [row[token].logprob for token, row in scored if row]
+        return [logprobs[token].logprob for token, logprobs in scored if logprobs]
 
     # Most prompts end just short of a page, so their answers need a page that the rank may not have.
     prompts = [tokens(rng, rng.choice([rng.integers(1, 9), rng.integers(118, 128)], p=[0.3, 0.7])) for _ in range(32)]
-    waiting, numbers, aborted, seen = list(enumerate(prompts)), {}, set(), set()
+    waiting = list(enumerate(prompts))
+    numbers = {}
+    aborted = set()
+    seen = set()
     while waiting or engine.llm.has_unfinished_requests():
         for _ in range(min(rng.poisson(6), len(waiting))):
             number, prompt = waiting.pop()

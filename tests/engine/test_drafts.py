@@ -14,12 +14,13 @@ DRAFTS = 3
 
 def with_told_drafts(engine, prompt, params, answer, right):
     """Random weights guess nothing, so the drafts are taken from `answer`: each time, the next of `right` are right."""
-    text, positions = [*prompt, *answer, *[0] * 2 * DRAFTS], []
+    text = [*prompt, *answer, *[0] * 2 * DRAFTS]
+    positions = []
 
-    def tell(computed, row):
+    def tell(computed, next_tokens):
         positions.append(computed)
-        row[1:] = text[computed + 1 : computed + 1 + DRAFTS]
-        row[1 + next(right) :][:1] ^= 1
+        next_tokens[1:] = text[computed + 1 : computed + 1 + DRAFTS]
+        next_tokens[1 + next(right) :][:1] ^= 1
 
     with after_each_draft(engine, tell):
         (output,) = engine.generate((prompt, params))
@@ -27,14 +28,15 @@ def with_told_drafts(engine, prompt, params, answer, right):
 
 
 def test_the_draft_head_matches_one_made_of_transformers_layers(drafting, checkpoint, rng):
-    """Through chunks, a cached prefix, and rows of which one token stands and all four do."""
-    prompt, seen = tokens(rng, 140), []
+    """Through chunks, a cached prefix, and steps that accept no draft and all three."""
+    prompt = tokens(rng, 140)
+    seen = []
     text = prompt + drafting.generate((prompt, greedy(32)))[0].outputs[0].token_ids
 
-    def record_then_tell(computed, row):
-        seen.append((computed, row[1:].tolist()))
+    def record_then_tell(computed, next_tokens):
+        seen.append((computed, next_tokens[1:].tolist()))
         if len(seen) % 2:
-            row[1:] = text[computed + 1 : computed + 1 + DRAFTS]
+            next_tokens[1:] = text[computed + 1 : computed + 1 + DRAFTS]
 
     with after_each_draft(drafting, record_then_tell):
         (output,) = drafting.generate((prompt, greedy(20)))

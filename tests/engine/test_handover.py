@@ -70,7 +70,8 @@ def errors(linked, monkeypatch):
 
 
 def record_errors(engine, monkeypatch):
-    messages, fail = [], engine.core.scheduler._fail
+    messages = []
+    fail = engine.core.scheduler._fail
     monkeypatch.setattr(
         engine.core.scheduler, "_fail", lambda name, error: (messages.append(error.message), fail(name, error))
     )
@@ -95,7 +96,8 @@ def test_only_the_last_token_is_computed_again(linked, checkpoint, rng, length):
         moved = [linked.metric(name, route=route) for route in ("sent", "received") for name in names]
         return np.array([*moved, linked.metric("prompt_tokens_by_source", source="local_compute")])
 
-    before, prompt = counts(), tokens(rng, length)
+    before = counts()
+    prompt = tokens(rng, length)
     with compilations() as compiles:
         first = prefill(linked, prompt)
         second = decode(linked, prompt, first.kv_transfer_params)
@@ -110,7 +112,8 @@ def test_the_draft_heads_pages_arrive_too(linked, rng):
         (page,), _ = rank.kv_cache_manager.get_block_ids(request)
         return np.asarray(linked.runner.caches.pages.pages)[2 * linked.ranks.index(rank) + 1, page, :, :, :50]
 
-    prompt, seen = tokens(rng, 50), []
+    prompt = tokens(rng, 50)
+    seen = []
     for is_handed_over in (False, True):
         linked.fill_caches_with_nan()
         linked.add(prompt, with_params(prefill(linked, prompt).kv_transfer_params if is_handed_over else {}, 20))
@@ -122,7 +125,8 @@ def test_the_draft_heads_pages_arrive_too(linked, rng):
 
 
 def test_a_next_turn_sends_only_the_pages_that_the_decode_server_lacks(linked, checkpoint, rng):
-    prompt, pages = tokens(rng, 270), []
+    prompt = tokens(rng, 270)
+    pages = []
     for turn in (prompt, prompt + tokens(rng, 30)):
         before = linked.metric("ironwood_cache_moved_pages", route="received")
         output = decode(linked, turn, prefill(linked, turn).kv_transfer_params)
@@ -132,20 +136,24 @@ def test_a_next_turn_sends_only_the_pages_that_the_decode_server_lacks(linked, c
 
 
 def test_each_of_several_choices_collects_a_copy(linked, rng):
-    prompt, before, several = tokens(rng, 20), losses(linked), {"n": 3, "temperature": 1}
+    prompt = tokens(rng, 20)
+    before = losses(linked)
+    several = {"n": 3, "temperature": 1}
     output = decode(linked, prompt, prefill(linked, prompt, **several).kv_transfer_params, **several)
     assert [len(choice.token_ids) for choice in output.outputs] == [6] * 3
     assert (losses(linked) == before).all()
 
 
 def test_a_request_for_prompt_logprobs_computes_its_prompt_and_frees_the_offer(linked, checkpoint, rng):
-    prompt, before = tokens(rng, 20), losses(linked)
+    prompt = tokens(rng, 20)
+    before = losses(linked)
     assert_right(checkpoint, [decode(linked, prompt, prefill(linked, prompt).kv_transfer_params, prompt_logprobs=0)])
     assert (losses(linked) - before).tolist() == [1, 0, 0, 0]
 
 
 def test_the_marker_of_a_failed_request_leaves_anothers_offer_of_the_same_prompt(linked, rng):
-    before, prompt = losses(linked), tokens(rng, 20)
+    before = losses(linked)
+    prompt = tokens(rng, 20)
     params = with_params(prefill(linked, prompt).kv_transfer_params, 1)
     linked.core.add_request(Request("refused", [0], params, None, abort_immediately=True))
     assert linked.generate((prompt, params))[0].outputs[0].finish_reason == "length"
@@ -158,11 +166,13 @@ def test_a_new_prompt_avoids_the_rank_whose_pages_an_offer_holds(linked, rng):
     chosen = place(Request("new", [0], greedy(1), None), linked.ranks)
     usage = [rank.get_kv_cache_usage() for rank in (chosen, *linked.ranks)]
     decode(linked, prompt, offered)
-    assert usage[0] == 0 < max(usage)
+    assert usage[0] == 0
+    assert max(usage) > 0
 
 
 def test_a_request_that_has_to_wait_renews_its_lease(linked, monkeypatch, rng):
-    prompt, scheduler = tokens(rng, 20), linked.core.scheduler
+    prompt = tokens(rng, 20)
+    scheduler = linked.core.scheduler
     linked.add(prompt, with_params(prefill(linked, prompt).kv_transfer_params, 2))
     (lease,) = linked.worker.courier.outbox._leases
     first_end = lease.ends
@@ -173,12 +183,14 @@ def test_a_request_that_has_to_wait_renews_its_lease(linked, monkeypatch, rng):
     while lease.ends == first_end and not lease.outcome.done():
         linked.step()
     scheduler.set_pause_state(PauseState.UNPAUSED)
-    assert lease.ends == lease.last_end > first_end
+    assert lease.ends == lease.last_end
+    assert lease.last_end > first_end
 
 
 def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_freed(linked, errors, monkeypatch, rng):
     change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.3)
-    prompt, before = tokens(rng, 20), losses(linked)
+    prompt = tokens(rng, 20)
+    before = losses(linked)
     output = decode(linked, [*prompt[:-1], prompt[-1] ^ 1], prefill(linked, prompt).kv_transfer_params)
     assert output.outputs[0].finish_reason == "error"
     assert "does not have this prompt" in errors[0]
@@ -187,7 +199,8 @@ def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_
 
 def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, monkeypatch, rng):
     monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "float8_e4m3fn")
-    prompt, before = tokens(rng, 20), losses(linked)
+    prompt = tokens(rng, 20)
+    before = losses(linked)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
     assert "differ in --kv-cache-dtype: float32 for prefill and float8_e4m3fn for decode" in errors[0]
     assert (losses(linked) - before).tolist() == [0, 0, 1, 1]
@@ -229,28 +242,29 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
 
 @pytest.fixture
 def pulled(linked, monkeypatch):
-    """The parcels that the decode server pulls. JAX fills their arrays as the bytes come in."""
-    transport, parcels = linked.worker.courier.collector._transport, []
+    """The blocks of each transfer that the decode server pulls. JAX fills their arrays as the bytes come in."""
+    transport = linked.worker.courier.collector._transport
+    transfers = []
 
     def connect(address, server=transport._server):
         def pull(*args, **options):
-            parcels.append(connection.pull(*args, **options))
-            return parcels[-1]
+            transfers.append(connection.pull(*args, **options))
+            return transfers[-1]
 
         connection = server.connect(address)
         return SimpleNamespace(pull=pull)
 
     monkeypatch.setattr(transport, "_connections", {})
     monkeypatch.setattr(transport, "_server", SimpleNamespace(connect=connect, await_pull=transport._server.await_pull))
-    return parcels
+    return transfers
 
 
 @contextmanager
-def dying_server(parcel, folder):
+def dying_server(blocks, folder):
     """Its process, and the params that lead to it."""
-    arrays = {f"{index}/{name}": array for index, block in enumerate(parcel) for name, array in block.items()}
-    np.savez(folder / "parcel.npz", **arrays)
-    command = [sys.executable, Path(__file__).with_name("dying_server.py"), folder / "parcel.npz"]
+    arrays = {f"{index}/{name}": array for index, block in enumerate(blocks) for name, array in block.items()}
+    np.savez(folder / "blocks.npz", **arrays)
+    command = [sys.executable, Path(__file__).with_name("dying_server.py"), folder / "blocks.npz"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield server, SOURCE | {"remote_port": int(server.stdout.readline())}
@@ -258,9 +272,9 @@ def dying_server(parcel, folder):
             server.kill()
 
 
-@pytest.mark.parametrize(("fate", "recomputes"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
+@pytest.mark.parametrize(("sent_signal", "recomputes"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
 def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_request(
-    linked, errors, pulled, checkpoint, monkeypatch, tmp_path, rng, fate, recomputes
+    linked, errors, pulled, checkpoint, monkeypatch, tmp_path, rng, sent_signal, recomputes
 ):
     prompt = tokens(rng, 200)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params, max_tokens=1)
@@ -268,7 +282,8 @@ def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_re
     assert linked.llm.reset_prefix_cache(reset_connector=True)
     linked.fill_caches_with_nan()
     set_policy(linked, monkeypatch, recomputes=recomputes)
-    losses_before, hits_before = losses(linked), hits(linked)
+    losses_before = losses(linked)
+    hits_before = hits(linked)
     with dying_server(real, tmp_path) as (server, params):
         name = linked.add(prompt, with_params(params, 6))
         while not (pulled and all(array.is_ready() for array in jax.tree.leaves(pulled[0][:-1]))):
@@ -278,8 +293,8 @@ def test_a_prefill_server_that_dies_or_freezes_in_mid_transfer_costs_only_its_re
         assert len(pages) == 2 and np.nanstd(real[0]["pages"]) > 0
         np.testing.assert_equal(jax.device_get(pages), real[:-1])
         assert not any(array.is_ready() for array in state.values())
-        server.send_signal(fate)
-        if fate == signal.SIGSTOP:  # let "timeout_seconds" pass
+        server.send_signal(sent_signal)
+        if sent_signal == signal.SIGSTOP:  # let "timeout_seconds" pass
             monkeypatch.setattr(side_channel, "time", SimpleNamespace(monotonic=lambda: math.inf))
         (other,) = linked.generate((tokens(rng, 9), greedy(6)))
     lost = linked.finished.pop(name)
@@ -339,7 +354,8 @@ def test_bad_params_are_refused_with_the_remedy(linked, params, message):
 )
 def test_a_decode_server_collects_only_from_its_peers(linked, errors, monkeypatch, rng, peers, host, is_refused):
     change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.1 if is_refused else 30)
-    scheduler, prompt = linked.core.scheduler, tokens(rng, 9)
+    scheduler = linked.core.scheduler
+    prompt = tokens(rng, 9)
     monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, peers=peers))
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params | {"remote_host": host}, max_tokens=1)
     assert ['not among the "peers"' in error for error in errors] == [True] * is_refused

@@ -40,7 +40,8 @@ def test_host_memory_stays_within_its_size_and_the_oldest_prefix_goes_first(link
     for prompt in prompts:
         linked.generate((prompt, greedy(1)))
         held = sum(array.nbytes for block in linked.worker.courier.host_blocks.values() for array in block.values())
-        assert 0 < held == linked.metric("ironwood_host_cache_bytes") <= HOST_BYTES
+        assert 0 < held <= HOST_BYTES
+        assert linked.metric("ironwood_host_cache_bytes") == held
     linked.fill_caches_with_nan()
     assert [hit(linked, checkpoint, prompt) for prompt in prompts[1::-1]] == [128, 0]
 
@@ -51,9 +52,11 @@ def test_the_counters_say_what_moved(linked, checkpoint, rng):
         moved = [linked.metric(name, route=route) for route in ("stored", "restored") for name in names]
         return np.array([*moved, linked.metric("external_prefix_cache_hits")])
 
-    before, prompt = counts(), tokens(rng, 300)
+    before = counts()
+    prompt = tokens(rng, 300)
     assert [hit(linked, checkpoint, prompt) for _ in range(4)] == [0, 256, 256, 256]
-    page_bytes, state_bytes = 2 * 2 * 128 * 256 * 4, (2 * 128 * 128 + 3 * 1024) * 4
+    page_bytes = 2 * 2 * 128 * 256 * 4
+    state_bytes = (2 * 128 * 128 + 3 * 1024) * 4
     assert (counts() - before).tolist() == [1, 2, 2 * page_bytes + state_bytes] * 2 + [256]
 
 

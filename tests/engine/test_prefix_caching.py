@@ -16,8 +16,9 @@ def test_a_prompt_that_is_sent_again_hits_up_to_its_last_block(roomy, checkpoint
         assert hits(roomy, checkpoint, prompt) + hits(roomy, checkpoint, prompt) == [0, cached]
 
 
-def test_a_branch_is_found_by_the_second_request_and_serves_the_third(roomy, checkpoint, rng):
-    prefix, seen = tokens(rng, 140), []
+def test_the_second_request_with_a_shared_prefix_saves_its_state_and_the_third_hits(roomy, checkpoint, rng):
+    prefix = tokens(rng, 140)
+    seen = []
     for prompt in (prefix + tokens(rng, 130), tokens(rng, 200), prefix + tokens(rng, 130), prefix + tokens(rng, 5)):
         seen += hits(roomy, checkpoint, prompt)
     assert seen == [0, 0, 0, 128]
@@ -37,7 +38,7 @@ def test_requests_that_arrive_together_compute_what_they_share_once(roomy, check
     assert hits(roomy, checkpoint, *(prefix + tokens(rng, 130) for _ in range(3))) == [0, 256, 256]
 
 
-def test_a_request_goes_to_the_rank_that_holds_its_prefix_until_that_has_no_seat(roomy, checkpoint, rng):
+def test_a_request_goes_to_the_rank_that_holds_its_prefix_until_that_is_full(roomy, checkpoint, rng):
     prompts = [tokens(rng, 130), tokens(rng, 130)]
     assert hits(roomy, checkpoint, *prompts) == [0, 0]
     assert hits(roomy, checkpoint, *[prompts[1]] * 6) == [128, 128, 128, 128, 0, 128]
@@ -57,5 +58,5 @@ def test_prompt_logprobs_cover_a_cached_prompt_too(roomy, checkpoint, rng):
     prompt = tokens(rng, 130)
     hits(roomy, checkpoint, prompt)
     (output,) = roomy.generate((prompt, greedy(2, prompt_logprobs=0)))
-    scores = [row[token].logprob for token, row in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)]
+    scores = [logprobs[token].logprob for token, logprobs in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)]
     assert abs(checkpoint.logprobs(prompt[:1], prompt[1:])[range(129), prompt[1:]] - scores).max() < 1e-4

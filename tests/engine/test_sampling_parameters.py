@@ -21,7 +21,8 @@ def answer(output):
 
 
 def test_greedy_choices_follow_the_bias_and_the_penalties_and_logprobs_stay_raw(engine, checkpoint, rng):
-    prompt, bias = tokens(rng, 30), {3: 7.0, 300: 6.0}
+    prompt = tokens(rng, 30)
+    bias = {3: 7.0, 300: 6.0}
     params = greedy(20, repetition_penalty=1.3, frequency_penalty=0.7, presence_penalty=0.4, logit_bias=bias)
     (output,) = engine.generate((prompt, params))
     chosen = answer(output)
@@ -36,13 +37,14 @@ def test_greedy_choices_follow_the_bias_and_the_penalties_and_logprobs_stay_raw(
     np.testing.assert_allclose(chosen_logprobs(output), raw, atol=FLOAT32_LIMIT)
 
 
-def test_a_plain_request_ignores_the_rules_left_in_its_seat(engine, rng):
+def test_a_plain_request_ignores_the_logits_processors_left_at_its_request_index(engine, rng):
     prompt = tokens(rng, 4)
     (before,) = engine.generate((prompt, greedy(4)))
     (limited,) = engine.generate((prompt, greedy(4, allowed_token_ids=[7, 300])))
     after, _ = engine.generate((prompt, greedy(4)), (prompt, greedy(4, presence_penalty=1)))
     assert set(answer(limited)) <= {7, 300}
-    assert answer(after) == answer(before) != answer(limited)
+    assert answer(after) == answer(before)
+    assert answer(limited) != answer(before)
 
 
 def test_min_tokens_holds_back_the_stop_tokens_for_just_that_long(engine, rng):
@@ -92,12 +94,12 @@ def test_prompt_logprobs_match_transformers_across_chunks(engine, checkpoint, rn
     params = greedy(2, prompt_logprobs=3, prompt_logprob_start=start or None, logprobs=4)
     _, output = engine.generate((tokens(rng, 7), greedy(9)), (prompt, params))
     assert output.prompt_logprobs[: start + 1] == [None] * (start + 1)
-    rows = [*output.prompt_logprobs[start + 1 :], *output.outputs[0].logprobs]
+    reported = [*output.prompt_logprobs[start + 1 :], *output.outputs[0].logprobs]
     scored = [*prompt[start + 1 :], *answer(output)]
-    for row, token, true in zip(rows, scored, checkpoint.logprobs(prompt[: start + 1], scored), strict=True):
+    for logprobs, token, true in zip(reported, scored, checkpoint.logprobs(prompt[: start + 1], scored), strict=True):
         order = np.argsort(-true).tolist()
-        assert row.keys() >= {token, *order[:3]}
-        for candidate, entry in row.items():
+        assert logprobs.keys() >= {token, *order[:3]}
+        for candidate, entry in logprobs.items():
             assert entry.rank == 1 + order.index(candidate)
             assert entry.logprob == pytest.approx(true[candidate], abs=FLOAT32_LIMIT)
 

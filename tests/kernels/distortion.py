@@ -13,7 +13,8 @@ from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.specs.codecs import Codec, Stage
 
 PAPER = {1: 0.36, 2: 0.117, 3: 0.03, 4: 0.009}  # arXiv 2504.19874, theorem 1
-SIZE, VECTORS = 256, 4096
+SIZE = 256
+VECTORS = 4096
 
 
 @functools.cache
@@ -29,7 +30,8 @@ def rotated() -> np.ndarray:
 def best_distortion(bits: int) -> float:
     """With the paper's codebook: Lloyd's algorithm on the density of one coordinate of a point on the sphere."""
     grid = np.linspace(-6, 6, 20_000) / math.sqrt(SIZE)
-    density, codebook = (1 - grid**2) ** ((SIZE - 3) / 2), np.linspace(-2, 2, 2**bits) / math.sqrt(SIZE)
+    density = (1 - grid**2) ** ((SIZE - 3) / 2)
+    codebook = np.linspace(-2, 2, 2**bits) / math.sqrt(SIZE)
     for _ in range(500):
         cell = np.searchsorted((codebook[1:] + codebook[:-1]) / 2, grid)
         codebook = np.bincount(cell, density * grid) / np.bincount(cell, density)

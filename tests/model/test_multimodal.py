@@ -8,14 +8,14 @@ import pytest
 from vllm.sampling_params import RequestOutputKind
 
 from tests.engines import Engine, chosen_logprobs, greedy
-from tests.multimodal import IMAGE, noise, write_seeing_checkpoint
+from tests.multimodal import IMAGE, noise, write_multimodal_checkpoint
 from tests.oracle import FLOAT32_LIMIT
 from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, Sampling, StepPlan
 
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    return write_seeing_checkpoint(tmp_path_factory.mktemp("seeing"))
+    return write_multimodal_checkpoint(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture(scope="module")

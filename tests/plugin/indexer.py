@@ -44,7 +44,8 @@ class Indexer:
         return keys[1:]
 
     def _store(self, event: dict[str, Any]) -> None:
-        tier, parent = self.keys[event["medium"]], event["parent_block_hash"]
+        tier = self.keys[event["medium"]]
+        parent = event["parent_block_hash"]
         if parent is not None and self._key_of[parent] not in tier:
             raise ValueError("The parent of these blocks is not in the index.")
         (salt,) = event["extra_keys"][0] or [None]

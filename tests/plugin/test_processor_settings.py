@@ -14,7 +14,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing.context import InputProcessingContext
 
-from tests.multimodal import write_processor_configs, write_seeing_checkpoint
+from tests.multimodal import write_multimodal_checkpoint, write_processor_configs
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
@@ -27,7 +27,7 @@ MOST = {"image": 2**24, "video": 2**25}
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    return write_seeing_checkpoint(tmp_path_factory.mktemp("seeing")).folder
+    return write_multimodal_checkpoint(tmp_path_factory.mktemp("seeing")).folder
 
 
 @pytest.fixture

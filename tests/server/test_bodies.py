@@ -13,8 +13,11 @@ from tests.proxy import FOR_PREFILL, prefill_body
 from vllm_ironwood.plugin.server.bodies import FIELDS
 from vllm_ironwood.plugin.transfer.handover.params import Source
 
-CHAT, RESPONSES, GENERATE = "/v1/chat/completions", "/v1/responses", "/inference/v1/generate"
-NAMED_TOOL, FLAT_TOOL = {"type": "function", "function": {"name": "f"}}, {"type": "function", "name": "f"}
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+GENERATE = "/inference/v1/generate"
+NAMED_TOOL = {"type": "function", "function": {"name": "f"}}
+FLAT_TOOL = {"type": "function", "name": "f"}
 TOKEN_IDS = {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}
 
 

@@ -68,7 +68,7 @@ def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
     assert checkpoint.errors([1, 2, 3], choice["token_ids"], choice["logprobs"]["token_logprobs"]).max() < FLOAT32_LIMIT
 
 
-def test_metrics_count_all_ranks_and_a_client_that_hangs_up_frees_its_seat(url):
+def test_metrics_count_all_ranks_and_a_client_that_hangs_up_ends_its_request(url):
     body = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True, "stream": True}
     streams = [loopback().post(f"{url}/v1/completions", json=body, stream=True, timeout=300) for _ in range(4)]
     lines = [stream.iter_lines() for stream in streams]
@@ -89,7 +89,8 @@ def test_hits_and_drafts_of_all_ranks_reach_prometheus(url):
         assert post(url, "v1/completions", prompt=[[5] * 130, [6] * 130], max_tokens=4, ignore_eos=True).ok
     hits, drafts, draft_tokens = (metric(url, name) - old for name, old in zip(names, before, strict=True))
     assert hits == 2 * 128
-    assert draft_tokens == 2 * drafts >= 2 * 4
+    assert draft_tokens == 2 * drafts
+    assert drafts >= 4
 
 
 def test_the_generating_health_check_passes(url):

@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 
 from tests.deploy.manifests import servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, paths_of
-from tests.multimodal import MARKS, noise, write_seeing_checkpoint
+from tests.multimodal import MARKS, noise, write_multimodal_checkpoint
 from tests.server.test_multimodal_over_http import film
 from vllm_ironwood.cli.server import local_server, loopback
 
@@ -25,13 +25,15 @@ pytestmark = pytest.mark.thorough
 
 MODEL = "small"
 SMALL = f"--served-model-name={MODEL} --data-parallel-size=2 --max-num-seqs=2 --max-num-batched-tokens=16".split()
-LISTED, UNLISTED = "127.0.0.1", "localhost"  # two names of the stand-in
+LISTED = "127.0.0.1"
+UNLISTED = "localhost"  # another name of the stand-in
 
 
 class MediaHost(ThreadingHTTPServer):
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), MediaHandler)
-        self.files, self.hits = files, []
+        self.files = files
+        self.hits = []
 
     def url(self, path, host=LISTED):
         return f"http://{host}:{self.server_port}{path}"
@@ -40,7 +42,8 @@ class MediaHost(ThreadingHTTPServer):
 class MediaHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.hits.append(self.path)
-        moved, content = self.path.startswith("/moved"), self.server.files.get(self.path, b"")
+        moved = self.path.startswith("/moved")
+        content = self.server.files.get(self.path, b"")
         self.send_response(302 if moved else 200)
         if moved:
             self.send_header("Location", self.server.url(self.path.removeprefix("/moved"), UNLISTED))
@@ -51,7 +54,8 @@ class MediaHandler(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    rng, image = np.random.default_rng(0), io.BytesIO()
+    rng = np.random.default_rng(0)
+    image = io.BytesIO()
     noise(rng, 64, 64).save(image, "png")
     return {"/image": image.getvalue(), "/video": film(tmp_path_factory.mktemp("film") / "film.mp4", rng, 4)[0]}
 
@@ -67,7 +71,7 @@ def media(files):
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """Only the model, its sizes and the places of files and sockets are not the manifest's."""
-    checkpoint = write_seeing_checkpoint(tmp_path_factory.mktemp("seeing"))
+    checkpoint = write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
 
     @contextlib.contextmanager
     def start(name, *more):
@@ -103,7 +107,8 @@ def data_url(content, kind):
 
 def requests_for(media, host):
     """Each route that takes a URL, with each form of one."""
-    image, video = media.url("/image", host), media.url("/video", host)
+    image = media.url("/image", host)
+    video = media.url("/video", host)
     for route in ("/v1/chat/completions", "/v1/chat/completions/render", "/invocations", "/tokenize"):
         for one in (part("image", image), part("video", video), {"image_url": image}, {"video_url": video}):
             yield route, chat(one)
@@ -172,8 +177,10 @@ class TestAsShipped:
         assert (post(f"{url}/v1/systemone", body).status_code, media.hits) == (400, [])
 
     def test_a_url_in_any_other_field_or_inside_a_file_is_not_fetched(self, url, media):
-        image, video = media.url("/image"), media.url("/video")
-        text, picture = {"type": "text", "text": "hello"}, part("image", data_url(media.files["/image"], "image/png"))
+        image = media.url("/image")
+        video = media.url("/video")
+        text = {"type": "text", "text": "hello"}
+        image_part = part("image", data_url(media.files["/image"], "image/png"))
         schema = {"type": "object", "properties": {"a": {"$ref": media.url("/schema")}}}
         playlists = (
             f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:2,\n{video}.ts\n#EXT-X-ENDLIST\n",
@@ -184,7 +191,7 @@ class TestAsShipped:
             chat({"type": "image_pil", "image_pil": image}),
             chat({"image_pil": image}),
             chat({"type": "image_embeds", "image_embeds": image}),
-            chat(picture, mm_processor_kwargs={"videos": [video]}),
+            chat(image_part, mm_processor_kwargs={"videos": [video]}),
             chat(text, structured_outputs={"json": schema}),
             chat(text, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]),
             *(chat(part("video", data_url(playlist.encode(), "video/mp4"))) for playlist in playlists),

@@ -9,25 +9,26 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.multimodal import IMAGE, VIDEO, noise, write_seeing_checkpoint
+from tests.multimodal import IMAGE, VIDEO, noise, write_multimodal_checkpoint
 from tests.oracle import FLOAT32_LIMIT
 from vllm_ironwood.cli.server import local_server, loopback
 
-FPS, ORIENTATION = 2, 0x0112
+FPS = 2
+ORIENTATION = 0x0112
 
 pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return write_seeing_checkpoint(tmp_path_factory.mktemp("seeing"))
+def checkpoint(tmp_path_factory):
+    return write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
 
 
 @pytest.fixture(scope="module")
-def chat(seeing, tmp_path_factory):
+def chat(checkpoint, tmp_path_factory):
     flags = "-tp 2 --dtype float32 --max-num-seqs 4 --max-num-batched-tokens 16 --limit-mm-per-prompt.image 2"
     with local_server(
-        seeing.folder, [*flags.split(), "--trust-request-mm-kwargs"], log=tmp_path_factory.mktemp("server") / "log"
+        checkpoint.folder, [*flags.split(), "--trust-request-mm-kwargs"], log=tmp_path_factory.mktemp("server") / "log"
     ) as url:
 
         def chat(*parts, **changes):
@@ -48,11 +49,11 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-def error(seeing, response, text, **media):
+def error(checkpoint, response, text, **media):
     assert response.ok, response.text
     (choice,) = response.json()["choices"]
     reported = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-    return seeing.error(text, response.json()["prompt_token_ids"], choice["token_ids"], reported, **media)
+    return checkpoint.error(text, response.json()["prompt_token_ids"], choice["token_ids"], reported, **media)
 
 
 def film(path, rng, count):
@@ -67,9 +68,11 @@ def film(path, rng, count):
 
 def files():
     """By name: the type, the bytes, and what a person would see."""
-    rng, exif = np.random.default_rng(0), Image.Exif()
+    rng = np.random.default_rng(0)
+    exif = Image.Exif()
     exif[ORIENTATION] = 6
-    turned, webp = saved(noise(rng, 160, 96), "jpeg", exif=exif), saved(noise(rng, 96, 96), "webp")
+    turned = saved(noise(rng, 160, 96), "jpeg", exif=exif)
+    webp = saved(noise(rng, 96, 96), "webp")
     clear = np.array(noise(rng, 96, 64).convert("RGBA"))
     clear[:, :40, 3] = 0
     on_white = Image.fromarray(np.where(clear[..., 3:], clear[..., :3], np.uint8(255)))
@@ -83,44 +86,48 @@ def files():
 
 
 @pytest.mark.parametrize("name", files())
-def test_an_ordinary_picture_is_seen_as_a_person_would_see_it(chat, seeing, name):
+def test_an_ordinary_image_is_seen_as_a_person_would_see_it(chat, checkpoint, name):
     kind, content, seen = files()[name]
-    assert error(seeing, chat(attached(content, f"image/{kind}")), IMAGE, images=[seen]) < FLOAT32_LIMIT
+    assert error(checkpoint, chat(attached(content, f"image/{kind}")), IMAGE, images=[seen]) < FLOAT32_LIMIT
 
 
-def test_a_video_of_an_odd_length_matches_transformers_beside_an_image_and_a_text(chat, seeing, tmp_path):
+def test_a_video_of_an_odd_length_matches_transformers_beside_an_image_and_a_text(chat, checkpoint, tmp_path):
     rng = np.random.default_rng(0)
-    (content, frames), image = film(tmp_path / "film.mp4", rng, 5), noise(rng, 64, 160)
+    (content, frames) = film(tmp_path / "film.mp4", rng, 5)
+    image = noise(rng, 64, 160)
     video = {"videos": [frames], "video_metadata": [{"total_num_frames": 5, "fps": FPS, "duration": 5 / FPS}]}
-    clip, picture, words = attached(content, "video/mp4"), attached(saved(image, "png"), "image/png"), " oak"
+    clip = attached(content, "video/mp4")
+    image_part = attached(saved(image, "png"), "image/png")
+    words = " oak"
     text = {"type": "text", "text": words}
     cases = [
         ([clip, text], VIDEO + words, video),
-        ([picture, text, clip], IMAGE + words + VIDEO, video | {"images": [image]}),
+        ([image_part, text, clip], IMAGE + words + VIDEO, video | {"images": [image]}),
         ([text], words, {}),
     ]
     with ThreadPoolExecutor(len(cases)) as clients:
         responses = list(clients.map(lambda case: chat(*case[0]), cases))
     for response, (_, prompt, media) in zip(responses, cases, strict=True):
-        assert error(seeing, response, prompt, **media) < FLOAT32_LIMIT
+        assert error(checkpoint, response, prompt, **media) < FLOAT32_LIMIT
 
 
-def test_bad_pictures_get_400_while_a_good_request_goes_on(chat, seeing, tmp_path):
+def test_bad_images_and_videos_get_400_while_a_good_request_goes_on(chat, checkpoint, tmp_path):
     rng = np.random.default_rng(1)
-    content, clip = saved(image := noise(rng, 96, 96), "png"), film(tmp_path / "film.mp4", rng, 4)[0]
-    picture = attached(content, "image/png")
+    content = saved(image := noise(rng, 96, 96), "png")
+    clip = film(tmp_path / "film.mp4", rng, 4)[0]
+    image_part = attached(content, "image/png")
     bad = {
         "cut short": ([attached(content[:2000], "image/png")], {}),
         "no image": ([attached(b"words", "image/png")], {}),
         "a video cut short": ([attached(clip[:2000], "video/mp4")], {}),
-        "too many": ([picture] * 3, {}),
+        "too many": ([image_part] * 3, {}),
         "too many pixels": ([attached(saved(Image.new("1", (14000, 14000)), "png"), "image/png")], {}),
-        "too many tokens": ([picture], {"mm_processor_kwargs": {"min_pixels": 2**23, "max_pixels": 2**24}}),
-        "other patches": ([picture], {"mm_processor_kwargs": {"temporal_patch_size": 1}}),
+        "too many tokens": ([image_part], {"mm_processor_kwargs": {"min_pixels": 2**23, "max_pixels": 2**24}}),
+        "other patches": ([image_part], {"mm_processor_kwargs": {"temporal_patch_size": 1}}),
     }
     with ThreadPoolExecutor(1) as client:
-        good = client.submit(chat, picture, max_tokens=60)
+        good = client.submit(chat, image_part, max_tokens=60)
         refusals = {name: chat(*parts, **changes) for name, (parts, changes) in bad.items()}
     assert {name: refusal.status_code for name, refusal in refusals.items()} == dict.fromkeys(bad, 400)
     assert "is not cut into this model's patches" in refusals["other patches"].text
-    assert error(seeing, good.result(), IMAGE, images=[image]) < FLOAT32_LIMIT
+    assert error(checkpoint, good.result(), IMAGE, images=[image]) < FLOAT32_LIMIT

@@ -24,7 +24,8 @@ def test_several_api_servers_finish_their_streams_through_a_refused_sleep_and_si
     flags = ["--api-server-count", "2", "--shutdown-timeout", "600", *SMALL]
     body = {"prompt": [1], "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
     body["stream_options"] = {"include_usage": True}
-    log, others = tmp_path / "log", psutil.Process().children()
+    log = tmp_path / "log"
+    others = psutil.Process().children()
     with local_server(MODEL_FOLDER, flags, log=log) as url, ThreadPoolExecutor() as threads:
         (server,) = (child for child in psutil.Process().children() if child not in others)
         deadline = time.monotonic() + START_SECONDS
