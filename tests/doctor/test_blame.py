@@ -59,6 +59,6 @@ def test_a_first_run_that_halts_names_the_kernels_in_use():
 
 
 @pytest.mark.parametrize(("devices", "also"), [(64, False), (128, True)])
-def test_the_way_on_without_the_all_to_all_needs_no_kernel_that_cannot_span_the_slice(devices, also):
+def test_the_workaround_without_the_all_to_all_needs_no_kernel_that_cannot_span_the_slice(devices, also):
     text = refusal([Fault("all_to_all", "It is wrong.")], replace(SERVED, layout=Layout(devices)), {})
     assert ('"reduce_scatter": "reference"' in text) == also

@@ -53,7 +53,8 @@ def reduce_scatter(reference, x, **keywords):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    path, output = tmp_path_factory.mktemp("doctor") / "report.md", io.StringIO()
+    path = tmp_path_factory.mktemp("doctor") / "report.md"
+    output = io.StringIO()
     faults = project, gated_delta, paged_attention, routed_experts, reduce_scatter
     with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ), contextlib.redirect_stdout(output):
         replace_kernels(patch, **{fault.__name__: fault for fault in faults})
@@ -117,7 +118,7 @@ def test_the_report_names_the_versions_and_no_folder(run):
     assert "\n    # not a heading" in run.markdown
 
 
-def test_a_run_that_is_cut_short_leaves_a_report_of_how_far_it_got(tmp_path, monkeypatch, capsys):
+def test_a_run_that_is_interrupted_leaves_a_report_of_how_far_it_got(tmp_path, monkeypatch, capsys):
     def examine(case, on_hang):
         if case.kernel == "reduce_scatter":
             raise KeyboardInterrupt

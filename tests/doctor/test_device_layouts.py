@@ -111,7 +111,7 @@ def test_an_engine_whose_programs_use_other_layouts_gives_right_answers(tmp_path
     assert restored.num_cached_tokens == 128
     assert_right(checkpoint, [first, scored, restored])
     head, *rest = scored.prompt_token_ids
-    found = [row[token].logprob for row, token in zip(scored.prompt_logprobs[1:], rest, strict=True)]
+    found = [logprobs[token].logprob for logprobs, token in zip(scored.prompt_logprobs[1:], rest, strict=True)]
     true = checkpoint.logprobs([head], rest)[np.arange(len(rest)), rest]
     assert np.abs(true - found).max() < FLOAT32_LIMIT
 
@@ -119,11 +119,11 @@ def test_an_engine_whose_programs_use_other_layouts_gives_right_answers(tmp_path
 def test_blocks_that_are_not_row_major_reach_another_server_unchanged(tmp_path):
     deployment, _ = deployment_of(tmp_path, small_config(), "--kv-offloading-size 1")
     rng = np.random.default_rng(0)
-    parcel = [
+    blocks = [
         {name: np.asfortranarray(rng.normal(size=spec.shape).astype(spec.dtype)) for name, spec in kind.whole.items()}
         for kind in kinds_of(deployment)
     ]
     prefill, decode = (Transport("127.0.0.1", deployment) for _ in range(2))
-    posted = prefill.post(parcel, seconds=60)
+    posted = prefill.post(blocks, seconds=60)
     pulled = decode.pull(f"127.0.0.1:{prefill.port}", posted, pages=1, seconds=60, wait=lambda: time.sleep(0.01))
-    jax.tree.map(np.testing.assert_array_equal, pulled, parcel)
+    jax.tree.map(np.testing.assert_array_equal, pulled, blocks)

@@ -1,4 +1,4 @@
-"""A hang ends the process, so each test has one of its own. The limits are cut to seconds."""
+"""A hang ends the process, so each test has one of its own. The limits are lowered to seconds."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from vllm_ironwood.doctor import case, survey
 from vllm_ironwood.parallel.mesh import mesh_for
 logging.basicConfig(level=logging.INFO)
 case.RUN_SECONDS.update(pallas=4, interpret=4)
-small = dataclasses.replace(survey.flagship_deployment(jax.devices()), kernels="pallas", seats=1, max_tokens=16)
+small = dataclasses.replace(survey.flagship_deployment(jax.devices()), kernels="pallas", max_num_seqs=1, max_tokens=16)
 """
 
 

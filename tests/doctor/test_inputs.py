@@ -39,7 +39,8 @@ def test_an_error_is_relative_to_its_own_vector(actual, expected, allow_nan, err
 @pytest.mark.parametrize(("dtype", "as_fp8"), [("bfloat16", True), ("bfloat16", False), ("float32", False)])
 def test_a_message_is_packed_as_the_model_packs_it(dtype, as_fp8):
     rng = np.random.default_rng(0)
-    x, routing_weights = rng.normal(size=(16, 640)).astype(dtype), rng.random((16, 3), np.float32)
+    x = rng.normal(size=(16, 640)).astype(dtype)
+    routing_weights = rng.random((16, 3), np.float32)
     routing = {"expert_ids": rng.integers(-1, 9, (16, 3), np.int32), "routing_weights": routing_weights}
 
     @jax.jit
@@ -57,10 +58,12 @@ def test_the_mixed_step_is_a_legal_one_for_any_flags(max_num_seqs, max_tokens, r
     deployment = replace(flagship_deployment(jax.devices()), max_num_seqs=max_num_seqs, max_tokens=max_tokens)
     deployment = replace(deployment, recurrent=replace(deployment.recurrent, replay_tokens=ring))
     workload = Workload.mixed(deployment)
-    slots, decodes = gated_delta.trial(deployment, workload).inputs["slots"], slice(workload.decodes)
+    state_slots = gated_delta.trial(deployment, workload).inputs["slots"]
+    decodes = slice(workload.decodes)
     assert min(workload.lengths) >= 1
-    assert workload.tokens < workload.bucket == deployment.token_buckets[-1]
+    assert workload.tokens < workload.bucket
+    assert workload.bucket == deployment.token_buckets[-1]
     ends = np.add(workload.contexts, workload.lengths)[decodes]
-    assert (slots.stored[decodes] < ends).all()
-    assert (ends <= slots.stored[decodes] + ring).all()
-    assert slots.write[decodes].any()
+    assert (state_slots.stored[decodes] < ends).all()
+    assert (ends <= state_slots.stored[decodes] + ring).all()
+    assert state_slots.write[decodes].any()

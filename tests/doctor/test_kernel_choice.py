@@ -87,7 +87,8 @@ def test_the_summary_names_the_exceptions_and_the_check_leaves_them_out(served):
 
 def test_a_reference_changes_the_stored_programs_key_and_skipping_a_check_does_not(served):
     key = partial(subject, mesh=mesh_for(served, describe_slice()), memory=plan_memory(served, pages=2, state_slots=2))
-    assert key(served) == key(replace(served, unchecked=())) != key(replace(served, references=()))
+    assert key(served) == key(replace(served, unchecked=()))
+    assert key(served) != key(replace(served, references=()))
 
 
 @pytest.mark.parametrize(
@@ -116,17 +117,21 @@ def test_the_plan_reserves_what_the_compiler_needs_for_the_hungriest_references(
     def temporaries(function, *shapes, **keywords):
         return jax.jit(function).lower(*shapes, **keywords).compile().memory_analysis().temp_size_in_bytes
 
-    array, references = jax.ShapeDtypeStruct, select_kernels("reference", chip=served.chip)
+    array = jax.ShapeDtypeStruct
+    references = select_kernels("reference", chip=served.chip)
     usual = replace(served, references=())
-    assert reference_encoding_bytes(usual) == reference_step_bytes(usual) == 0
+    assert reference_encoding_bytes(usual) == 0
+    assert reference_step_bytes(usual) == 0
 
-    spec, patches = served.model.vision, served.patch_buckets[-1]
+    spec = served.model.vision
+    patches = served.patch_buckets[-1]
     q, k = (array((count, spec.heads, spec.head_dim), "bfloat16") for count in (patches // 8, patches))
     bounds = array((patches // 8,), "int32")
     needed = temporaries(references.vision_attention, q, k=k, v=k, starts=bounds, ends=bounds)
     assert needed < reserve_bytes(replace(served, references=("vision_attention",))) - reserve_bytes(usual) < 3 * needed
 
-    hidden, width = served.model.hidden, served.model.delta_net.qkv_width
+    hidden = served.model.hidden
+    width = served.model.delta_net.qkv_width
     matrix = Matrix(array((2, hidden, width), FP8), array((2, hidden // 128, width // 128), "float32"))
     needed = temporaries(references.project, matrix, array((1024, hidden), "bfloat16"), layer=array((), "int32"))
     assert needed < reference_step_bytes(replace(served, references=("project",))) < 3 * needed

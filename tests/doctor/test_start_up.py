@@ -34,7 +34,7 @@ def small():
     return deployment, make_mesh(jax.devices(), dp=deployment.ranks, tp=1)
 
 
-def way_on(refusal):
+def workaround(refusal):
     """The --additional-config that an error gives, as a shell would pass it on."""
     (line,) = (line for line in str(refusal).splitlines() if line.startswith("To go on"))
     *_, flag, value = shlex.split(line)
@@ -43,7 +43,7 @@ def way_on(refusal):
 
 
 def following(refusal, deployment):
-    choice = KernelChoice.read(way_on(refusal)["kernels"])
+    choice = KernelChoice.read(workaround(refusal)["kernels"])
     return replace(deployment, references=choice.references, unchecked=choice.unchecked)
 
 
@@ -65,7 +65,7 @@ def test_a_wrong_kernel_stops_the_engine_before_any_weight_is_fetched(monkeypatc
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="reduce_scatter kernel disagrees") as refusal:
         patch.setattr("vllm_ironwood.plugin.worker.checkpoint._downloaded", pytest.fail)
         Engine(MODEL_FOLDER, **flags, additional_config=dict(given))
-    assert way_on(refusal.value) == given | {"kernels": "reference"}
+    assert workaround(refusal.value) == given | {"kernels": "reference"}
 
 
 def test_a_bad_checkpoint_is_refused_before_any_kernel_is_checked(tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def test_a_bad_checkpoint_is_refused_before_any_kernel_is_checked(tmp_path, monk
         Engine(tmp_path)
 
 
-def test_all_suspects_are_named_together_and_the_way_on_keeps_the_other_choices(small, monkeypatch):
+def test_all_suspects_are_named_together_and_the_workaround_keeps_the_other_choices(small, monkeypatch):
     replace_kernels(
         monkeypatch,
         project=lambda right, matrix, x, layer: 1.02 * right(matrix, x, layer=layer),
@@ -83,14 +83,15 @@ def test_all_suspects_are_named_together_and_the_way_on_keeps_the_other_choices(
         routed_experts=pytest.fail,
         reduce_scatter=off_by_one,
     )
-    deployment, mesh = replace(small[0], references=("routed_experts",)), small[1]
+    deployment, mesh = small
+    deployment = replace(deployment, references=("routed_experts",))
     with pytest.raises(ValueError) as refusal:
         check_kernels(deployment, mesh, settings={"compile_cache": "/mnt/Ada's", "kernels": {}})
     assert "The project kernel disagrees" in str(refusal.value)
     assert "The gated_delta kernel failed to compile: ZeroDivisionError" in str(refusal.value)
     assert "The reduce_scatter kernel disagrees" in str(refusal.value)
     references = dict.fromkeys(["project", "gated_delta", "routed_experts", "reduce_scatter"], "reference")
-    assert way_on(refusal.value) == {"compile_cache": "/mnt/Ada's", "kernels": references}
+    assert workaround(refusal.value) == {"compile_cache": "/mnt/Ada's", "kernels": references}
     assert check_kernels(following(refusal.value, deployment), mesh) == ["paged_attention"]
 
 
@@ -99,14 +100,15 @@ def test_after_a_kernel_halts_a_device_no_other_is_run_or_blamed(small, monkeypa
     replace_kernels(monkeypatch, project=halting, reduce_scatter=off_by_one)
     with pytest.raises(ValueError, match="The project kernel failed to run") as refusal:
         check_kernels(only(small[0], "project", "reduce_scatter"), small[1])
-    assert "reduce_scatter" not in way_on(refusal.value)["kernels"]
+    assert "reduce_scatter" not in workaround(refusal.value)["kernels"]
     assert "The next start will check reduce_scatter" in str(refusal.value)
 
 
 def test_a_fault_of_the_check_itself_does_not_cost_the_kernel(small, monkeypatch):
     replace_kernels(monkeypatch)
     monkeypatch.setattr("vllm_ironwood.kernels.reduce_scatter.reference.reduce_scatter", lambda *_, **__: 1 / 0)
-    deployment, mesh = only(small[0], "reduce_scatter"), small[1]
+    deployment, mesh = small
+    deployment = only(deployment, "reduce_scatter")
     with pytest.raises(ValueError, match="The check of reduce_scatter, and not its kernel, failed") as refusal:
         check_kernels(deployment, mesh)
     deployment = following(refusal.value, deployment)
@@ -114,21 +116,22 @@ def test_a_fault_of_the_check_itself_does_not_cost_the_kernel(small, monkeypatch
     assert check_kernels(deployment, mesh) == []
 
 
-def test_a_kernel_that_cannot_be_tiled_for_the_model_is_named_with_the_way_on(small):
+def test_a_kernel_that_cannot_be_tiled_for_the_model_is_named_with_the_workaround(small):
     model = replace(small[0].model, experts=replace(small[0].model.experts, width=192), quantization=Quantization())
     deployment = only(replace(small[0], model=model), "routed_experts")
     with pytest.raises(ValueError, match=r"routed_experts kernel failed to compile: .* multiples of 128") as refusal:
         check_kernels(deployment, small[1])
-    assert way_on(refusal.value) == {"kernels": "reference"}
+    assert workaround(refusal.value) == {"kernels": "reference"}
 
 
-def test_a_fault_on_another_host_stops_this_one_with_the_same_way_on(small, monkeypatch):
+def test_a_fault_on_another_host_stops_this_one_with_the_same_workaround(small, monkeypatch):
     replace_kernels(monkeypatch)
     theirs = iter([None, Fault("reduce_scatter", "It is wrong on device 9."), None])
-    deployment, mesh = only(small[0], "reduce_scatter"), small[1]
+    deployment, mesh = small
+    deployment = only(deployment, "reduce_scatter")
     with pytest.raises(ValueError, match="wrong on device 9") as refusal:
         check_kernels(deployment, mesh, gather=lambda own: [own, next(theirs)])
-    assert way_on(refusal.value) == {"kernels": "reference"}
+    assert workaround(refusal.value) == {"kernels": "reference"}
 
 
 def test_programs_built_ahead_are_all_that_it_needs_and_it_frees_its_arrays(small, tmp_path, monkeypatch, caplog):
@@ -136,11 +139,13 @@ def test_programs_built_ahead_are_all_that_it_needs_and_it_frees_its_arrays(smal
     cache = ProgramCache(tmp_path, *small, plan_memory(small[0], pages=2, state_slots=2))
     for name, lower in check_programs(*small).items():
         cache.get(name, lower)
-    built, before = list(cache.compiled), jax.live_arrays()
+    built = list(cache.compiled)
+    before = jax.live_arrays()
     with jax.log_compiles():
         checked = check_kernels(*small, compile=cache.get)
     assert checked == ["project", "gated_delta", "paged_attention", "routed_experts", "reduce_scatter"]
-    assert cache.loaded == cache.compiled == built
+    assert cache.loaded == built
+    assert cache.compiled == built
     assert "Compiling" not in caplog.text
     assert {id(array) for array in jax.live_arrays()} <= set(map(id, before))
 
@@ -167,7 +172,7 @@ def test_each_format_of_a_mixed_checkpoints_projections_is_checked(small, monkey
 
 
 @pytest.mark.parametrize(("precision", "buckets"), [("balanced", [64, 256, 1024]), ("checkpoint", [64, 256, 1024])])
-def test_each_form_of_the_397bs_expert_kernel_is_checked(precision, buckets):
+def test_each_variant_of_the_397bs_expert_kernel_is_checked(precision, buckets):
     """With bfloat16 activations, the largest bucket is summed on the SparseCores."""
     deployment = replace(flagship_deployment(describe_slice()), precision=precision)
     names = check_programs(deployment, make_mesh(describe_slice(), dp=8, tp=1))
@@ -183,7 +188,8 @@ def test_a_draft_heads_experts_are_checked_too_if_their_format_is_not_the_models
 
     replace_kernels(monkeypatch, routed_experts=wrong_if_unquantised)
     monkeypatch.setattr(start_up, "kernels_of", lambda _: ["routed_experts"])
-    (deployment, mesh), model = small, small[0].model
+    deployment, mesh = small
+    model = deployment.model
     kept = {path: format for path, format in model.quantization.kept.items() if not path.startswith("draft.")}
     model = replace(model, quantization=replace(model.quantization, kept=kept))
     assert len(check_programs(replace(deployment, drafts=1), mesh)) == 2
@@ -192,7 +198,8 @@ def test_a_draft_heads_experts_are_checked_too_if_their_format_is_not_the_models
         check_kernels(replace(deployment, model=model, drafts=1), mesh)
 
 
-def test_the_way_on_runs_no_check(small):
-    deployment, mesh = replace(small[0], kernels="reference"), small[1]
+def test_the_workaround_runs_no_check(small):
+    deployment, mesh = small
+    deployment = replace(deployment, kernels="reference")
     assert check_programs(deployment, mesh) == {}
     assert check_kernels(deployment, mesh, compile=pytest.fail) == []

@@ -15,7 +15,8 @@ from vllm_ironwood.plugin.config.devices import find_devices
 def run_doctor(*, path: Path, as_json: bool) -> bool:
     """Return whether every check passed."""
     cases = plan_survey(_devices())
-    host, findings = describe_host(list(cases[0].mesh.devices.flat)), list(map(Finding.unfinished, cases))
+    host = describe_host(list(cases[0].mesh.devices.flat))
+    findings = list(map(Finding.unfinished, cases))
 
     def save() -> None:
         try:

@@ -30,7 +30,7 @@ logger = logging.getLogger("vllm.ironwood")
 
 @contextmanager
 def naming_kernels(deployment: Deployment, settings: Mapping[str, Any]) -> Iterator[None]:
-    """An error that comes from a kernel gains its name and the way on. Any other passes."""
+    """An error that comes from a kernel gains the kernel's name and a workaround. Any other passes."""
     try:
         yield
     except Exception as error:
@@ -49,11 +49,11 @@ def watching_warm_up(deployment: Deployment, settings: Mapping[str, Any]) -> Ite
         text = f"The programs' first run {what}\nAny of these kernels may be the cause: {', '.join(kernels)}."
         return refusal([Fault(kernel, text) for kernel in kernels], deployment, settings)
 
-    def last_words() -> None:
+    def on_timeout() -> None:
         logger.error("%s", suspect_all(f"did not end within {WARM_UP_SECONDS} s."))
 
     try:
-        with deadline(WARM_UP_SECONDS, last_words) if kernels else nullcontext(), naming_kernels(deployment, settings):
+        with deadline(WARM_UP_SECONDS, on_timeout) if kernels else nullcontext(), naming_kernels(deployment, settings):
             yield
     except jax.errors.JaxRuntimeError as error:
         if not kernels or "RESOURCE_EXHAUSTED" in str(error):

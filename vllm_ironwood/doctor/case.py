@@ -15,7 +15,7 @@ from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.doctor.compare import Difference, largest_difference
 from vllm_ironwood.doctor.deadline import deadline
-from vllm_ironwood.doctor.faults import CheckFailed, Fault, WayOn, describe
+from vllm_ironwood.doctor.faults import CheckFailed, Fault, Workaround, describe
 from vllm_ironwood.doctor.timing import device_seconds
 from vllm_ironwood.doctor.trial import Trial
 from vllm_ironwood.doctor.trials import attention, collectives, experts, gated_delta, projection, vision
@@ -48,10 +48,9 @@ TRIALS: dict[Operation, Callable[[Deployment, Workload], Trial]] = {
 
 def kernels_of(deployment: Deployment) -> list[Operation]:
     """The operations for which this deployment runs a Pallas kernel."""
-    has_experts = deployment.model.experts is not None
     runs = {
         "project": projection.kernel_form(deployment) is not None,
-        "routed_experts": has_experts,
+        "routed_experts": deployment.model.experts is not None,
         "vision_attention": deployment.model.vision is not None,
         "reduce_scatter": bool(collectives.scatter_axes(deployment)),
         "all_reduce": not deployment.layout.shards_tokens,
@@ -79,7 +78,7 @@ class Case:
 
     @property
     def sharding(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(ALL_AXES) if self.trial.split else PartitionSpec())
+        return NamedSharding(self.mesh, PartitionSpec(ALL_AXES) if self.trial.sharded else PartitionSpec())
 
     @property
     def run_seconds(self) -> float:
@@ -94,9 +93,9 @@ class Case:
     def compile(self, compile: Compile = lower_and_compile, *, on_hang: OnHang) -> Programs:
         """Like `compare` and `time`, it raises only CheckFailed."""
         compiled: dict[str, Any] = {}
-        ways_on: tuple[WayOn, ...] = "unchecked", "reference"
-        for (name, lower), way_on in zip(self.programs().items(), ways_on, strict=True):
-            with self._watched("compile", COMPILE_SECONDS, way_on, on_hang):
+        workarounds: tuple[Workaround, ...] = "unchecked", "reference"
+        for (name, lower), workaround in zip(self.programs().items(), workarounds, strict=True):
+            with self._watched("compile", COMPILE_SECONDS, workaround, on_hang):
                 compiled[name] = compile(name, lower)
         with self._watched("compile", COMPILE_SECONDS, "unchecked", on_hang):
             self.trial  # noqa: B018 - stored programs have not made it, and hosts must not wait for that in a run
@@ -118,16 +117,18 @@ class Case:
             return device_seconds(programs.kernel, self._put(self.trial.cache), self._put(self.trial.inputs))
 
     @contextmanager
-    def _watched(self, verb: str, seconds: float, way_on: WayOn, on_hang: OnHang) -> Iterator[None]:
+    def _watched(self, verb: str, seconds: float, workaround: Workaround, on_hang: OnHang) -> Iterator[None]:
         subject = f"The {self.kernel} kernel"
-        if way_on == "unchecked":
+        if workaround == "unchecked":
             subject = f"The check of {self.kernel}, and not its kernel,"
-        hang = Fault(self.kernel, f"{subject} hangs: it did not {verb} within {seconds} s.", way_on)
+        hang = Fault(self.kernel, f"{subject} hangs: it did not {verb} within {seconds} s.", workaround)
         try:
             with deadline(seconds, partial(on_hang, hang)):
                 yield
         except Exception as cause:
-            raise CheckFailed(Fault(self.kernel, f"{subject} failed to {verb}: {describe(cause)}", way_on)) from cause
+            raise CheckFailed(
+                Fault(self.kernel, f"{subject} failed to {verb}: {describe(cause)}", workaround)
+            ) from cause
 
     def _put(self, arrays: Any) -> Any:
         return to_devices(arrays, self._shapes(arrays))
@@ -136,10 +137,11 @@ class Case:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding), arrays)
 
     def _lower(self, form: KernelsName) -> Lowered:
-        kernels, spec = select_kernels(form, chip=self.deployment.chip), self.sharding.spec
+        call = partial(self.trial.call, getattr(select_kernels(form, chip=self.deployment.chip), self.kernel))
+        spec = self.sharding.spec
 
         def check(cache: Any, inputs: dict[str, Any]) -> tuple:
-            return self.trial.call(kernels, cache, **inputs)
+            return (call(**inputs), None) if cache is None else call(cache, **inputs)
 
         # Results that are declared the same everywhere are not made so: each device keeps its own, and all are read.
         mapped = jax.shard_map(check, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False)

@@ -39,7 +39,7 @@ def largest_error(actual: np.ndarray, expected: np.ndarray, *, allow_nan: bool) 
     suspects = (actual.view(np.uint8) != expected.view(np.uint8)).any(axis=1)
     if not allow_nan:
         suspects |= ~np.isfinite(expected).all(axis=1)
-    ours, theirs = actual[suspects].astype(np.float32), expected[suspects].astype(np.float32)
+    ours, theirs = (x[suspects].astype(np.float32) for x in (actual, expected))
     if allow_nan:
         free = np.isnan(ours) & np.isnan(theirs)
         ours[free] = theirs[free] = 0

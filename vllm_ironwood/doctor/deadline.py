@@ -12,12 +12,12 @@ STANDARD_ERROR = 2  # `sys.stderr` may have been replaced by something that is n
 
 
 @contextmanager
-def deadline(seconds: float, last_words: Callable[[], None]) -> Iterator[None]:
+def deadline(seconds: float, on_timeout: Callable[[], None]) -> Iterator[None]:
     """An orderly exit would wait for the devices, so there is none. Deadlines do not nest."""
 
     def end() -> None:
         try:
-            last_words()
+            on_timeout()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:

@@ -13,8 +13,9 @@ from vllm_ironwood.specs.formats import Form, Format
 
 FP8 = ml_dtypes.float8_e4m3fn
 FP8_SPREAD = 64  # a standard deviation that uses most of FP8's range, and never leaves it
-FP4_SPREAD, STEPS_SPREAD = 3, 24  # the root mean squares of random 4-bit values, and of what random steps scale them by
-LAYERS, LAYER = 2, 1  # of every stack; the other layer is NaN
+FP4_SPREAD = 3  # the root mean square of random 4-bit values
+STEPS_SPREAD = 24  # and of what random steps scale them by
+LAYER = 1  # the last of every stack; the other layer is NaN
 PERIOD = 1_000_003  # a prime, so that no tile, page or expert is a copy of another
 
 
@@ -38,12 +39,14 @@ class Noise:
         *lead, inputs, outputs = shape
         if form.format is Format.PLAIN:
             return Matrix(stacked(self.normal(*shape, dtype=form.dtype, scale=inputs**-0.5)))
-        specs, arrays = form.arrays(inputs, outputs), {}
+        specs = form.arrays(inputs, outputs)
         if form.format.is_fp8:
-            arrays["values"], spread = self.normal(*shape, dtype=FP8, scale=FP8_SPREAD), FP8_SPREAD
+            spread = FP8_SPREAD
+            arrays = {"values": self.normal(*shape, dtype=FP8, scale=spread)}
         else:
-            arrays["values"] = self.words(*lead, *specs["values"].shape, below=256)
-            groups, spread = specs["groups"], FP4_SPREAD * (STEPS_SPREAD if form.takes_fp8 else 1)
+            spread = FP4_SPREAD * (STEPS_SPREAD if form.takes_fp8 else 1)
+            arrays = {"values": self.words(*lead, *specs["values"].shape, below=256)}
+            groups = specs["groups"]
             if form.takes_fp8:
                 arrays["groups"] = self.words(*lead, *groups.shape, below=MOST_STEPS + 1)
             else:
@@ -64,7 +67,7 @@ def padded(tokens: np.ndarray, bucket: int, value: float = np.nan) -> np.ndarray
 
 def stacked(layer: np.ndarray) -> Any:
     """Words and bytes have no NaN, and are zeros instead."""
-    shape = (LAYERS, *layer.shape)
+    shape = (LAYER + 1, *layer.shape)
     stack = np.zeros(shape, layer.dtype) if layer.dtype.kind == "u" else nans(*shape, dtype=layer.dtype)
     stack[LAYER] = layer
     return stack

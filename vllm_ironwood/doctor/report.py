@@ -63,8 +63,8 @@ def as_markdown(report: dict[str, Any]) -> str:
     results = Counter(check["result"] for check in checks)
     verdict = f"**{'Passed' if report['passed'] else 'Not passed'}:** "
     verdict += ", ".join(f"{count} {result}" for result, count in results.items()) + "."
-    if ways_on := [(check["kernel"], check["way_on"]) for check in checks if check["way_on"]]:
-        verdict += f" To serve all the same, use `{flag_for(ways_on, KernelChoice(), {})}`."
+    if workarounds := [(check["kernel"], check["way_on"]) for check in checks if check["way_on"]]:
+        verdict += f" To serve all the same, use `{flag_for(workarounds, KernelChoice(), {})}`."
     if results["unfinished"]:
         verdict += " Unless a note says that a kernel hangs, the command was last in the first unfinished check."
     devices = [

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from jax.sharding import Mesh
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.doctor.case import Case, Programs, kernels_of
 from vllm_ironwood.doctor.faults import CheckFailed, Fault, describe, refusal
-from vllm_ironwood.doctor.trials.experts import form
+from vllm_ironwood.doctor.trials.experts import kernel_variant
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.specs.deployment import Deployment
@@ -69,16 +70,8 @@ class _Check:
 
     def compile(self, case: Case, compile: Compile) -> Programs | None:
         self.not_run.append(case.kernel)
-        programs = fault = None
-        try:
-            programs = case.compile(compile, on_hang=self._log_hang)
-        except CheckFailed as failure:
-            logger.exception("%s", failure)
-            fault = failure.fault
-        if self._any_host_has(fault, case):
-            self.not_run.pop()
-            return None
-        return programs
+        programs, fault = _attempt(partial(case.compile, compile, on_hang=self._log_hang))
+        return None if self._any_host_has(fault, case) else programs
 
     def run(self, compiled: Sequence[tuple[Case, Programs]]) -> None:
         """It goes on after a wrong result. An error may have halted a device, on which all others would then fail."""
@@ -86,12 +79,7 @@ class _Check:
             step = f"{number} of {len(compiled)}, on {case.workload.bucket:,} tokens"
             logger.info("Checking the %s kernel (%s). It has %d s.", case.kernel, step, case.run_seconds)
             self.not_run.remove(case.kernel)
-            wrong = failed = None
-            try:
-                wrong = self._compare(case, programs)
-            except CheckFailed as failure:
-                logger.exception("%s", failure)
-                failed = failure.fault
+            wrong, failed = _attempt(partial(self._compare, case, programs))
             self._any_host_has(wrong, case)
             if self._any_host_has(failed, case):
                 return
@@ -128,6 +116,14 @@ class _Check:
         logger.error("%s", self.refusal())
 
 
+def _attempt[T](work: Callable[[], T]) -> tuple[T | None, Fault | None]:
+    try:
+        return work(), None
+    except CheckFailed as failure:
+        logger.exception("%s", failure)
+        return None, failure.fault
+
+
 def _plan(deployment: Deployment, mesh: Mesh) -> tuple[list[Case], list[Fault]]:
     """The faults are those of kernels that cannot be tiled for this model."""
     cases: list[Case] = []
@@ -147,7 +143,7 @@ def _cases(kernel: Operation, deployment: Deployment, mesh: Mesh) -> Iterator[Ca
         yield from _expert_cases(deployment, mesh, deployment.token_buckets)
         draft = replace(deployment, model=deployment.model.draft_layer)
         if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
-            # The head's experts see one token for each seat.
+            # The head's experts see one token for each request.
             yield from _expert_cases(draft, mesh, [draft.padded(draft.max_num_seqs)], label="draft_")
     else:
         yield Case(kernel, deployment, mesh, Workload.mixed(deployment))
@@ -164,17 +160,17 @@ def _projection_cases(deployment: Deployment, mesh: Mesh) -> Iterator[Case]:
 
 
 def _expert_cases(deployment: Deployment, mesh: Mesh, buckets: Sequence[int], *, label: str = "") -> Iterator[Case]:
-    """Each form that the buckets take is checked, at the largest of them."""
+    """Each variant of the kernel that the buckets take is checked, at the largest of them."""
     workloads = (Workload.mixed(deployment, bucket=bucket) for bucket in buckets)
-    for workload in {form(deployment, workload): workload for workload in workloads}.values():
+    for workload in {kernel_variant(deployment, workload): workload for workload in workloads}.values():
         yield Case("routed_experts", _with_few_experts(deployment, workload), mesh, workload, label)
 
 
 def _with_few_experts(deployment: Deployment, workload: Workload) -> Deployment:
-    """Inputs take long to make. Fewer experts serve if tokens also pick fewer, and the kernel keeps its form."""
-    model, experts = deployment.model, deployment.model.experts
+    """Inputs take long to make. Fewer experts serve if tokens also pick fewer, and the kernel keeps its variant."""
+    experts = deployment.model.experts
     assert experts
     top_k = min(experts.top_k, 2)
     count = round_up(experts.count * top_k // experts.top_k, deployment.devices)
-    fewer = replace(deployment, model=replace(model, experts=replace(experts, count=count, top_k=top_k)))
-    return fewer if form(fewer, workload) == form(deployment, workload) else deployment
+    fewer = replace(deployment, model=replace(deployment.model, experts=replace(experts, count=count, top_k=top_k)))
+    return fewer if kernel_variant(fewer, workload) == kernel_variant(deployment, workload) else deployment

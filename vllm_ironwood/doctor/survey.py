@@ -8,7 +8,7 @@ import jax
 
 from vllm_ironwood.costs.precision import USUAL_PRECISION
 from vllm_ironwood.doctor.case import TRIALS, Case, kernels_of
-from vllm_ironwood.doctor.faults import CheckFailed, Fault, WayOn
+from vllm_ironwood.doctor.faults import CheckFailed, Fault, Workaround
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
@@ -27,7 +27,9 @@ from vllm_ironwood.specs.vision import VisionSpec
 BY_HEADS = ("gated_delta", "paged_attention")
 OTHER_LAYOUTS = ("all_reduce", "all_to_all")  # DP on one host uses neither, but any mesh can run them
 # The interpreter calls into Python for every load and copy, on every device.
-SMALL_DEVICES, SMALL_TOKENS, SMALL_CONTEXT = 2, 32, 512
+SMALL_DEVICES = 2
+SMALL_TOKENS = 32
+SMALL_CONTEXT = 512
 SMALL_SIZES = {
     "hidden_size": 256,
     "num_attention_heads": 4,
@@ -52,7 +54,7 @@ class Finding:
     seconds: float | None = None
     floor_seconds: float | None = None
     note: str = ""
-    way_on: WayOn | None = None
+    way_on: Workaround | None = None  # the report's key for it
 
     @classmethod
     def unfinished(cls, case: Case) -> "Finding":
@@ -74,7 +76,7 @@ def examine(case: Case, *, on_hang: Callable[[Finding], None]) -> Finding:
     finding = replace(Finding.unfinished(case), result="failed")
 
     def failed(fault: Fault) -> Finding:
-        return replace(finding, note=fault.text, way_on=fault.way_on)
+        return replace(finding, note=fault.text, way_on=fault.workaround)
 
     def hung(fault: Fault) -> None:
         on_hang(failed(fault))
@@ -88,7 +90,8 @@ def examine(case: Case, *, on_hang: Callable[[Finding], None]) -> Finding:
         if case.deployment.kernels == "pallas":
             seconds = case.time(programs, on_hang=hung)
             note = "" if seconds else "Not timed: the profiler recorded no program on a TPU."
-            finding = replace(finding, seconds=seconds, floor_seconds=case.trial.floor_seconds, note=note)
+            floor_seconds = case.trial.floor_seconds(case.deployment.chip)
+            finding = replace(finding, seconds=seconds, floor_seconds=floor_seconds, note=note)
         return replace(finding, result="ok")
     except CheckFailed as failure:
         return failed(failure.fault)
@@ -143,9 +146,9 @@ def _chip(devices: Sequence[jax.Device]) -> Chip:
 def _one_rank(served: Deployment) -> Deployment:
     """It leaves a device the fewest heads."""
     layout = Layout(1, served.devices)
-    share = shard_of(served.model, layout)
-    paged = replace(served.paged, kv_heads=share.attention.kv_heads)
-    return replace(served, layout=layout, paged=paged, recurrent=replace(served.recurrent, **vars(share.delta_net)))
+    shard = shard_of(served.model, layout)
+    paged = replace(served.paged, kv_heads=shard.attention.kv_heads)
+    return replace(served, layout=layout, paged=paged, recurrent=replace(served.recurrent, **vars(shard.delta_net)))
 
 
 def _variants(served: Deployment) -> Iterator[Deployment]:

@@ -1,33 +1,32 @@
 """Paged attention, over pages that lie scattered in a pool just large enough."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from vllm_ironwood.costs.attention import key_bytes, visible_pairs
 from vllm_ironwood.doctor.noise import LAYER, Noise, stacked
-from vllm_ironwood.doctor.trial import Trial, floor_seconds, roundings
+from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.attention.turboquant import SPACING, VECTORS, rotations
 from vllm_ironwood.kernels.matrix import FP8
-from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.codecs import FP8_BITS, Stage
 from vllm_ironwood.specs.deployment import Deployment
 
 NEAR_A_TIE = 1e-5
-LOUD = 16  # queries this large have scores past 44, for which prefill has to fall back on a running maximum
+QUERY_SCALE = 16  # queries this large have scores past 44, for which prefill has to fall back on a running maximum
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
-    noise, spec, batch = Noise(), deployment.shard.attention, workload.batch()
+    noise = Noise()
+    spec = deployment.shard.attention
+    batch = workload.batch()
     q, k, v = (
         noise.tokens(workload, heads * spec.head_dim, dtype=deployment.dtype)
         for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
     )
-    for row in range(workload.decodes + 1, workload.rows, 2):
-        q[batch.starts[row] : batch.starts[row + 1]] *= LOUD
+    for seq in range(workload.decodes + 1, workload.num_seqs, 2):
+        q[batch.starts[seq] : batch.starts[seq + 1]] *= QUERY_SCALE
     pages, page_table = _pages(noise, deployment, workload)
     # The kernel's weights, and each side's result. With a codec its keys and values too, and each side's rotations.
     limit = roundings(3, deployment.dtype)
@@ -38,27 +37,19 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
 
     token_bytes = 2 * q[0].nbytes + k[0].nbytes + v[0].nbytes + key_bytes(deployment.paged)
     return Trial(
-        call=_call,
         cache=jax.tree.map(stacked, pages),
         inputs={"q": q, "k": k, "v": v, "page_table": page_table, "layer": np.int32(LAYER), "batch": batch},
         limit=limit,
-        floor_seconds=floor_seconds(
-            deployment.chip,
-            hbm_bytes=sum(workload.contexts) * key_bytes(deployment.paged) + workload.tokens * token_bytes,
-            flops=4 * q.shape[1] * sum(map(visible_pairs, workload.contexts, workload.lengths)),
-        ),
+        hbm_bytes=sum(workload.contexts) * key_bytes(deployment.paged) + workload.tokens * token_bytes,
+        flops=4 * q.shape[1] * sum(map(visible_pairs, workload.contexts, workload.lengths)),
     )
-
-
-def _call(kernels: Kernels, cache: PagedCache, **inputs: Any) -> tuple:
-    return kernels.paged_attention(cache, **inputs)
 
 
 def _avoid_ties(stage: Stage, vectors: np.ndarray) -> None:
     """Overwrite each vector to which the order of a sum could give another code."""
-    turn = rotations(vectors.shape[1])[VECTORS].astype(vectors.dtype)
-    turned = vectors.astype(np.float32) @ turn.astype(np.float32).T
-    unit = turned / np.sqrt(np.mean(turned**2, axis=1, keepdims=True))
+    rotation = rotations(vectors.shape[1])[VECTORS].astype(vectors.dtype)
+    rotated = vectors.astype(np.float32) @ rotation.astype(np.float32).T
+    unit = rotated / np.sqrt(np.mean(rotated**2, axis=1, keepdims=True))
     low, high = (
         near.astype(FP8).view(np.uint8) if stage.bits == FP8_BITS else near // SPACING[stage.bits]
         for near in (unit - NEAR_A_TIE, unit + NEAR_A_TIE)
@@ -68,7 +59,7 @@ def _avoid_ties(stage: Stage, vectors: np.ndarray) -> None:
 
 
 def _pages(noise: Noise, deployment: Deployment, workload: Workload) -> tuple[PagedCache, np.ndarray]:
-    """One layer's pool, and the page table. Unused entries name page 0, which is nobody's."""
+    """One layer's pool, and the page table. Unused entries name page 0, which no sequence owns."""
     layout = deployment.paged
     counts = -(-np.add(workload.contexts, workload.lengths) // layout.page_tokens)
     shapes = [spec.shape[1:] for spec in layout.arrays(1 + counts.sum()).values()]
@@ -82,10 +73,10 @@ def _pages(noise: Noise, deployment: Deployment, workload: Workload) -> tuple[Pa
         pages = PagedCache(noise.normal(*shapes[0], dtype=layout.dtype))
     by_token = np.moveaxis(pages.arrays[-1], pages.token_axis, 1)  # a view of the floats
     by_token[0] = np.nan
-    page_table = np.zeros((1 + workload.rows, deployment.page_table_columns), np.int32)
+    page_table = np.zeros((1 + workload.num_seqs, deployment.page_table_columns), np.int32)
     owned = np.split(1 + noise.rng.permutation(counts.sum()), counts.cumsum()[:-1])
-    for row, (context, page_ids) in enumerate(zip(workload.contexts, owned, strict=True)):
-        page_table[1 + row, : len(page_ids)] = page_ids
+    for seq, (context, page_ids) in enumerate(zip(workload.contexts, owned, strict=True)):
+        page_table[1 + seq, : len(page_ids)] = page_ids
         for column, page in enumerate(page_ids):
             by_token[page, max(context - column * layout.page_tokens, 0) :] = np.nan
     return pages, page_table

@@ -1,5 +1,7 @@
 """The collectives. Their inputs are small integers, so any order of adding gives the same result."""
 
+import operator
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -8,9 +10,8 @@ from jax import Array, lax
 
 from vllm_ironwood.costs.collectives import DEVICE_COUNTS, least_link_bytes
 from vllm_ironwood.doctor.noise import PERIOD, Noise
-from vllm_ironwood.doctor.trial import Trial, floor_seconds
+from vllm_ironwood.doctor.trial import Trial
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.parallel.rank import IN_RANK
 from vllm_ironwood.specs.deployment import Deployment
@@ -32,15 +33,16 @@ def reduce_scatter_trial(deployment: Deployment, workload: Workload) -> Trial:
     devices = deployment.devices
     rows = min(workload.micro_batch(deployment)[1], max(MOST_ROWS // devices**2, PACKED_ROWS))
     x = _terms(deployment, devices * rows)
-    floor = _floor(deployment, shard_bytes=x.nbytes // devices**2)
     call = partial(_reduce_scatter, each_axes=scatter_axes(deployment))
-    return Trial(call=call, inputs={"x": x}, split=True, limit=0.0, floor_seconds=floor)
+    return _trial(call, {"x": x}, devices=devices, shard_bytes=x.nbytes // devices**2)
 
 
 def all_reduce_trial(deployment: Deployment, workload: Workload) -> Trial:
-    x = _terms(deployment, min(workload.bucket, (deployment.devices - 1) * PACKED_ROWS))
-    floor = 2 * _floor(deployment, shard_bytes=x.nbytes // deployment.devices**2)
-    return Trial(call=_all_reduce, inputs={"x": x}, split=True, limit=0.0, floor_seconds=floor)
+    """It moves each shard twice: to scatter it, and to gather it."""
+    devices = deployment.devices
+    x = _terms(deployment, min(workload.bucket, (devices - 1) * PACKED_ROWS))
+    call = partial(operator.call, axes=ALL_AXES)
+    return _trial(call, {"x": x}, devices=devices, shard_bytes=2 * x.nbytes // devices**2)
 
 
 def all_to_all_trial(deployment: Deployment, workload: Workload) -> Trial:
@@ -48,9 +50,8 @@ def all_to_all_trial(deployment: Deployment, workload: Workload) -> Trial:
     devices = deployment.devices
     counts = PACKED_ROWS * Noise().rng.integers(0, 3, (devices, devices), np.int32)
     x = _terms(deployment, 2 * PACKED_ROWS * devices)
-    floor = _floor(deployment, shard_bytes=PACKED_ROWS * x[0].nbytes)
     inputs = {"x": x, "counts": np.tile(counts, (devices, 1))}
-    return Trial(call=_all_to_all, inputs=inputs, split=True, limit=0.0, floor_seconds=floor)
+    return _trial(_all_to_all, inputs, devices=devices, shard_bytes=PACKED_ROWS * x[0].nbytes)
 
 
 def _terms(deployment: Deployment, rows: int) -> np.ndarray:
@@ -60,20 +61,16 @@ def _terms(deployment: Deployment, rows: int) -> np.ndarray:
     return np.resize(terms, (deployment.devices * rows, deployment.model.hidden))
 
 
-def _floor(deployment: Deployment, *, shard_bytes: int) -> float:
-    devices, chip = deployment.devices, deployment.chip
-    on_links = least_link_bytes(devices, shard_bytes) / chip.link_bytes_per_second
-    return max(floor_seconds(chip, hbm_bytes=(devices + 1) * shard_bytes), on_links)
+def _trial(call: Callable, inputs: dict[str, np.ndarray], *, devices: int, shard_bytes: int) -> Trial:
+    hbm_bytes = (devices + 1) * shard_bytes
+    link_bytes = least_link_bytes(devices, shard_bytes)
+    return Trial(call=call, inputs=inputs, sharded=True, limit=0.0, hbm_bytes=hbm_bytes, link_bytes=link_bytes)
 
 
-def _reduce_scatter(kernels: Kernels, cache: None, *, x: Array, each_axes: list[tuple[str, ...]]) -> tuple:
-    return jnp.concatenate([kernels.reduce_scatter(x, axes=axes) for axes in each_axes]), cache
+def _reduce_scatter(reduce_scatter: Callable, *, x: Array, each_axes: list[tuple[str, ...]]) -> Array:
+    return jnp.concatenate([reduce_scatter(x, axes=axes) for axes in each_axes])
 
 
-def _all_reduce(kernels: Kernels, cache: None, *, x: Array) -> tuple:
-    return kernels.all_reduce(x, axes=ALL_AXES), cache
-
-
-def _all_to_all(kernels: Kernels, cache: None, *, x: Array, counts: Array) -> tuple:
+def _all_to_all(all_to_all: Callable, *, x: Array, counts: Array) -> Array:
     arrived = jnp.arange(len(x))[:, None] < counts[:, lax.axis_index(ALL_AXES)].sum()
-    return jnp.where(arrived, kernels.all_to_all(x, counts=counts, rows=len(x), axes=ALL_AXES), 0), cache
+    return jnp.where(arrived, all_to_all(x, counts=counts, rows=len(x), axes=ALL_AXES), 0)

@@ -7,11 +7,10 @@ import numpy as np
 
 from vllm_ironwood.costs.experts import ExpertShapes, pick_tiles
 from vllm_ironwood.doctor.noise import FP8, FP8_SPREAD, LAYER, Noise, padded
-from vllm_ironwood.doctor.trial import Trial, floor_seconds, roundings
+from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
-from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.quantization import EXPERTS
@@ -19,9 +18,12 @@ from vllm_ironwood.specs.tiles import LANES
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
-    noise, hidden, spec = Noise(), deployment.model.hidden, deployment.model.experts
+    noise = Noise()
+    hidden = deployment.model.hidden
+    spec = deployment.model.experts
     assert spec
-    local, fp8 = spec.count // deployment.devices, deployment.fp8_activations
+    local = spec.count // deployment.devices
+    first = spec.count - local
     sides = (hidden, spec.width), (hidden, spec.width), (spec.width, hidden)
     weights = ExpertWeights(*(noise.matrix(deployment.form(EXPERTS[0]), local, *side) for side in sides))
     real_tokens, bucket = workload.micro_batch(deployment)
@@ -30,32 +32,23 @@ def trial(deployment: Deployment, workload: Workload) -> Trial:
     words: Any = np.concatenate([message.words for message in messages])
     tokens = replace(messages[0], words=words)
 
-    picks = expert_ids[expert_ids >= spec.count - local]
+    picks = expert_ids[expert_ids >= first]
     expert_size = 3 * hidden * spec.width
     weight_bytes = len(np.unique(picks)) * expert_size * weights.gate.weight_bytes
     return Trial(
-        call=_call,
-        inputs={
-            "weights": weights,
-            "tokens": tokens,
-            "first_expert": np.int32(spec.count - local),
-            "layer": np.int32(LAYER),
-        },
+        inputs={"weights": weights, "tokens": tokens, "first_expert": np.int32(first), "layer": np.int32(LAYER)},
         # Both sides round the intermediate, and may fall either way at a tie. Each also rounds its result, and
         # the kernel rounds the rows that it sends to the SparseCores.
-        limit=roundings(1, "float8_e4m3fn") if fp8 else roundings(4, deployment.dtype),
-        floor_seconds=floor_seconds(
-            deployment.chip,
-            hbm_bytes=weight_bytes + tokens.count * hidden * tokens.dtype.itemsize,
-            flops=2 * len(picks) * expert_size,
-            fp8=fp8,
-        ),
+        limit=roundings(1, "float8_e4m3fn") if deployment.fp8_activations else roundings(4, deployment.dtype),
+        hbm_bytes=weight_bytes + tokens.count * hidden * tokens.dtype.itemsize,
+        flops=2 * len(picks) * expert_size,
+        fp8=deployment.fp8_activations,
     )
 
 
-def form(deployment: Deployment, workload: Workload) -> tuple[int, int, bool]:
-    """What decides the kernel's code in this trial: a tile's rows, a sweep's columns, and who makes the sums."""
-    model, item_bytes = deployment.model, ITEM_BYTES[deployment.dtype]
+def kernel_variant(deployment: Deployment, workload: Workload) -> tuple[int, int, bool]:
+    """What decides the kernel's code in this trial: a tile's rows, a sweep's columns, and whether SparseCores sum."""
+    model = deployment.model
     assert model.experts
     shapes = ExpertShapes(
         tokens=deployment.devices * workload.micro_batch(deployment)[1],
@@ -65,24 +58,21 @@ def form(deployment: Deployment, workload: Workload) -> tuple[int, int, bool]:
         hidden=model.hidden,
         width=model.experts.width,
         weight_bytes=deployment.form(EXPERTS[0]).weight_bytes,
-        activation_bytes=1 if deployment.fp8_activations else item_bytes,
-        sum_bytes=item_bytes,
+        activation_bytes=1 if deployment.fp8_activations else ITEM_BYTES[deployment.dtype],
+        sum_bytes=ITEM_BYTES[deployment.dtype],
     )
     tiles = pick_tiles(shapes, deployment.chip)
     return tiles.rows, tiles.columns, tiles.on_sparse_cores
 
 
-def _call(kernels: Kernels, cache: None, **inputs: Any) -> tuple:
-    return kernels.routed_experts(**inputs), cache
-
-
 def _message(noise: Noise, deployment: Deployment, bucket: int, expert_ids: np.ndarray) -> RoutedTokens:
-    (count, top_k), hidden = expert_ids.shape, deployment.model.hidden
+    count, top_k = expert_ids.shape
     if deployment.fp8_activations:
-        values = noise.normal(count, hidden, dtype=FP8, scale=FP8_SPREAD)
+        values = noise.normal(count, deployment.model.hidden, dtype=FP8, scale=FP8_SPREAD)
         scales = noise.uniform(count, 1, low=0.5, high=1.5) / FP8_SPREAD
     else:
-        values, scales = noise.normal(count, hidden, dtype=deployment.dtype), np.ones((count, 1), np.float32)
+        values = noise.normal(count, deployment.model.hidden, dtype=deployment.dtype)
+        scales = np.ones((count, 1), np.float32)
     return pack_message(
         padded(values, bucket),
         expert_ids=padded(expert_ids, bucket, -1),
@@ -96,7 +86,8 @@ def pack_message(
     values: np.ndarray, *, expert_ids: np.ndarray, routing_weights: np.ndarray, scales: np.ndarray, dtype: str
 ) -> RoutedTokens:
     """As `pack_tokens`, for values that are already rounded, and without a device."""
-    (tokens, hidden), per_word = values.shape, 4 // values.itemsize
+    tokens, hidden = values.shape
+    per_word = 4 // values.itemsize
     blocks = np.pad(values, [(0, 0), (0, -hidden % (per_word * LANES))]).reshape(tokens, -1, per_word, LANES)
     parts = blocks.swapaxes(2, 3), expert_ids.T, routing_weights.T, scales
     words: Any = np.concatenate([part.ravel().view(np.uint32) for part in parts])

@@ -1,33 +1,27 @@
 """Vision attention, over frames that start and end inside tiles, one that fills whole tiles, and padding."""
 
-from typing import Any
-
 import numpy as np
 
 from vllm_ironwood.doctor.noise import Noise, padded
-from vllm_ironwood.doctor.trial import Trial, floor_seconds, roundings
+from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.tiles import LANES, round_up
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
-    noise, spec, patches = Noise(), deployment.model.vision, round_up(min(4 * workload.bucket, 4096), LANES)
+    noise = Noise()
+    spec = deployment.model.vision
     assert spec
+    patches = round_up(min(4 * workload.bucket, 4096), LANES)
     sizes = np.array([4, patches // 16 + 4, patches * 3 // 4, patches // 16])
     ends = np.repeat(sizes.cumsum(), sizes).astype(np.int32)
     starts = ends - np.repeat(sizes, sizes).astype(np.int32)
-    q, k, v = (
-        padded(noise.normal(len(ends), spec.heads, spec.head_dim, dtype=deployment.dtype), patches) for _ in "qkv"
-    )
+    shape = len(ends), spec.heads, spec.head_dim
+    q, k, v = (padded(noise.normal(*shape, dtype=deployment.dtype), patches) for _ in "qkv")
     return Trial(
-        call=_call,
         inputs={"q": q, "k": k, "v": v, "starts": padded(starts, patches, 0), "ends": padded(ends, patches, 0)},
         limit=roundings(4, deployment.dtype),  # the kernel's scaled queries and weights, and each side's result
-        floor_seconds=floor_seconds(deployment.chip, hbm_bytes=4 * q.nbytes, flops=4 * spec.hidden * (sizes**2).sum()),
+        hbm_bytes=4 * q.nbytes,
+        flops=4 * spec.hidden * (sizes**2).sum(),
     )
-
-
-def _call(kernels: Kernels, cache: None, **inputs: Any) -> tuple:
-    return kernels.vision_attention(**inputs), cache
