@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.specs.slice import ONE_HOST
+from vllm_ironwood.specs.chip import ONE_HOST
 
 
 def has_ironwood() -> bool:

@@ -19,12 +19,16 @@ from tests.compile import traffic
 from tests.compile.hlo_arrays import results_of
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
-from vllm_ironwood.costs.step import decode_step_bytes, least_step_bytes
+from vllm_ironwood.costs.memory import expert_bytes, held_bytes, weight_bytes
+from vllm_ironwood.costs.step import decode_step_bytes, layer_weights
 from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
 from vllm_ironwood.kernels.reduce_scatter.tree import Tree
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, draft_keys_name, forward_name
 from vllm_ironwood.specs.chip import TPU7X
+from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.weights import EMBEDDING
 
 CONTEXT = 5120
 DEVICES = 8
@@ -160,6 +164,21 @@ class Steps:
             flush=True,
         )
         return total
+
+
+def least_step_bytes(deployment: Deployment, *, requests: int, context: int, woken: float) -> float:
+    """A device's even part of what any design must read: each weight that is used, each state and each key, once.
+
+    `woken` of its experts have a token in each layer.
+    """
+    model = deployment.model
+    paged = replace(deployment.paged, kv_heads=model.attention.kv_heads)
+    whole = replace(deployment, layout=Layout(1))
+    dense = held_bytes(whole, layer_weights(whole)) - expert_bytes(whole) + weight_bytes(whole, under=EMBEDDING)
+    state = deployment.recurrent.state_slot_arrays(1)["states"].nbytes * deployment.layout.tp
+    keys = context * paged.page_bytes / paged.page_tokens
+    experts = woken * expert_bytes(whole) / model.experts.count if model.experts else 0
+    return experts + (dense + requests * (state + keys)) / deployment.devices
 
 
 def few_requests(requests: int = 8) -> float:

@@ -15,7 +15,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.scalar_type import scalar_types
 
-from vllm_ironwood.specs.flagship import MXFP4_CONFIG, NVFP4_CONFIG
+from tests.flagship import MXFP4_CONFIG, NVFP4_CONFIG
 
 ROUTED = r"^model.*\.experts\."
 PROJECTIONS = r"(in_proj_qkvz?|in_proj_z|_proj)$"

@@ -158,7 +158,13 @@ def _hbm_bytes(step: Step) -> float:
         costs.decode_seq_bytes(layout, tokens=step.decode_tokens, waiting=waiting, writes=writes)
         for waiting, writes in zip(step.waiting, step.writes, strict=True)
     )
-    prefills = sum(costs.prefill_seq_bytes(layout, **span, has_context=True) for span in step.prefill_spans)
+    prefills = sum(_prefill_seq_bytes(layout, **span) for span in step.prefill_spans)
     # XLA lays out the gates, and the inputs and outputs of the tokens that could be decodes.
     front = min(step.bucket, MAX_NUM_SEQS * step.decode_tokens)
     return decodes + prefills + 2 * (step.bucket * costs.GATE_BYTES + front * costs.token_bytes(layout))
+
+
+def _prefill_seq_bytes(layout: RecurrentLayout, *, start: int, tokens: int) -> int:
+    """The state is read and written, and the tokens move in whole tiles."""
+    moved_tokens = round_up(start % costs.TILE_TOKENS + tokens, costs.TILE_TOKENS)
+    return 2 * replace(layout, layers=1).state_slot_bytes + moved_tokens * costs.token_bytes(layout)

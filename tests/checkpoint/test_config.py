@@ -13,6 +13,7 @@ from vllm.plugins import load_general_plugins
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from tests.deployments import config_folder
+from tests.flagship import NVFP4_CONFIG
 from tests.oracle import DENSE, conditional_generation
 from tests.small import small_config, write_tokenizer
 from vllm_ironwood.planning.checkpoint import read_checkpoint
@@ -20,7 +21,7 @@ from vllm_ironwood.plugin import MODEL_CLASSES
 from vllm_ironwood.plugin.config import hf_config
 from vllm_ironwood.plugin.config.model_config import model_spec
 from vllm_ironwood.specs.config import read_model
-from vllm_ironwood.specs.flagship import FP8_CONFIG, NVFP4_CONFIG, VISION_CONFIG
+from vllm_ironwood.specs.flagship import FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.model import AttentionSpec, Yarn
 from vllm_ironwood.specs.standard_config import standard_config
 

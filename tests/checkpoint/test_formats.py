@@ -9,6 +9,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, load, numbers, save_float32
 from tests.deployments import deployment_of
+from tests.flagship import MXFP4_CONFIG, NVFP4_CONFIG
 from tests.oracle import DENSE, read_shards, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
 from tests.small import small_config
@@ -19,7 +20,7 @@ from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.specs.config import read_model
-from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG
+from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.quantization import EXPERTS, HEAD
 

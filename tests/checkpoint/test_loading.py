@@ -16,6 +16,7 @@ from tests.flagship import flagship_config
 from tests.kernels.instruments import ironwood_devices
 from tests.oracle import read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES
+from tests.slices import describe_slice
 from vllm_ironwood.checkpoint.dummy import dummy_weights
 from vllm_ironwood.checkpoint.files import list_tensors
 from vllm_ironwood.checkpoint.headers import StoredTensor
@@ -31,7 +32,6 @@ from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.quantization import EXPERTS
-from vllm_ironwood.specs.slice import describe_slice
 from vllm_ironwood.specs.weights import weights_of
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "models"

@@ -17,9 +17,9 @@ from jax._src.lib import tpu
 from jax.extend.mlir import ir
 from jax.stages import Lowered
 
+from tests.slices import describe_slice
 from vllm_ironwood.compilation.lowering import lower_for
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.specs.slice import describe_slice
 
 _KERNEL_CONFIG = re.compile(r'(?<=backend_config = )"(\{\\22custom_call_config[^"]*)"')
 _FUNCTION = re.compile(r"^  func\.func \w+ @(\S+?)(\(.*?^  \})$", re.MULTILINE | re.DOTALL)

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.compile.hashes import kernel_hash
+from tests.slices import describe_slice
 from vllm_ironwood.compilation.lowering import lower_for
 from vllm_ironwood.kernels.all_reduce.pallas import all_reduce
 from vllm_ironwood.kernels.all_to_all.pallas import all_to_all
@@ -27,13 +28,13 @@ from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.kernels.vision_attention.pallas import vision_attention
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.arrays import ArraySpec
+from vllm_ironwood.specs.chip import ONE_HOST
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG
 from vllm_ironwood.specs.formats import Form, Format
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
 
 MODEL = read_model(FLAGSHIP_CONFIG)
 BF16, F32 = "bfloat16", "float32"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tests.compile.hashes import program_hash
 from tests.deployments import WITH_TOWER, config_folder
-from tests.flagship import FAST
+from tests.flagship import FAST, NVFP4_CONFIG
+from tests.slices import describe_slice
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.runner.programs import Signatures, compiler_options, define_programs
-from vllm_ironwood.specs.flagship import NVFP4_CONFIG
-from vllm_ironwood.specs.slice import ONE_HOST, describe_slice
+from vllm_ironwood.specs.chip import ONE_HOST
 
 DP_8 = "--data-parallel-size 8 --enable-expert-parallel"
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""

@@ -13,8 +13,7 @@ from tests.deployments import WITH_TOWER, config_folder
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.compilation.report import check_room
-from vllm_ironwood.costs.memory import weight_bytes
-from vllm_ironwood.costs.vision import encoding_bytes
+from vllm_ironwood.costs.memory import encoding_bytes, weight_bytes
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs

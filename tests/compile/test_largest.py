@@ -9,6 +9,7 @@ from jax.extend.core import jaxprs_in_params
 
 from tests.deployments import config_folder
 from tests.largest import LARGEST_CONFIG, SMALLEST_SLICE
+from tests.slices import describe_slice
 from vllm_ironwood.costs.experts import SPILL_BYTES
 from vllm_ironwood.kernels.experts import pallas
 from vllm_ironwood.parallel.mesh import mesh_for
@@ -17,7 +18,6 @@ from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.slice import describe_slice
 
 pytestmark = pytest.mark.thorough
 

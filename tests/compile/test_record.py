@@ -11,10 +11,10 @@ import vllm_ironwood.kernels
 from tests.compile import record
 from tests.compile.kernel_cases import KERNEL_CASES, projection_case
 from tests.compile.program_cases import PROGRAM_CASES, PROGRAMS, programs_of
+from tests.slices import describe_slice
 from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.slice import describe_slice
 
 REPOSITORY = Path(__file__).parents[2]
 # CI lowers these apart from `make test`. Each takes seconds.

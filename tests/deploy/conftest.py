@@ -4,8 +4,8 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.flagship import serve_flagship
+from tests.slices import describe_slice
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
-from vllm_ironwood.specs.slice import describe_slice
 
 
 @pytest.fixture(scope="session")

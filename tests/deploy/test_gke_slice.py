@@ -11,8 +11,8 @@ from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
 from tests.deployments import config_folder
 from tests.flagship import flagship_config
+from tests.slices import describe_slice
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
-from vllm_ironwood.specs.slice import describe_slice
 
 (SET,) = of_kind("gke-slice", "LeaderWorkerSet").values()
 (SERVICE,) = of_kind("gke-slice", "Service").values()

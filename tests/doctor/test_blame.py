@@ -9,6 +9,7 @@ import pytest
 
 import vllm_ironwood.kernels
 from tests.deployments import deployment_of
+from tests.slices import describe_slice
 from tests.small import small_config
 from vllm_ironwood.doctor.blame import naming_kernels, watching_warm_up
 from vllm_ironwood.doctor.faults import Fault, refusal
@@ -16,7 +17,6 @@ from vllm_ironwood.doctor.survey import flagship_deployment
 from vllm_ironwood.kernels.select import FOLDERS
 from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.slice import describe_slice
 
 SERVED = flagship_deployment(describe_slice())
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Ran out of memory in memory space {} for %{}.1 = bf16[16,128] custom-call()"

@@ -12,6 +12,7 @@ from tests.engines import Engine
 from tests.model.test_family import errors
 from tests.model.test_layouts import TWO_LAYERS
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
+from tests.slices import describe_slice
 from vllm_ironwood.compilation.cache_key import subject
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import plan_memory, reserve_bytes
@@ -27,7 +28,6 @@ from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.slice import describe_slice
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_the_plan_reserves_what_the_compiler_needs_for_the_hungriest_references(
     assert needed < reserve_bytes(replace(served, references=("vision_attention",))) - reserve_bytes(usual) < 3 * needed
 
     hidden = served.model.hidden
-    width = served.model.delta_net.qkv_width
+    width = served.model.delta_net.conv_channels
     matrix = Matrix(array((2, hidden, width), FP8), array((2, hidden // 128, width // 128), "float32"))
     needed = temporaries(references.project, matrix, array((1024, hidden), "bfloat16"), layer=array((), "int32"))
     assert needed < reference_step_bytes(replace(served, references=("project",))) < 3 * needed

@@ -12,6 +12,7 @@ from jax._src.dispatch import runtime_tokens
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import halting, replace_kernels
 from tests.engines import Engine
+from tests.slices import describe_slice
 from tests.small import small_config
 from vllm_ironwood.compilation.program_cache import ProgramCache
 from vllm_ironwood.costs.memory import plan_memory
@@ -25,7 +26,6 @@ from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
-from vllm_ironwood.specs.slice import describe_slice
 
 
 @pytest.fixture

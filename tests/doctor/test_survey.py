@@ -10,6 +10,7 @@ from jax.profiler import ProfileData
 from tests.deployments import deployment_of
 from tests.doctor.stand_ins import replace_kernels
 from tests.flagship import flagship_config
+from tests.slices import describe_slice
 from vllm_ironwood.doctor import timing
 from vllm_ironwood.doctor.case import Case
 from vllm_ironwood.doctor.report import as_markdown, describe_host, make_report
@@ -19,7 +20,6 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.slice import describe_slice
 
 
 def host(kind="TPU7x"):

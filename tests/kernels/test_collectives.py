@@ -12,6 +12,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.kernels.instruments import INTERPRETER, ironwood_devices
+from tests.slices import describe_slice
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.reduce_scatter import pallas, reference
@@ -19,7 +20,6 @@ from vllm_ironwood.kernels.reduce_scatter.tree import Tree, micro_batch_rows
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.chip import TPU7X
-from vllm_ironwood.specs.slice import describe_slice
 
 SPLIT = PartitionSpec(ALL_AXES)
 # Runs each DMA as soon as it starts, where the default runs it as late as it can.

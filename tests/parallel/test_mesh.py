@@ -3,9 +3,9 @@ import random
 import jax
 import pytest
 
+from tests.slices import describe_slice
 from vllm_ironwood.compilation.topology import compile_only_devices
 from vllm_ironwood.parallel.mesh import make_mesh
-from vllm_ironwood.specs.slice import describe_slice
 
 
 def shuffled(devices):

@@ -12,7 +12,9 @@ from unittest import mock
 import pytest
 
 from tests.deployments import config_folder
+from tests.flagship import MXFP4_CONFIG, NVFP4_CONFIG
 from tests.largest import LARGEST_CONFIG, SMALLEST_SLICE
+from tests.slices import describe_slice
 from vllm_ironwood.cli.main import main
 from vllm_ironwood.costs.memory import requests_that_fit
 from vllm_ironwood.costs.service import UNPACKING, Load, Service, overlapped
@@ -24,9 +26,8 @@ from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, MXFP4_CONFIG, NVFP4_CONFIG, VISION_CONFIG
+from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.slice import describe_slice
 
 FP8, NVFP4, MXFP4 = (FLAGSHIP_CONFIG | {"quantization_config": one} for one in (FP8_CONFIG, NVFP4_CONFIG, MXFP4_CONFIG))
 SEEING = {

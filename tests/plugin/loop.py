@@ -17,11 +17,11 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.flagship import serve_flagship
+from tests.slices import describe_slice
 from vllm_ironwood.costs.memory import state_slots_with_caching
 from vllm_ironwood.plugin.cache.backends import layer_configs
 from vllm_ironwood.plugin.cache.pools import TwoPools
 from vllm_ironwood.plugin.config.deployment import deploy
-from vllm_ironwood.specs.slice import describe_slice
 
 RANKS = 8
 MAX_MODEL_LEN = 9216

@@ -7,12 +7,12 @@ import pytest
 from tests.deployments import config_folder
 from tests.flagship import flagship_config
 from tests.oracle import DENSE
+from tests.slices import describe_slice
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import requests_that_fit
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.slice import describe_slice
 
 DENSE_27B = flagship_config(fp8=False) | DENSE | {"hidden_size": 5120, "intermediate_size": 17408}
 DENSE_27B |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}

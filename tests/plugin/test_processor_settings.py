@@ -19,7 +19,7 @@ from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.config.refusals import Refusals
-from vllm_ironwood.specs.vision import VisionSpec
+from vllm_ironwood.specs.config import read_vision
 
 HUGE = 469762048
 MOST = {"image": 2**24, "video": 2**25}
@@ -79,7 +79,7 @@ def test_the_checkpoints_own_size_is_refused_and_the_remedy_brings_vllm_to_our_l
 def test_of_two_spellings_the_one_that_vllm_follows_decides(folder, kind):
     other = {"image": "video", "video": "image"}[kind]
     model_config = EngineArgs(model=str(folder)).create_engine_config().model_config
-    tower = VisionSpec.from_config(model_config.hf_config.vision_config.to_dict())
+    tower = read_vision(model_config.hf_config.vision_config.to_dict())
     pairs = itertools.permutations(zip(spellings(kind, HUGE), spellings(kind, 2**20), strict=True), 2)
     for (large, _), (_, small) in pairs:
         settings = large | small

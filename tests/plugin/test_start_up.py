@@ -12,6 +12,7 @@ from vllm import EngineArgs
 
 from tests.deployments import WITH_TOWER, config_folder
 from tests.flagship import flagship_config
+from tests.slices import describe_slice
 from tests.small import small_config
 from vllm_ironwood import plugin
 from vllm_ironwood.plugin.config.command_line import serve_config
@@ -20,7 +21,6 @@ from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.specs.flagship import FP8_CONFIG
-from vllm_ironwood.specs.slice import describe_slice
 
 DP_ATTENTION = """--additional-config '{"sharding": {"sharding_strategy": {"enable_dp_attention": true%s}}}'"""
 

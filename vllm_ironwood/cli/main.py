@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_ironwood.cli.plan_flags import add_plan_flags
-from vllm_ironwood.specs.slice import ONE_HOST
+from vllm_ironwood.specs.chip import ONE_HOST
 
 
 def main(argv: Sequence[str] | None = None) -> int:

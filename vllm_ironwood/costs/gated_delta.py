@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import MIB, Chip
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.tiles import LANES, round_up
+from vllm_ironwood.specs.tiles import LANES
 
 # One head's token-by-token matrix is then as wide as a vector register.
 CHUNK_TOKENS = 128
@@ -35,11 +35,6 @@ def vmem_limit_bytes(buffer_bytes: int, chip: Chip) -> int:
             f"{chip.vmem_bytes // MIB}; use --dtype bfloat16."
         )
     return needed
-
-
-def prefill_seq_bytes(layout: RecurrentLayout, *, start: int, tokens: int, has_context: bool) -> int:
-    state_slot_bytes = replace(layout, layers=1).state_slot_bytes
-    return (1 + has_context) * state_slot_bytes + round_up(start % TILE_TOKENS + tokens, TILE_TOKENS) * token_bytes(layout)
 
 
 def decode_seq_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, writes: float) -> float:

@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
-from vllm_ironwood.costs.stacks import layer_weights
-from vllm_ironwood.costs.vision import encoder_cache_bytes, encoding_bytes
 from vllm_ironwood.specs.arrays import ITEM_BYTES
 from vllm_ironwood.specs.chip import GIB
 from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.quantization import DRAFT
+from vllm_ironwood.specs.tiles import LANES
 from vllm_ironwood.specs.weight import WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
@@ -103,35 +101,22 @@ def weight_bytes(deployment: Deployment, *, under: str = "") -> int:
     return held_bytes(deployment, (weight for weight in deployment.weights if weight.path.startswith(under)))
 
 
-def draft_bytes(deployment: Deployment) -> int:
-    return weight_bytes(deployment, under=DRAFT)
-
-
-def layer_bytes(deployment: Deployment) -> int:
-    """All layers and the final norm."""
-    return held_bytes(deployment, layer_weights(deployment))
-
-
 def expert_bytes(deployment: Deployment) -> int:
     """The routed experts of all layers."""
     return weight_bytes(deployment, under="feed_forward.experts.")
 
 
-def table_bytes(deployment: Deployment) -> int:
-    """The embedding, or the head."""
-    return weight_bytes(deployment, under="vocabulary.embedding")
-
-
 def request_bytes(deployment: Deployment) -> int:
     """What running requests hold outside the pools."""
     own = deployment.max_num_seqs * (deployment.recurrent.request_bytes + 4 * deployment.page_table_columns)
-    return own + SAMPLER_BYTES_PER_LOGIT * _logits(deployment) + encoder_cache_bytes(deployment)
+    encoder_cache = deployment.encoder_cache_size // deployment.devices * deployment.model.hidden
+    return own + SAMPLER_BYTES_PER_LOGIT * _logits(deployment) + encoder_cache * ITEM_BYTES[deployment.dtype]
 
 
 def reserve_bytes(deployment: Deployment) -> int:
     """Room for the programs and their temporaries, were none of these ever freed within a layer."""
     model, item_bytes = deployment.shard, ITEM_BYTES[deployment.dtype]
-    widths = model.delta_net.qkv_width + 3 * model.delta_net.value_width + 3 * model.mlp_width + 4 * model.hidden
+    widths = model.delta_net.conv_channels + 3 * model.delta_net.value_width + 3 * model.mlp_width + 4 * model.hidden
     own_tokens = 4 * deployment.max_tokens * widths
     rows_per_token = 2 + (model.experts.top_k if model.experts else 0)
     gathered_tokens = item_bytes * deployment.ranks * deployment.max_tokens * rows_per_token * model.hidden
@@ -154,3 +139,12 @@ def moving_bytes(deployment: Deployment) -> int:
 
 def _logits(deployment: Deployment) -> int:
     return deployment.total_seqs * deployment.padded_vocab // deployment.devices
+
+
+def encoding_bytes(deployment: Deployment) -> int:
+    """The vision tower's temporaries: every patch's key and value, as gathered and as laid out, and its own patches."""
+    if not (spec := deployment.model.vision):
+        return 0
+    patches = deployment.patch_buckets[-1]
+    own = patches // deployment.devices * 4 * (spec.patch_values + spec.mlp_width + 6 * spec.hidden)
+    return own + patches * ITEM_BYTES[deployment.dtype] * (4 * spec.hidden + spec.heads * LANES)

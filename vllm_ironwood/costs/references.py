@@ -1,5 +1,6 @@
 """What a reference holds in HBM that its kernel keeps in VMEM. Bytes are for one device, and are upper estimates."""
 
+from vllm_ironwood.costs.vision import VISION_QUERIES
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.kernel_choice import Operation
@@ -7,7 +8,6 @@ from vllm_ironwood.specs.quantization import is_expert
 from vllm_ironwood.specs.weight import MatrixSpec
 
 FLOAT32_BYTES = 4
-VISION_QUERIES = 128  # that the reference takes at a time
 SCORE_COPIES = 3  # the scores, their exponentials and the weights
 DECODING_COPIES = 3  # of a matrix: its widened values, its scales spread over it, and their product
 STATE_COPIES = 4  # as stored, as replayed, and before and after a token

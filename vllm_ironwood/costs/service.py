@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 from vllm_ironwood.costs.attention import visible_pairs
 from vllm_ironwood.costs.memory import expert_bytes
-from vllm_ironwood.costs.stacks import dense_stacks, expert_stacks
-from vllm_ironwood.costs.step import StepSeconds, decode_step_bytes, token_link_bytes
+from vllm_ironwood.costs.step import StepSeconds, decode_step_bytes, matrix_seconds, token_link_bytes
 from vllm_ironwood.specs.deployment import Deployment
 
 # A decode's time over such pages, as a multiple of the time to read them, in the compiler's schedules for the 397B.
@@ -131,7 +130,7 @@ def _work(
     seconds: StepSeconds, load: Load, *, decoding: float, chunk: float = 0, context: float = 0, prefilling: float = 0
 ) -> Work:
     """`decoding` requests in all; and on each of `prefilling` ranks, `chunk` tokens of prompts after `context`."""
-    deployment, chip, experts = seconds.deployment, seconds.deployment.chip, seconds.deployment.model.experts
+    deployment = seconds.deployment
     rows, keys = math.ceil(decoding / deployment.ranks), load.input_tokens + load.output_tokens // 2
     own_tokens = min(rows * deployment.decode_tokens + chunk, deployment.max_tokens)
     bucket = next(bucket for bucket in deployment.token_buckets if bucket >= own_tokens)
@@ -139,15 +138,15 @@ def _work(
 
     moved = decode_step_bytes(deployment, requests=rows * deployment.ranks, context=keys)
     moved["experts"] = decode_step_bytes(replace(deployment, drafts=0), requests=round(tokens), context=0)["experts"]
-    hbm = {name: size / chip.hbm_bytes_per_second for name, size in moved.items()}
+    hbm = {name: size / deployment.chip.hbm_bytes_per_second for name, size in moved.items()}
     hbm["pages"] = hbm["pages"] * UNPACKING.get(deployment.paged.dtype, 1) + context * seconds.per_key
-    dense, routed = dense_stacks(deployment), expert_stacks(deployment)
-    matrix = bucket * sum(stack.token_seconds(chip) for stack in dense)
-    hbm["other weights"] += sum(stack.stall_seconds(chip) for stack in dense)
-    if experts:
-        matrix += tokens * experts.top_k / experts.count * sum(stack.token_seconds(chip) for stack in routed)
-        woken = moved["experts"] / expert_bytes(deployment)
-        hbm["experts"] += woken * sum(stack.stall_seconds(chip) for stack in routed)
+    dense, dense_stall = matrix_seconds(deployment, of_experts=False)
+    matrix = bucket * dense
+    hbm["other weights"] += dense_stall
+    if experts := deployment.model.experts:
+        routed, routed_stall = matrix_seconds(deployment, of_experts=True)
+        matrix += tokens * experts.top_k / experts.count * routed
+        hbm["experts"] += moved["experts"] / expert_bytes(deployment) * routed_stall
     pairs = rows * deployment.decode_tokens * keys + visible_pairs(round(context), round(chunk))
-    links = bucket * token_link_bytes(deployment) / chip.link_bytes_per_second
+    links = bucket * token_link_bytes(deployment) / deployment.chip.link_bytes_per_second
     return Work(hbm, matrix=matrix + pairs * seconds.per_pair, links=links)

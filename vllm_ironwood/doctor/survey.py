@@ -13,7 +13,7 @@ from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
-from vllm_ironwood.specs.config import read_model
+from vllm_ironwood.specs.config import read_model, read_vision
 from vllm_ironwood.specs.deployment import Deployment, Precision
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.formats import Format
@@ -22,7 +22,6 @@ from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shards import shard_of
-from vllm_ironwood.specs.vision import VisionSpec
 
 BY_HEADS = ("gated_delta", "paged_attention")
 OTHER_LAYOUTS = ("all_reduce", "all_to_all")  # DP on one host uses neither, but any mesh can run them
@@ -155,7 +154,7 @@ def _variants(served: Deployment) -> Iterator[Deployment]:
     """Each changes a flag, or the checkpoint, in a way that takes some kernel down another path."""
     yield served
     tower = VISION_CONFIG if served.kernels == "pallas" else VISION_CONFIG | {"hidden_size": 144, "num_heads": 2}
-    yield replace(served, model=replace(served.model, vision=VisionSpec.from_config(tower)))
+    yield replace(served, model=replace(served.model, vision=read_vision(tower)))
     yield replace(served, precision="checkpoint")
     yield replace(served, model=replace(served.model, quantization=Quantization()))
     for format in (Format.NVFP4, Format.MXFP4):

@@ -18,7 +18,7 @@ from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.model.rotary import Rotation
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.specs.vision import VisionSpec
+from vllm_ironwood.specs.model import VisionSpec
 
 NORM_EPS = 1e-6
 

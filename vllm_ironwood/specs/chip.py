@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 MIB = 2**20
 GIB = 2**30
+ONE_HOST = "tpu7x:2x2x1"  # the topology of one Ironwood host
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Reads a model's config.json."""
 
+import math
 from typing import Any
 
 from vllm_ironwood.specs.architectures import FAMILIES
 from vllm_ironwood.specs.config_values import Section
 from vllm_ironwood.specs.declared import with_declared_formats
-from vllm_ironwood.specs.model import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec
+from vllm_ironwood.specs.model import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, VisionSpec
 from vllm_ironwood.specs.quantization import Quantization
 from vllm_ironwood.specs.rope import mrope_sections, read_yarn, rotary_dim
 from vllm_ironwood.specs.standard_config import standard_config, text_of
-from vllm_ironwood.specs.vision import VisionSpec
+from vllm_ironwood.specs.tiles import LANES
 
 # Any other value would change what a layer computes.
 BUILT_FOR: dict[str, tuple[Any, ...]] = {
@@ -51,13 +52,44 @@ def read_model(config: dict[str, Any], *, with_vision: bool = False) -> ModelSpe
         delta_net=_delta_net(text),
         mlp_width=text.count("shared_expert_intermediate_size" if family.has_experts else "intermediate_size"),
         experts=_experts(text) if family.has_experts else None,
-        vision=VisionSpec.from_config(Section(config).section("vision_config").values) if with_vision else None,
+        vision=read_vision(Section(config).section("vision_config").values) if with_vision else None,
         fused_projections=family.fused_projections,
     )
     try:
         return with_declared_formats(model, standard.get("quantization_config"))
     except (TypeError, AttributeError) as error:
         raise ValueError(f"quantization_config has a value of the wrong type ({error}); correct it.") from error
+
+
+def read_vision(vision: dict[str, Any]) -> VisionSpec:
+    """Raise ValueError for anything that the tower's code would compute wrongly."""
+    tower = Section(vision, "vision_config")
+    rope = tower.section("rope_parameters")
+    side = tower.count("patch_size")
+    spec = VisionSpec(
+        layers=tower.count("depth"),
+        hidden=tower.count("hidden_size"),
+        heads=tower.count("num_heads"),
+        mlp_width=tower.count("intermediate_size"),
+        patch_shape=(tower.count("in_channels"), tower.count("temporal_patch_size"), side, side),
+        merge=tower.count("spatial_merge_size"),
+        table_side=math.isqrt(tower.count("num_position_embeddings")),
+        rope_theta=rope.number("rope_theta", tower.number("rope_theta", 10000.0)),  # Qwen's towers state none
+    )
+    activation = tower.string("hidden_act")
+    rope_type = rope.string("rope_type", rope.string("type", "default"))
+    faults = {
+        f"the activation {activation!r}": activation != "gelu_pytorch_tanh",
+        f"the rope_type {rope_type!r} in its rope_parameters": rope_type not in ("default", "axial"),
+        "rope_scaling in place of rope_parameters": vision.get("rope_scaling"),
+        "deepstack_visual_indexes": vision.get("deepstack_visual_indexes"),
+        f"heads of {spec.head_dim}": spec.head_dim % 4,
+        f"a spatial_merge_size of {spec.merge}": LANES % spec.token_patches,
+    }
+    for name, is_fault in faults.items():
+        if is_fault:
+            raise ValueError(f"Cannot serve a vision tower with {name}; pass --language-model-only.")
+    return spec
 
 
 def draft_fault(config: dict[str, Any]) -> str | None:

@@ -42,14 +42,3 @@ VISION_CONFIG = {
 }
 # The `quantization_config` of Qwen's FP8 checkpoints.
 FP8_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-# Those of NVIDIA's and AMD's 4-bit ones, in short. They quantise the routed experts alone.
-_NOT_EXPERTS = ["lm_head", "*.linear_attn", "*.self_attn", "*.shared_expert", "mtp"]
-NVFP4_CONFIG = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": _NOT_EXPERTS}
-MXFP4_CONFIG = {
-    "quant_method": "quark",
-    "global_quant_config": {
-        "weight": {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
-    },
-    "exclude": _NOT_EXPERTS,
-    "export": {"kv_cache_group": []},
-}

@@ -93,6 +93,3 @@ class Form:
         if self.format is Format.MXFP4:
             return {"values": words, "groups": ArraySpec((groups, outputs), "float8_e8m0fnu")}
         return {"values": words, "scales": columns, "groups": ArraySpec((groups, outputs), "float8_e4m3fn")}
-
-    def size_bytes(self, inputs: int, outputs: int) -> int:
-        return sum(array.nbytes for array in self.arrays(inputs, outputs).values())

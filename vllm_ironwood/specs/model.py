@@ -1,9 +1,9 @@
 """A Qwen3.5 model's dimensions."""
 
+import math
 from dataclasses import dataclass, replace
 
 from vllm_ironwood.specs.quantization import Quantization
-from vllm_ironwood.specs.vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class DeltaNetSpec:
         return self.value_heads * self.value_dim
 
     @property
-    def qkv_width(self) -> int:
+    def conv_channels(self) -> int:
+        """A token's queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_width
 
 
@@ -52,6 +53,30 @@ class ExpertsSpec:
     top_k: int
     width: int
     renormalises: bool = True  # whether a token's routing weights add up to one
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    layers: int
+    hidden: int
+    heads: int
+    mlp_width: int
+    patch_shape: tuple[int, int, int, int]  # channels, frames, and pixels down and across
+    merge: int  # the side of the square of patches that make one token
+    table_side: int  # of the learnt grid of position embeddings
+    rope_theta: float
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def patch_values(self) -> int:
+        return math.prod(self.patch_shape)
+
+    @property
+    def token_patches(self) -> int:
+        return self.merge**2
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_ironwood.specs.arrays import ArraySpec
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.model import DeltaNetSpec, ModelSpec
 from vllm_ironwood.specs.tiles import LANES, SUBLANES, round_up
 
 DEFAULT_REPLAY_TOKENS = 16  # vLLM's, for --replayssm-buffer-len
@@ -15,14 +15,9 @@ def folded_shape(width: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class RecurrentLayout:
+class RecurrentLayout(DeltaNetSpec):
     layers: int
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_taps: int
-    replay_tokens: int  # the most tokens that a seat may hold beyond its stored state
+    replay_tokens: int  # the most tokens that a request may hold beyond its stored state
     state_dtype: str
     conv_dtype: str  # the activations' type
 
@@ -37,10 +32,6 @@ class RecurrentLayout:
             state_dtype=state_dtype,
             conv_dtype=conv_dtype,
         )
-
-    @property
-    def conv_channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def head_ratio(self) -> int:
@@ -61,7 +52,7 @@ class RecurrentLayout:
         }
 
     def request_arrays(self, max_num_seqs: int) -> dict[str, ArraySpec]:
-        """The fields of `RecurrentCache` that hold the replay buffers of `seats` running requests."""
+        """The fields of `RecurrentCache` that hold the replay buffers of `max_num_seqs` running requests."""
         lead = (self.layers, max_num_seqs, self.replay_tokens)
         return {
             "replay_updates": ArraySpec((*lead, *folded_shape(self.update_width)), "float32"),

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs.model import ModelSpec, VisionSpec
 from vllm_ironwood.specs.quantization import DRAFT, HEAD
 from vllm_ironwood.specs.shards import Units, mlp_blocks, padded_vocab
-from vllm_ironwood.specs.vision import VisionSpec
 from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec, WeightSpec
 
-EMBEDDING_NAME, HEAD_NAME = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING_NAME = "model.embed_tokens.weight"
+HEAD_NAME = "lm_head.weight"
+EMBEDDING = "vocabulary.embedding"
 HEAD_SCALES = "vocabulary.head_scales"
 
 
@@ -60,7 +61,7 @@ class _Group:
 def _vocabulary(model: ModelSpec, layout: Layout) -> list[WeightSpec]:
     table = functools.partial(TableSpec, layers=("",), rows=padded_vocab(model, layout) // layout.devices)
     shape = model.vocab, model.hidden
-    weights: list[WeightSpec] = [table("vocabulary.embedding", names=(EMBEDDING_NAME,), shape=shape)]
+    weights: list[WeightSpec] = [table(EMBEDDING, names=(EMBEDDING_NAME,), shape=shape)]
     if not model.tied_embeddings:
         weights.append(table(HEAD, names=(HEAD_NAME,), shape=shape))
     if model.quantization.scales_head:  # these come with the head
@@ -120,7 +121,7 @@ def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
         # Each key head has its query, its key, and its value heads' values and gates; likewise their betas and steps.
         served = spec.value_heads // spec.key_heads
         widths = spec.key_dim, spec.key_dim, served * spec.value_dim, served * spec.value_dim
-        shape = spec.qkv_width + values.size, hidden
+        shape = spec.conv_channels + values.size, hidden
         qkv, z = (Interleaved(spec.key_heads, widths, taken) for taken in ((0, 1, 2), (3,)))
         both = Interleaved(spec.key_heads, (served, served), (0, 1))
         projections = [
@@ -133,14 +134,14 @@ def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
     else:
         names = ["in_proj_b.weight", "in_proj_a.weight"]
         projections = [
-            group.projection("qkv", "in_proj_qkv", (spec.qkv_width, hidden), shard=by_qkv),
+            group.projection("qkv", "in_proj_qkv", (spec.conv_channels, hidden), shard=by_qkv),
             group.projection("gate", "in_proj_z", (values.size, hidden), shard=by_value),
             group.matrix("beta_and_time_step", names, (gates.size, hidden), shard=by_gates),
         ]
     return [
         *projections,
         group.projection("out", "out_proj", (hidden, values.size), shard=group.by_input(values)),
-        group.matrix("conv", ["conv1d.weight"], (spec.qkv_width, 1, spec.conv_taps), dtype="float32", shard=by_qkv),
+        group.matrix("conv", ["conv1d.weight"], (spec.conv_channels, 1, spec.conv_taps), dtype="float32", shard=by_qkv),
         group.matrix("time_step_bias", ["dt_bias"], (gates.size,), dtype="float32", shard=group.by_output(gates)),
         group.matrix("log_decay_rate", ["A_log"], (gates.size,), dtype="float32", shard=group.by_output(gates)),
         group.vector("out_norm", "norm.weight", spec.value_dim),

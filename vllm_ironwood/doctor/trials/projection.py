@@ -20,7 +20,7 @@ def kernel_form(deployment: Deployment) -> Form | None:
 def trial(deployment: Deployment, workload: Workload) -> Trial:
     noise = Noise()
     inputs = deployment.model.hidden
-    outputs = deployment.shard.delta_net.qkv_width
+    outputs = deployment.shard.delta_net.conv_channels
     form = kernel_form(deployment)
     assert form
     x = noise.normal(workload.bucket, inputs, dtype=deployment.dtype)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.costs.references import VISION_QUERIES
+from vllm_ironwood.costs.vision import VISION_QUERIES
 
 
 def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array) -> Array:

@@ -27,7 +27,7 @@ TPU_MOVE_TOKENS, CPU_MOVE_TOKENS = 8192, 1024  # whose pages a rank copies at on
 
 
 def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, Mesh]:
-    """`devices` may be real, simulated on the CPU, compile-only, or only described (`specs/slice.py`)."""
+    """`devices` may be real, simulated on the CPU, compile-only, or only described (`tests/slices.py`)."""
     deployment, _ = choose_deployment(config, devices)
     return deployment, mesh_for(deployment, devices)
 

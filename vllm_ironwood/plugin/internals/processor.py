@@ -9,7 +9,7 @@ from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.processor_settings import faults_in_patches
-from vllm_ironwood.specs.vision import VisionSpec
+from vllm_ironwood.specs.config import read_vision
 
 
 class BoundedProcessor(Qwen3VLMultiModalProcessor):
@@ -24,7 +24,7 @@ class BoundedProcessor(Qwen3VLMultiModalProcessor):
         return super()._apply_hf_processor_main(mm_items, hf_kwargs)
 
     def _check_patches(self, settings: Mapping[str, Any]) -> None:
-        tower = VisionSpec.from_config(self.info.get_hf_config().vision_config.to_dict())
+        tower = read_vision(self.info.get_hf_config().vision_config.to_dict())
         for scope in ("images_kwargs", "videos_kwargs"):
             for fault in faults_in_patches(settings.get(scope, {}), tower):
                 raise VLLMValidationError(fault, parameter="mm_processor_kwargs")

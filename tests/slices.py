@@ -4,9 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from vllm_ironwood.specs.chip import CHIPS
-
-ONE_HOST = "tpu7x:2x2x1"
+from vllm_ironwood.specs.chip import CHIPS, ONE_HOST
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,6 @@ def describe_slice(topology: str = ONE_HOST) -> list[DeviceSpec]:
     if name not in chips or not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", grid):
         raise ValueError(f"Cannot describe the topology {topology!r}; one Ironwood host is {ONE_HOST}.")
     chip = chips[name]
-    width, height, depth, *_ = *map(int, grid.split("x")), 1
+    width, height, depth = map(int, f"{grid}x1".split("x")[:3])
     places = itertools.product(range(depth), range(height), range(width), range(chip.devices_per_chip))
     return [DeviceSpec(id, chip.device_kind, (x, y, z), core) for id, (z, y, x, core) in enumerate(places)]
