@@ -18,14 +18,14 @@ TRACING_SETTINGS = ("jax_default_matmul_precision", "jax_enable_x64", "jax_three
 
 def subject(deployment: Deployment, mesh: Mesh, memory: MemoryPlan) -> dict[str, str]:
     """What the programs are for. A described topology gives the same as the real one."""
-    places = [
+    devices = [
         (device.device_kind, device.id, *((*device.coords, device.core_on_chip) if device.platform == "tpu" else ()))
         for device in mesh.devices.flat
     ]
     return {
         "deployment": repr(deployment) + (", with scaled pages" if deployment.scales_pages else ""),
         "pools": f"{memory.pages} pages, {memory.state_slots} slots",
-        "mesh": f"{dict(mesh.shape)} of {places}",
+        "mesh": f"{dict(mesh.shape)} of {devices}",
     }
 
 

@@ -12,7 +12,7 @@ from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.model.norm import by_head, rms_norm
 from vllm_ironwood.model.step import Step
-from vllm_ironwood.parallel.rank import add_up, all_rows
+from vllm_ironwood.parallel.rank import add_up, all_tokens
 
 
 @jax.tree_util.register_dataclass
@@ -32,9 +32,10 @@ class AttentionWeights:
 def attention(
     weights: AttentionWeights, cache: PagedCache, x: Array, *, layer: Array, cache_layer: Array, step: Step
 ) -> tuple[Array, PagedCache]:
-    """x and the result: [own rows, hidden]. `layer` indexes the weights, and `cache_layer` the pages."""
-    project, x = partial(step.kernels.project, layer=layer), all_rows(x, step.kernels)
-    q = _placed(weights.query_norm[layer], project(weights.query, x), step)
+    """x and the result: [own tokens, hidden]. `layer` indexes the weights, and `cache_layer` the pages."""
+    project = partial(step.kernels.project, layer=layer)
+    x = all_tokens(x, step.kernels)
+    q = _norm_and_rotate(weights.query_norm[layer], project(weights.query, x), step)
     q = _scaled(q, weights.key_scale, layer=layer).astype(x.dtype).reshape(len(x), -1)
     k, v = keys_and_values(weights, x, layer=layer, step=step)
     mixed, cache = step.kernels.paged_attention(
@@ -48,14 +49,14 @@ def attention(
 def keys_and_values(weights: AttentionWeights, x: Array, *, layer: Array, step: Step) -> tuple[Array, Array]:
     """As they go into the pages."""
     project = partial(step.kernels.project, layer=layer)
-    k = _placed(weights.key_norm[layer], project(weights.key, x), step)
+    k = _norm_and_rotate(weights.key_norm[layer], project(weights.key, x), step)
     k = _scaled(k, weights.key_scale, layer=layer, by=jnp.divide).astype(x.dtype).reshape(len(x), -1)
     v = _scaled(project(weights.value, x), weights.value_scale, layer=layer, by=jnp.divide)
     return k, v.astype(x.dtype)
 
 
-def _placed(norm: Array, flat: Array, step: Step) -> Array:
-    """Normalise each head, and turn it to its token's position. The result is f32[tokens, heads, head_dim]."""
+def _norm_and_rotate(norm: Array, flat: Array, step: Step) -> Array:
+    """Normalise each head, and rotate it to its token's position. The result is f32[tokens, heads, head_dim]."""
     normed = rms_norm(1 + norm, by_head(flat, step.model.attention.head_dim), eps=step.model.norm_eps)
     return step.rotation.apply(normed)
 

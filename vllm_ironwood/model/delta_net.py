@@ -12,7 +12,7 @@ from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.norm import by_head, rms_norm
 from vllm_ironwood.model.step import Step
-from vllm_ironwood.parallel.rank import add_up, all_rows
+from vllm_ironwood.parallel.rank import add_up, all_tokens
 
 
 @jax.tree_util.register_dataclass
@@ -31,8 +31,9 @@ class DeltaNetWeights:
 def delta_net(
     weights: DeltaNetWeights, cache: RecurrentCache, x: Array, *, layer: Array, state_slots: StateSlots, step: Step
 ) -> tuple[Array, RecurrentCache]:
-    """x and the result: [own rows, hidden]."""
-    project, x = partial(step.kernels.project, layer=layer), all_rows(x, step.kernels)
+    """x and the result: [own tokens, hidden]."""
+    project = partial(step.kernels.project, layer=layer)
+    x = all_tokens(x, step.kernels)
     beta, time_step = jnp.split(dot(x, weights.beta_and_time_step.values[layer]), 2, axis=1)
     time_step = jax.nn.softplus(time_step + weights.time_step_bias.values[layer])
     mixed, cache = step.kernels.gated_delta(

@@ -1,7 +1,7 @@
 """The mixture of experts: a few routed experts and one gated, shared one. Weights are stacked over all layers."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.mlp import MlpWeights, mlp
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.parallel.rank import add_up, layout_here, own_rows
+from vllm_ironwood.parallel.rank import add_up, layout_here, own_tokens
 from vllm_ironwood.specs.model import ExpertsSpec
 
 
@@ -26,38 +26,22 @@ class MoeWeights:
     shared: MlpWeights
     shared_gate: Array
 
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> "MoeWeights":
-        parts: dict[str, Any] = {
-            "experts": ExpertWeights(**fields["experts"]),
-            "shared": MlpWeights(**fields["shared"]),
-        }
-        return cls(**fields | parts)
-
 
 def moe(weights: MoeWeights, x: Array, *, layer: Array, step: Step) -> Array:
-    """x and the result: [own rows, hidden]."""
+    """x and the result: [own tokens, hidden]."""
     assert step.model.experts
-    shares, expert_ids = route(weights.router.values[layer], x, step.model.experts)
-    expert_ids = jnp.where(own_rows(step.batch.token_is_real(step.tokens))[:, None], expert_ids, -1)
-    spread = layout_here().shards_tokens
-    run = run_experts if spread else run_own_experts
-    routed = run(
-        weights.experts,
-        x,
-        expert_ids=expert_ids,
-        routing_weights=shares,
-        layer=layer,
-        axes=ALL_AXES,
-        kernels=step.kernels,
-    )
+    routing_weights, expert_ids = route(weights.router.values[layer], x, step.model.experts)
+    expert_ids = jnp.where(own_tokens(step.batch.token_is_real(step.tokens))[:, None], expert_ids, -1)
+    shards_tokens = layout_here().shards_tokens
+    run = partial(run_experts if shards_tokens else run_own_experts, axes=ALL_AXES, kernels=step.kernels)
+    routed = run(weights.experts, x, expert_ids=expert_ids, routing_weights=routing_weights, layer=layer)
     shared_gate = jax.nn.sigmoid(dot(x, weights.shared_gate[layer]))[:, None]
     both = (routed + shared_gate * mlp(weights.shared, x, layer=layer, step=step)).astype(x.dtype)
-    return both if spread else add_up(both, step.kernels)
+    return both if shards_tokens else add_up(both, step.kernels)
 
 
 def route(router: Array, x: Array, spec: ExpertsSpec) -> tuple[Array, Array]:
-    """Return each token's expert shares and expert ids, both [tokens, top_k]."""
+    """Return each token's routing weights and expert ids, both [tokens, top_k]."""
     # Rounding scores to bfloat16 would create ties that change which experts win.
     scores = dot(x, router)
     best, expert_ids = jax.lax.top_k(scores, spec.top_k)

@@ -21,7 +21,7 @@ def input_norm(weight: Array, x: Array, *, eps: float) -> Array:
     """`centred_norm` on the way into a mixer or a feed-forward, which then sees zeros for NaN and infinity.
 
     In a page or a state they would reach earlier tokens too, since a weight of zero does not hide them. The residual
-    stream keeps them, so their own token still comes out as not finite, and fails its request if it stands.
+    stream keeps them, so their own token still comes out as not finite, and fails its request if it is accepted.
     """
     return centred_norm(weight, jnp.where(jnp.isfinite(x), x, 0), eps=eps)
 

@@ -22,7 +22,7 @@ class Rotation:
         frequencies = 1 / np.float32(spec.rope_theta) ** (pairs / len(pairs)).astype(np.float32)
         if spec.yarn:
             frequencies *= _stretch(pairs, spec, spec.yarn)
-        # The axes take turns over the frequencies; once height and width have had their share, time gets the rest.
+        # The axes take turns over the frequencies; once height and width have had their sections, time gets the rest.
         axes = np.where(pairs // 3 < np.take(spec.rope_sections, pairs % 3), pairs % 3, 0)
         time, height, width = positions[:, :, None, None].astype(jnp.float32)
         angles = jnp.where(axes == 1, height, jnp.where(axes == 2, width, time)) * frequencies
@@ -43,7 +43,7 @@ def _stretch(pairs: np.ndarray, spec: AttentionSpec, yarn: Yarn) -> np.ndarray:
     def pair_that_turns(times: float) -> float:
         return len(pairs) * math.log(yarn.original_max_position_embeddings / (math.tau * times), spec.rope_theta)
 
-    start, end = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    start, end = map(pair_that_turns, (yarn.beta_fast, yarn.beta_slow))
     if yarn.truncate:
         start, end = math.floor(start), math.ceil(end)
     start, end = max(start, 0), min(end, spec.rotary_dim - 1)

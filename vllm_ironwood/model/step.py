@@ -15,13 +15,13 @@ class Step:
     model: ModelSpec
     kernels: Kernels
     batch: RaggedBatch
-    page_table: Array  # i32[seats, columns]
+    page_table: Array  # i32[max_num_seqs, columns]
     rotation: Rotation
     tokens: int  # the rank's, with the padding
 
     @classmethod
     def of(cls, model: ModelSpec, kernels: Kernels, batch: RaggedBatch, page_table: Array, *, shifts: Array) -> "Step":
-        """shifts: i32[3, tokens], from each token's index to its time, height and width. Only pictures cause any."""
+        """shifts: i32[3, tokens], from a token's index to its time, height and width. Plain text has zeros."""
         tokens = shifts.shape[1]
         rotation = Rotation.at(batch.token_positions(tokens) + shifts, model.attention)
         return cls(model, kernels, batch, page_table, rotation, tokens)

@@ -6,7 +6,6 @@ cross between devices, so one large image is worked on by all of them.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,14 +60,6 @@ class VisionWeights:
     merge_up: Linear
     merge_down: Linear
 
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> "VisionWeights":
-        modules = {name: own for name, own in fields.items() if isinstance(own, dict)}
-        parts: dict[str, Any] = {
-            name: (LayerNorm if "norm" in name else Linear)(**own) for name, own in modules.items()
-        }
-        return cls(**fields | parts)
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -76,14 +67,15 @@ class Patches:
     """The patches that make a token are consecutive. Padding is all zeros."""
 
     pixels: Array  # [patches, patch_values]
-    places: Array  # i32[2, patches]: row and column in the frame
+    coords: Array  # i32[2, patches]: row and column in the frame
     sides: Array  # i32[2, patches]: the frame's rows and columns
     starts: Array  # i32[patches]: the frame's first patch, counted over all devices
 
 
 def vision_tower(weights: VisionWeights, patches: Patches, *, spec: VisionSpec, kernels: Kernels) -> Array:
     """Return the embeddings of this device's patches, [tokens, the language model's hidden]."""
-    dtype, rotation = patches.pixels.dtype, _rotation(patches.places, spec)
+    dtype = patches.pixels.dtype
+    rotation = _rotation(patches.coords, spec)
     attend = partial(kernels.vision_attention, starts=patches.starts, ends=patches.starts + patches.sides.prod(axis=0))
 
     def block(layer: Array, x: Array) -> Array:
@@ -105,16 +97,16 @@ def _from_all_devices(heads: Array, kernels: Kernels) -> Array:
 
 def _positions(table: Array, patches: Patches, *, side: int) -> Array:
     """Stretch the learnt grid over each frame, corner to corner, and interpolate."""
-    at = patches.places * (side - 1) / jnp.maximum(patches.sides - 1, 1)
+    at = patches.coords * (side - 1) / jnp.maximum(patches.sides - 1, 1)
     before = jnp.floor(at).astype(jnp.int32)
     taps = [(jnp.minimum(before + step, side - 1), 1 - jnp.abs(at - before - step)) for step in (0, 1)]
     corners = [table[y[0] * side + x[1]] * (down[0] * across[1])[:, None] for y, down in taps for x, across in taps]
     return sum(corners[1:], corners[0])
 
 
-def _rotation(places: Array, spec: VisionSpec) -> Rotation:
+def _rotation(coords: Array, spec: VisionSpec) -> Rotation:
     """Half of a head's pairs turn with the row, and half with the column."""
     pairs = spec.head_dim // 4
     frequencies = 1 / np.float32(spec.rope_theta) ** (np.arange(pairs, dtype=np.float32) / pairs)
-    angles = jnp.concatenate([axis[:, None, None] * frequencies for axis in places], axis=-1)
+    angles = jnp.concatenate([axis[:, None, None] * frequencies for axis in coords], axis=-1)
     return Rotation(jnp.cos(angles), jnp.sin(angles))

@@ -20,27 +20,27 @@ class VocabularyWeights:
 
 
 def embed(weights: VocabularyWeights, token_ids: Array, encoder_cache: Array | None) -> Array:
-    """Turn all ranks' token_ids, i32[ranks, tokens], into this device's [own rows, hidden].
+    """Turn all ranks' token_ids, i32[ranks, tokens], into this device's [own tokens, hidden].
 
-    The ids after the vocabulary's are those of `gallery`, the pictures' embeddings, which is split in the same way.
+    Ids past the vocabulary index `encoder_cache`, the embeddings of images and videos, which is split in the same way.
     """
-    found = _own_rows_of(weights.embedding, token_ids.reshape(-1))
+    found = _look_up(weights.embedding, token_ids.reshape(-1))
     if encoder_cache is not None:
-        found += _own_rows_of(encoder_cache, token_ids.reshape(-1) - len(weights.embedding) * lax.axis_size(ALL_AXES))
+        found += _look_up(encoder_cache, token_ids.reshape(-1) - len(weights.embedding) * lax.axis_size(ALL_AXES))
     return lax.psum_scatter(found, ALL_AXES, tiled=True) if layout_here().shards_tokens else lax.psum(found, ALL_AXES)
 
 
-def _own_rows_of(table: Array, ids: Array) -> Array:
-    """Zeros stand for the rows of other devices."""
+def _look_up(table: Array, ids: Array) -> Array:
+    """An id whose row is on another device gets zeros."""
     rows = ids - own_token_ids(len(table))[0]
     here = (rows >= 0) & (rows < len(table))
     return jnp.where(here[:, None], table[jnp.where(here, rows, 0)], 0)
 
 
 def logits_of(weights: VocabularyWeights, hidden: Array, indices: Array, *, vocab: int) -> Array:
-    """Return this slice's logits, f32[ranks * rows, slice], for some rows of every rank's hidden states.
+    """Return this slice's logits, f32[ranks * n, slice], for n tokens of every rank.
 
-    hidden: this rank's [tokens, hidden]; indices: i32[ranks * rows], rank by rank.
+    hidden: this rank's [tokens, hidden]; indices: i32[ranks * n], rank by rank.
     """
     own_indices = indices.reshape(lax.axis_size("dp"), -1)[lax.axis_index("dp")]
     head = weights.embedding if weights.head is None else weights.head

@@ -1,1 +1,1 @@
-"""The mesh, and the exchange of tokens between attention ranks and experts."""
+"""The mesh, the collectives inside an attention rank, and trees of sharded arrays."""

@@ -8,7 +8,7 @@ from jax.stages import Lowered
 
 
 def lower_zeros(shapes: Any, compiler_options: dict[str, Any] | None = None) -> Lowered:
-    """A program that makes the tree. Each device makes its own share, so nothing passes through the host."""
+    """A program that makes the tree. Each device makes its own shard, so nothing passes through the host."""
     shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
 
     def zeros() -> Any:

@@ -27,6 +27,7 @@ from vllm_ironwood.runner.device.sampling.logprobs import logprobs
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_processors
 from vllm_ironwood.runner.device.sampling.sample import sample
 from vllm_ironwood.runner.host.blocks import kinds_of
+from vllm_ironwood.runner.host.copy_streams import abstract_batch
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -38,14 +39,14 @@ class Signatures:
     caches: Caches
     progress: Progress
     processors: LogitsProcessors
-    new_processors: LogitsProcessors  # for one seat
+    new_processors: LogitsProcessors  # for one request
     masks: Any
     new_masks: Any
     new_mask_places: Any
     new_pages: Any  # a row of the page table
     packed: Any
     hidden: Any
-    by_request: Any  # an int32 for each seat
+    by_request: Any  # an int32 for each request index
     scalar: Any
     patches: dict[int, PatchBatch]  # by bucket
 
@@ -91,7 +92,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     """
     kernels = select_kernels(deployment.kernels, chip=deployment.chip, references=deployment.references)
     options = compiler_options(deployment, mesh)
-    vocabulary, programs = shapes.weights.vocabulary, dict[str, Lower]()
+    programs: dict[str, Lower] = {}
 
     def add(name: str, function: Callable, takes: tuple, returns: Any, *, donate: bool = True) -> None:
         mapped = jax.shard_map(
@@ -101,55 +102,39 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
         jitted = jax.jit(mapped, donate_argnums=(0,) if donate else (), keep_unused=True, compiler_options=options)
         programs[name] = partial(lower_for, mesh, jitted, *takes)
 
+    caches = shapes.caches
+    weights = shapes.weights
+    by_request = shapes.by_request
+    sampled = (by_request,) * deployment.decode_tokens
+    settings: dict[str, Any] = {"deployment": deployment, "kernels": kernels}
+
+    takes: tuple = caches, weights, shapes.progress, shapes.packed
     for bucket in deployment.token_buckets:
-        add(
-            forward_name(bucket),
-            partial(forward, tokens=bucket, deployment=deployment, kernels=kernels),
-            takes=(shapes.caches, shapes.weights, shapes.progress, shapes.packed),
-            returns=(shapes.caches, shapes.hidden, shapes.by_request),
-        )
+        function = partial(forward, tokens=bucket, **settings)
+        add(forward_name(bucket), function, takes, returns=(caches, shapes.hidden, by_request))
     for bucket, patches in shapes.patches.items():
-        function = partial(encode, deployment=deployment, kernels=kernels)
-        add(encode_name(bucket), function, (shapes.caches, shapes.weights.vision, patches), returns=shapes.caches)
-    sampled = (shapes.by_request,) * deployment.decode_tokens
+        add(encode_name(bucket), partial(encode, **settings), takes=(caches, weights.vision, patches), returns=caches)
     if deployment.drafts:
-        checked = Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
-        takes = shapes.caches, shapes.weights, checked
-        add(
-            "draft",
-            partial(draft, deployment=deployment, kernels=kernels),
-            takes,
-            returns=(shapes.caches, shapes.progress),
-        )
+        takes = caches, weights, Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
+        add("draft", partial(draft, **settings), takes, returns=(caches, shapes.progress))
         for bucket in deployment.token_buckets:
-            function = partial(draft_keys, tokens=bucket, deployment=deployment, kernels=kernels)
-            add(draft_keys_name(bucket), function, takes, returns=shapes.caches)
-    add(
-        "sample",
-        partial(sample, deployment=deployment),
-        takes=(shapes.processors, vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed),
-        returns=(shapes.processors, shapes.progress, sampled),
-    )
-    add(
-        "logprobs",
-        partial(logprobs, deployment=deployment),
-        takes=(vocabulary, shapes.hidden, shapes.by_request, shapes.by_request),
-        returns=shapes.scalar,  # every result is the same on all devices
-        donate=False,
-    )
-    add(
-        "set_processors",
-        set_processors,
-        takes=(shapes.processors, shapes.new_processors, shapes.scalar),
-        returns=shapes.processors,
-    )
+            add(draft_keys_name(bucket), partial(draft_keys, tokens=bucket, **settings), takes, returns=caches)
+
+    takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
+    add("sample", partial(sample, deployment=deployment), takes, returns=(shapes.processors, shapes.progress, sampled))
+    takes = weights.vocabulary, shapes.hidden, by_request, by_request
+    # Every result is the same on all devices, as a scalar is.
+    add("logprobs", partial(logprobs, deployment=deployment), takes, returns=shapes.scalar, donate=False)
+    takes = shapes.processors, shapes.new_processors, shapes.scalar
+    add("set_processors", set_processors, takes, returns=shapes.processors)
     add("set_masks", grammar.set_masks, (shapes.masks, shapes.new_masks, shapes.new_mask_places), returns=shapes.masks)
-    add("set_pages", set_pages, takes=(shapes.caches, shapes.new_pages, shapes.scalar), returns=shapes.caches)
+    add("set_pages", set_pages, takes=(caches, shapes.new_pages, shapes.scalar), returns=caches)
     for kind in kinds_of(deployment) if deployment.pages_per_move else ():
-        indices, blocks = copies.abstract_batch(kind, Shapes(deployment, mesh))
-        read, write = partial(copies.read_blocks, kind=kind), partial(copies.write_blocks, kind=kind)
-        add(copies.read_name(kind), read, takes=(shapes.caches, indices), returns=blocks, donate=False)
-        add(copies.write_name(kind), write, takes=(shapes.caches, indices, blocks), returns=shapes.caches)
+        indices, blocks = abstract_batch(kind, Shapes(deployment, mesh))
+        read = partial(copies.read_blocks, pool_name=kind.name, names=kind.shard)
+        write = partial(copies.write_blocks, pool_name=kind.name)
+        add(f"read_{kind.name}", read, takes=(caches, indices), returns=blocks, donate=False)
+        add(f"write_{kind.name}", write, takes=(caches, indices, blocks), returns=caches)
     return programs
 
 

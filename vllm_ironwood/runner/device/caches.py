@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 from jax import Array
@@ -23,19 +22,17 @@ class Caches:
 
     states: RecurrentCache
     pages: PagedCache
-    page_table: Array  # i32[seats, columns]
+    page_table: Array  # i32[max_num_seqs, columns]
     cursors: LastWrites
-    encoder_cache: Array | None  # [rows, hidden]: see `gallery.py`
+    encoder_cache: Array | None  # [tokens, hidden]: see `host/encoder_cache.py`
 
     @classmethod
     def abstract(cls, deployment: Deployment, mesh: Mesh, *, pages: int, state_slots: int) -> "Caches":
-        each = partial(on_each_device, shapes=Shapes(deployment, mesh))
-        states = deployment.recurrent.state_slot_arrays(state_slots) | deployment.recurrent.request_arrays(
-            deployment.max_num_seqs
-        )
-        encoder_cache = ArraySpec(
-            (deployment.encoder_cache_size // deployment.devices, deployment.model.hidden), deployment.dtype
-        )
+        each = partial(Shapes(deployment, mesh).from_shard, split=0)
+        recurrent = deployment.recurrent
+        states = recurrent.state_slot_arrays(state_slots) | recurrent.request_arrays(deployment.max_num_seqs)
+        encoder_tokens = deployment.encoder_cache_size // deployment.devices
+        encoder_cache = ArraySpec((encoder_tokens, deployment.model.hidden), deployment.dtype)
         return cls(
             states=RecurrentCache(**jax.tree.map(each, states)),
             pages=PagedCache(**jax.tree.map(each, deployment.paged.arrays(pages)), codec=deployment.paged.codec),
@@ -43,8 +40,3 @@ class Caches:
             cursors=LastWrites(*[each(ArraySpec((deployment.max_num_seqs,), "int32"))] * 2),
             encoder_cache=each(encoder_cache) if deployment.model.vision else None,
         )
-
-
-def on_each_device(spec: ArraySpec, shapes: Shapes) -> Any:
-    first, *rest = spec.shape
-    return shapes.array(shapes.deployment.devices * first, *rest, dtype=spec.dtype, split=0)

@@ -15,7 +15,7 @@ from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed, logits_of
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
-from vllm_ironwood.runner.device.progress import Progress, is_decode, look_up, row_seats
+from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
 from vllm_ironwood.runner.device.sampling.top import likeliest
 from vllm_ironwood.specs.deployment import Deployment
 
@@ -42,8 +42,8 @@ def draft_keys(
     """Give the draft head the keys and values of all the step's tokens, from the model's true hidden states."""
     assert weights.draft
     batch = Batch.view(checked.packed, deployment)
-    rows = checked.before.own_sequences(batch)
-    step = Step.of(deployment.model, kernels, rows, caches.page_table, shifts=batch.own_shifts(tokens))
+    seqs = checked.before.own_sequences(batch)
+    step = Step.of(deployment.model, kernels, seqs, caches.page_table, shifts=batch.own_shifts(tokens))
     following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.encoder_cache)
     pages = store_draft_keys(
         weights.draft, caches.pages, hidden=checked.hidden[:tokens], following=following, step=step
@@ -54,13 +54,17 @@ def draft_keys(
 def draft(
     caches: Caches, weights: QwenWeights, checked: Checked, *, deployment: Deployment, kernels: Kernels
 ) -> tuple[Caches, Progress]:
-    """From each row's last token that stands, let the head run on by itself, taking its likeliest token each time."""
-    batch, rank, model = Batch.view(checked.packed, deployment), lax.axis_index("dp"), deployment.model
-    seats, contexts = row_seats(batch), checked.before.contexts(batch)
-    standing = jnp.where(is_decode(batch), checked.after.computed[seats] - contexts, jnp.diff(batch.starts))
-    last, tokens = batch.starts[:, :-1] + standing - 1, deployment.padded(deployment.max_num_seqs)
-    count, padding = batch.num_seqs[rank], tokens - deployment.max_num_seqs
-    starts, every_row = jnp.minimum(jnp.arange(deployment.max_num_seqs + 1), count), jnp.indices(seats.shape)[1]
+    """From each sequence's last accepted token, let the head run on by itself, taking its likeliest token each time."""
+    batch = Batch.view(checked.packed, deployment)
+    rank = lax.axis_index("dp")
+    req_indices = global_req_indices(batch)
+    contexts = checked.before.contexts(batch)
+    accepted = jnp.where(is_decode(batch), checked.after.computed[req_indices] - contexts, jnp.diff(batch.starts))
+    last = batch.starts[:, :-1] + accepted - 1
+    count = batch.num_seqs[rank]
+    starts = jnp.minimum(jnp.arange(deployment.max_num_seqs + 1), count)
+    every_seq = jnp.indices(req_indices.shape)[1]
+    padding = deployment.padded(deployment.max_num_seqs) - deployment.max_num_seqs
     own_last = jnp.pad(last[rank], (0, padding))
     shifts = batch.own_shifts(deployment.token_buckets[-1])[:, own_last]
 
@@ -70,16 +74,17 @@ def draft(
         assert weights.draft
         pages, hidden, token_ids = carry
         # At the longest allowed length a request gets no more pages, and its further drafts are never checked.
-        positions = jnp.minimum(contexts + standing - 1 + depth, batch.room - 1)[rank]
-        rows = RaggedBatch(starts, positions, batch.req_indices[rank], num_decodes=count, num_seqs=count)
-        step = Step.of(model, kernels, rows, caches.page_table, shifts=shifts)
+        positions = jnp.minimum(contexts + accepted - 1 + depth, batch.room - 1)[rank]
+        seqs = RaggedBatch(starts, positions, batch.req_indices[rank], num_decodes=count, num_seqs=count)
+        step = Step.of(deployment.model, kernels, seqs, caches.page_table, shifts=shifts)
         following = embed(weights.vocabulary, jnp.pad(token_ids, [(0, 0), (0, padding)]), caches.encoder_cache)
         hidden, pages = draft_head(weights.draft, pages, hidden=hidden, following=following, step=step)
-        token_ids = likeliest(logits_of(weights.vocabulary, hidden, every_row, vocab=model.vocab)).reshape(seats.shape)
+        logits = logits_of(weights.vocabulary, hidden, every_seq, vocab=deployment.model.vocab)
+        token_ids = likeliest(logits).reshape(req_indices.shape)
         return (pages, hidden, token_ids), token_ids
 
     hidden = checked.hidden[own_last]
     first = caches.pages, hidden, jnp.take_along_axis(checked.following_ids(batch), last, axis=1, mode="clip")
     (pages, _, _), drafts = lax.scan(guess, first, jnp.arange(deployment.drafts))
-    next_rows = checked.after.tokens.at[seats, 1:].set(jnp.moveaxis(drafts, 0, -1), mode="drop")
-    return replace(caches, pages=pages), replace(checked.after, tokens=next_rows)
+    next_tokens = checked.after.tokens.at[req_indices, 1:].set(jnp.moveaxis(drafts, 0, -1), mode="drop")
+    return replace(caches, pages=pages), replace(checked.after, tokens=next_tokens)

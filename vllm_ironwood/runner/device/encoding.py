@@ -1,4 +1,4 @@
-"""The program that encodes pictures into the gallery, and the packing of their frames into its batches."""
+"""The program that encodes images and videos into the encoder cache, and the packing of their frames for it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
     pixels: np.ndarray
     sides: tuple[int, int]
-    rows: np.ndarray  # of the gallery
+    rows: np.ndarray  # of the encoder cache's table
 
 
 @jax.tree_util.register_dataclass
@@ -34,33 +34,39 @@ class PatchBatch:
     """The arrays are JAX's or NumPy's."""
 
     patches: Patches
-    rows: Any  # i32[tokens], for all devices
+    rows: Any  # i32[tokens], on all devices: where each token goes in the encoder cache's table
 
     @classmethod
     def abstract(cls, shapes: Shapes, bucket: int) -> "PatchBatch":
-        spec, pair = shapes.deployment.model.vision, shapes.array(2, bucket, dtype=jnp.int32, split=1)
+        spec = shapes.deployment.model.vision
         assert spec
-        pixels, starts = (
-            shapes.array(bucket, spec.patch_values, split=0),
-            shapes.array(bucket, dtype=jnp.int32, split=0),
-        )
+        pixels = shapes.array(bucket, spec.patch_values, split=0)
+        pair = shapes.array(2, bucket, dtype=jnp.int32, split=1)
+        starts = shapes.array(bucket, dtype=jnp.int32, split=0)
         return cls(Patches(pixels, pair, pair, starts), shapes.array(bucket // spec.token_patches, dtype=jnp.int32))
 
     @classmethod
     def of(cls, frames: Sequence[Frame], deployment: Deployment, *, at_least: int = 0) -> "PatchBatch":
-        spec, count = deployment.model.vision, max(sum(len(frame.pixels) for frame in frames), at_least)
+        spec = deployment.model.vision
         assert spec
-        bucket, merge = next(bucket for bucket in deployment.patch_buckets if bucket >= count), spec.merge
+        count = max(sum(len(frame.pixels) for frame in frames), at_least)
+        bucket = next(bucket for bucket in deployment.patch_buckets if bucket >= count)
         pixels = np.zeros((bucket, spec.patch_values), jnp.dtype(deployment.dtype))
-        (places, sides), starts = np.zeros((2, 2, bucket), np.int32), np.zeros(bucket, np.int32)
-        rows, start = np.full(bucket // spec.token_patches, NO_ROW, np.int32), 0
+        coords, sides = np.zeros((2, 2, bucket), np.int32)
+        starts = np.zeros(bucket, np.int32)
+        rows = np.full(bucket // spec.token_patches, NO_ROW, np.int32)
+        start = 0
         for frame in frames:
-            own, (height, width) = slice(start, start + len(frame.pixels)), frame.sides
-            squares = np.indices(frame.sides).reshape(2, height // merge, merge, width // merge, merge)
-            pixels[own], places[:, own] = frame.pixels, squares.swapaxes(2, 3).reshape(2, -1)
-            sides[:, own], starts[own] = [[height], [width]], start
-            rows[start // spec.token_patches :][: len(frame.rows)], start = frame.rows, own.stop
-        arrays: tuple = pixels, places, sides, starts
+            own = slice(start, start + len(frame.pixels))
+            height, width = frame.sides
+            squares = np.indices(frame.sides).reshape(2, height // spec.merge, spec.merge, -1, spec.merge)
+            pixels[own] = frame.pixels
+            coords[:, own] = squares.swapaxes(2, 3).reshape(2, -1)
+            sides[:, own] = [[height], [width]]
+            starts[own] = start
+            rows[start // spec.token_patches :][: len(frame.rows)] = frame.rows
+            start = own.stop
+        arrays: tuple = pixels, coords, sides, starts
         return cls(Patches(*arrays), rows)
 
 
@@ -76,7 +82,8 @@ def patch_batches(frames: Sequence[Frame], deployment: Deployment) -> Iterator[P
     for index, frame in enumerate(frames):
         if patches + len(frame.pixels) > deployment.patch_buckets[-1]:
             yield PatchBatch.of(frames[first:index], deployment)
-            first, patches = index, 0
+            first = index
+            patches = 0
         patches += len(frame.pixels)
     if patches:
         yield PatchBatch.of(frames[first:], deployment)
@@ -89,7 +96,6 @@ def encode(
     assert deployment.model.vision and caches.encoder_cache is not None
     own = vision_tower(weights, batch.patches, spec=deployment.model.vision, kernels=kernels)
     rows = batch.rows - own_token_ids(len(caches.encoder_cache))[0]
-    encoder_cache = caches.encoder_cache.at[rows].set(
-        kernels.all_gather(own, axes=ALL_AXES), mode="drop", wrap_negative_indices=False
-    )
+    embeddings = kernels.all_gather(own, axes=ALL_AXES)
+    encoder_cache = caches.encoder_cache.at[rows].set(embeddings, mode="drop", wrap_negative_indices=False)
     return replace(caches, encoder_cache=encoder_cache)

@@ -11,7 +11,7 @@ from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
-from vllm_ironwood.runner.device.progress import Progress, is_decode, look_up, row_seats
+from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
 from vllm_ironwood.runner.device.state_writes import plan_slots
 from vllm_ironwood.specs.deployment import Deployment
 
@@ -26,16 +26,16 @@ def forward(
     deployment: Deployment,
     kernels: Kernels,
 ) -> tuple[Caches, Array, Array]:
-    """Return the caches, the hidden states, and whether each seat's prompt has met NaN or infinity.
+    """Return the caches, the hidden states, and whether each request's prompt has met NaN or infinity.
 
     The hidden states are padded to the largest bucket, so that one sampling program follows every bucket.
     """
     batch = Batch.view(packed, deployment)
-    rows = progress.own_sequences(batch)
-    state_slots, cursors = plan_slots(caches.cursors, batch, rows, replay_tokens=deployment.recurrent.replay_tokens)
-    seats, columns, pages = batch.new_pages[lax.axis_index("dp")].T
-    page_table = caches.page_table.at[seats, columns].set(pages, mode="drop")
-    step = Step.of(deployment.model, kernels, rows, page_table, shifts=batch.own_shifts(tokens))
+    seqs = progress.own_sequences(batch)
+    state_slots, cursors = plan_slots(caches.cursors, batch, seqs, replay_tokens=deployment.recurrent.replay_tokens)
+    req_indices, columns, pages = batch.new_pages[lax.axis_index("dp")].T
+    page_table = caches.page_table.at[req_indices, columns].set(pages, mode="drop")
+    step = Step.of(deployment.model, kernels, seqs, page_table, shifts=batch.own_shifts(tokens))
 
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
     x, states, paged = decoder(weights, caches.states, caches.pages, x, state_slots=state_slots, step=step)
@@ -45,16 +45,17 @@ def forward(
 
 
 def _failed_prefills(hidden: Array, batch: Batch) -> Array:
-    """i32[seats], on all devices. A decode is left to the sampler, which knows the tokens that stand."""
+    """i32[total_seqs], on all devices. A decode is left to the sampler, which knows which drafts are accepted."""
     is_bad = lax.all_gather(~jnp.isfinite(hidden).all(axis=1), "dp")[:, None]
     token = jnp.arange(len(hidden))
-    in_row = (batch.starts[:, :-1, None] <= token) & (token < batch.starts[:, 1:, None])
-    has_failed = (is_bad & in_row).any(axis=2) & ~is_decode(batch)
-    return jnp.zeros(has_failed.size, jnp.int32).at[row_seats(batch)].set(has_failed.astype(jnp.int32), mode="drop")
+    in_seq = (batch.starts[:, :-1, None] <= token) & (token < batch.starts[:, 1:, None])
+    has_failed = (is_bad & in_seq).any(axis=2) & ~is_decode(batch)
+    by_request = jnp.zeros(has_failed.size, jnp.int32)
+    return by_request.at[global_req_indices(batch)].set(has_failed.astype(jnp.int32), mode="drop")
 
 
 def set_pages(caches: Caches, pages: Array, req_idx: Array) -> Caches:
-    """Give a seat a whole row of the page table, since a cached prefix can have more pages than a batch holds."""
-    seats = len(caches.page_table)
-    own_seat = jnp.where(req_idx // seats == lax.axis_index("dp"), req_idx % seats, seats)
-    return replace(caches, page_table=caches.page_table.at[own_seat].set(pages, mode="drop"))
+    """Set a request's whole row of the page table, since a cached prefix can have more pages than a batch holds."""
+    max_num_seqs = len(caches.page_table)
+    row = jnp.where(req_idx // max_num_seqs == lax.axis_index("dp"), req_idx % max_num_seqs, max_num_seqs)
+    return replace(caches, page_table=caches.page_table.at[row].set(pages, mode="drop"))

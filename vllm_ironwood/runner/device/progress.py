@@ -1,4 +1,4 @@
-"""How far each seat has come. A step is launched before the last one's tokens are known, so the devices keep track."""
+"""How far each request has come. A step is launched before the last one's tokens are known, so the devices track it."""
 
 from dataclasses import dataclass
 
@@ -14,19 +14,20 @@ from vllm_ironwood.runner.batch import Batch
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Progress:
-    """The same on all devices. A seat's entries mean nothing until its prompt ends."""
+    """The same on all devices. A request's entries mean nothing until its prompt ends."""
 
-    tokens: Array  # i32[seats, decode_tokens]: its next decode row, which is the last sample and then the drafts
-    computed: Array  # i32[seats]: that row's context
+    tokens: Array  # i32[total_seqs, decode_tokens]: the inputs of its next decode: the last sample, then the drafts
+    computed: Array  # i32[total_seqs]: that decode's context length
 
     @classmethod
     def abstract(cls, shapes: Shapes) -> "Progress":
-        seats, tokens = shapes.deployment.total_seqs, shapes.deployment.decode_tokens
-        return cls(shapes.array(seats, tokens, dtype=jnp.int32), shapes.array(seats, dtype=jnp.int32))
+        seqs = shapes.deployment.total_seqs
+        tokens = shapes.array(seqs, shapes.deployment.decode_tokens, dtype=jnp.int32)
+        return cls(tokens, computed=shapes.array(seqs, dtype=jnp.int32))
 
     def contexts(self, batch: Batch) -> Array:
-        """Each row's, as i32[ranks, rows]."""
-        return jnp.where(is_decode(batch), self.computed[row_seats(batch)], batch.prefill_context)
+        """Each sequence's context length, i32[ranks, max_num_seqs]."""
+        return jnp.where(is_decode(batch), self.computed[global_req_indices(batch)], batch.prefill_context)
 
     def own_sequences(self, batch: Batch) -> RaggedBatch:
         rank = lax.axis_index("dp")
@@ -41,15 +42,15 @@ class Progress:
 
 
 def is_decode(batch: Batch) -> Array:
-    """bool[ranks, rows]."""
+    """bool[ranks, max_num_seqs]."""
     return jnp.arange(batch.req_indices.shape[1]) < batch.num_decodes[:, None]
 
 
-def row_seats(batch: Batch) -> Array:
-    """Each row's seat among those of all ranks, i32[ranks, rows]. Padding rows get one out of range."""
-    ranks, seats = batch.req_indices.shape
-    is_real = jnp.arange(seats) < batch.num_seqs[:, None]
-    return jnp.where(is_real, seats * jnp.arange(ranks)[:, None] + batch.req_indices, ranks * seats)
+def global_req_indices(batch: Batch) -> Array:
+    """Each sequence's request index among all ranks', i32[ranks, max_num_seqs]. Padding gets one out of range."""
+    ranks, max_num_seqs = batch.req_indices.shape
+    is_real = jnp.arange(max_num_seqs) < batch.num_seqs[:, None]
+    return jnp.where(is_real, max_num_seqs * jnp.arange(ranks)[:, None] + batch.req_indices, ranks * max_num_seqs)
 
 
 def look_up(token_ids: Array, table: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The runner's work on the host: the request table, packing a step, and reading its results."""
+"""The runner's work on the host: the request table, packing a step, reading its results, and copying blocks."""

@@ -1,93 +1,71 @@
 """A page or a state in host memory. It has every head once, so it suits any rank of any layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
 
 type Block = dict[str, np.ndarray]  # a layout's arrays, for a pool of one
 
-KV_HEADS_AXIS, STATE_HEADS_AXIS = 3, 2
+KV_HEADS_AXIS = 3
+STATE_HEADS_AXIS = 2
 
 
-@dataclass(frozen=True)
 class Pages:
     """Their contents are opaque, whatever the format."""
 
-    deployment: Deployment
     name = "pages"  # of the field in `Caches`
 
-    @property
-    def batch(self) -> int:
-        return self.deployment.pages_per_move
+    def __init__(self, deployment: Deployment) -> None:
+        self._heads = deployment.model.attention.kv_heads
+        self._tp = deployment.layout.tp
+        self.batch = deployment.pages_per_move  # the blocks of each rank that one program copies
+        self.shard = deployment.paged.arrays(1)  # a block's arrays on one device
+        self.whole = replace(deployment.paged, kv_heads=self._heads).arrays(1)  # and on the host
+        self.holders = _first_holders(self._heads, self._tp)  # a rank's devices that hold every head between them
 
-    @property
-    def share(self) -> dict[str, ArraySpec]:
-        return self.deployment.paged.arrays(1)
-
-    @property
-    def whole(self) -> dict[str, ArraySpec]:
-        return replace(self.deployment.paged, kv_heads=self.deployment.model.attention.kv_heads).arrays(1)
-
-    @property
-    def holders(self) -> range:
-        """The devices of a rank that hold every head between them."""
-        return _first_holders(self.deployment.model.attention.kv_heads, self.deployment.layout.tp)
-
-    def join(self, shares: Sequence[Block]) -> Block:
-        """From the shares of the `holders`."""
-        return {name: _concatenate([share[name] for share in shares], KV_HEADS_AXIS) for name in shares[0]}
+    def join(self, shards: Sequence[Block]) -> Block:
+        """From the shards of the `holders`."""
+        return {name: _concatenate([shard[name] for shard in shards], KV_HEADS_AXIS) for name in shards[0]}
 
     def split(self, block: Block) -> list[Block]:
-        """A share for each device of a rank."""
-        heads, devices = self.deployment.model.attention.kv_heads, self.deployment.layout.tp
-        parts = {name: _deal(array, KV_HEADS_AXIS, heads=heads, devices=devices) for name, array in block.items()}
-        return [{name: parts[name][device] for name in block} for device in range(devices)]
+        """A shard for each device of a rank."""
+        parts = {name: _split(block[name], KV_HEADS_AXIS, heads=self._heads, devices=self._tp) for name in block}
+        return [{name: parts[name][device] for name in block} for device in range(self._tp)]
 
 
-@dataclass(frozen=True)
 class States:
     """A recurrent state with its convolution's inputs, whose channels are queries, keys and values end to end."""
 
-    deployment: Deployment
     name = "states"
     batch = 1
 
-    @property
-    def share(self) -> dict[str, ArraySpec]:
-        return self.deployment.recurrent.state_slot_arrays(1)
+    def __init__(self, deployment: Deployment) -> None:
+        spec = deployment.model.delta_net
+        self._tp = deployment.layout.tp
+        self._shard_layout = deployment.recurrent
+        self._layout = replace(deployment.recurrent, key_heads=spec.key_heads, value_heads=spec.value_heads)
+        self.shard = self._shard_layout.state_slot_arrays(1)
+        self.whole = self._layout.state_slot_arrays(1)
+        self.holders = range(self._tp)
 
-    @property
-    def whole(self) -> dict[str, ArraySpec]:
-        return self._whole_layout.state_slot_arrays(1)
-
-    @property
-    def holders(self) -> range:
-        return range(self.deployment.layout.tp)
-
-    def join(self, shares: Sequence[Block]) -> Block:
-        queries, keys, values = zip(*(_unfold(s["conv"], self.deployment.recurrent) for s in shares), strict=True)
-        repeats = _first_holders(self._whole_layout.key_heads, len(shares)).step
+    def join(self, shards: Sequence[Block]) -> Block:
+        queries, keys, values = zip(*(_unfold(shard["conv"], self._shard_layout) for shard in shards), strict=True)
+        repeats = _first_holders(self._layout.key_heads, len(shards)).step
         return {
-            "states": _concatenate([share["states"] for share in shares], STATE_HEADS_AXIS),
+            "states": _concatenate([shard["states"] for shard in shards], STATE_HEADS_AXIS),
             "conv": _fold([*queries[::repeats], *keys[::repeats], *values]),
         }
 
     def split(self, block: Block) -> list[Block]:
-        whole, devices = self._whole_layout, self.deployment.layout.tp
-        states = _deal(block["states"], STATE_HEADS_AXIS, heads=whole.value_heads, devices=devices)
+        whole = self._layout
+        states = _split(block["states"], STATE_HEADS_AXIS, heads=whole.value_heads, devices=self._tp)
         runs = zip(_unfold(block["conv"], whole), (whole.key_heads, whole.key_heads, whole.value_heads), strict=True)
-        channels = [_deal(run, -1, heads=heads, devices=devices) for run, heads in runs]
+        channels = [_split(run, -1, heads=heads, devices=self._tp) for run, heads in runs]
         return [{"states": state, "conv": _fold(own)} for state, *own in zip(states, *channels, strict=True)]
-
-    @property
-    def _whole_layout(self) -> RecurrentLayout:
-        spec = self.deployment.model.delta_net
-        return replace(self.deployment.recurrent, key_heads=spec.key_heads, value_heads=spec.value_heads)
 
 
 type Kind = Pages | States
@@ -106,7 +84,7 @@ def _first_holders(heads: int, devices: int) -> range:
     return range(0, devices, max(devices // heads, 1))
 
 
-def _deal(array: np.ndarray, axis: int, *, heads: int, devices: int) -> list[np.ndarray]:
+def _split(array: np.ndarray, axis: int, *, heads: int, devices: int) -> list[np.ndarray]:
     parts = np.split(array, min(heads, devices), axis)
     return [parts[device * len(parts) // devices] for device in range(devices)]
 
@@ -117,12 +95,14 @@ def _concatenate(arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
 
 
 def _unfold(conv: np.ndarray, layout: RecurrentLayout) -> list[np.ndarray]:
-    channels, key_width = conv.reshape(*conv.shape[:-2], -1), layout.key_heads * layout.key_dim
+    channels = conv.reshape(*conv.shape[:-2], -1)
+    key_width = layout.key_heads * layout.key_dim
     return np.split(channels[..., : layout.conv_channels], [key_width, 2 * key_width], axis=-1)
 
 
 def _fold(runs: Sequence[np.ndarray]) -> np.ndarray:
-    *lead, width = (channels := np.concatenate(runs, axis=-1)).shape
+    channels = np.concatenate(runs, axis=-1)
+    *lead, width = channels.shape
     folded = np.zeros((*lead, *folded_shape(width)), channels.dtype)
     folded.reshape(*lead, -1)[..., :width] = channels
     return folded

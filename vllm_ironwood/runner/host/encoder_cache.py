@@ -1,6 +1,6 @@
-"""The host's record of the encoded pictures. Their embeddings are rows of a table that extends the vocabulary.
+"""The host's record of encoded images and videos. Their embeddings are rows of a table that extends the vocabulary.
 
-vLLM's encoder cache says which pictures each rank keeps, and never more than a rank's share of the rows.
+vLLM's encoder cache says which items each rank keeps, and never more than a rank's fraction of the rows.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ class EncoderCache:
     def add(self, rank: int, mm_item: MultimodalItem) -> np.ndarray:
         """Return the rows to write it to."""
         rows = self._rows_of[rank, mm_item.key] = np.flatnonzero(self._is_free)[: len(mm_item.indices)].copy()
-        assert len(rows) == len(mm_item.indices), "the schedulers keep more pictures than there is room for"
+        assert len(rows) == len(mm_item.indices), "the schedulers keep more items than there is room for"
         self._is_free[rows] = False
         return rows
 
@@ -34,9 +34,9 @@ class EncoderCache:
     def fill_in(
         self, token_ids: np.ndarray, mm_items: Sequence[MultimodalItem], *, rank: int, first: int, needed: int
     ) -> None:
-        """Put the pictures' ids in place of their placeholders, among a prompt's tokens from `first` on.
+        """Put the items' ids in place of their placeholders, among a prompt's tokens from `first` on.
 
-        Past the `needed` tokens is one that only the draft head reads. Its picture may have had no room yet.
+        Past the `needed` tokens is one that only the draft head reads. Its item may have had no room yet.
         """
         for mm_item in mm_items:
             start, sure, end = np.searchsorted(mm_item.indices, [first, first + needed, first + len(token_ids)])
@@ -50,14 +50,16 @@ def position_shifts(mm_items: Sequence[MultimodalItem], *, tokens: int, merge: i
 
     A frame's tokens share one time, and the text goes on after the frame's longer side.
     """
-    shifts, shift, done = np.empty((3, tokens + 1), np.int32), 0, 0
+    shifts = np.empty((3, tokens + 1), np.int32)
+    shift = done = 0
     for mm_item in mm_items:
         frames, rows, columns = mm_item.grid
-        places = np.indices((1, rows // merge, columns // merge)).reshape(3, -1)
-        size = places.shape[1]
+        coords = np.indices((1, rows // merge, columns // merge)).reshape(3, -1)
+        size = coords.shape[1]
         for start in mm_item.indices.reshape(frames, size)[:, 0]:
             shifts[:, done:start] = shift
-            shifts[:, start : start + size] = shift + places - np.arange(size)
-            shift, done = shift + max(rows, columns) // merge - size, start + size
+            shifts[:, start : start + size] = shift + coords - np.arange(size)
+            shift += max(rows, columns) // merge - size
+            done = start + size
     shifts[:, done:] = shift
     return shifts

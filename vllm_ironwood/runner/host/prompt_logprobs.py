@@ -14,7 +14,8 @@ class PromptScores:
     """Row i of `logprobs` scores the token that follows position `positions[i]`."""
 
     def __init__(self, request: NewRequest, token_ids: np.ndarray) -> None:
-        self.request_id, self.token_ids = request.id, token_ids
+        self.request_id = request.id
+        self.token_ids = token_ids
         self.positions = range(request.sampling.prompt_logprobs_start, len(token_ids) - 1)
         shape = (len(self.positions), 1 + (request.sampling.prompt_logprobs or 0))
         self.logprobs = Logprobs(np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape[0], np.int32))
@@ -38,15 +39,15 @@ class PromptChunk:
 
 
 def scoring_rounds(chunks: Sequence[PromptChunk], deployment: Deployment) -> dict[int, np.ndarray]:
-    """The logprobs program takes one row per seat, so a rank's tokens go through it in rounds of that many.
+    """The logprobs program takes `max_num_seqs` tokens of each rank, so a prompt goes through it in rounds.
 
-    Return the targets, i32[ranks, seats], of each round that is needed, by the index of the round's first token.
+    Return the targets, i32[ranks, max_num_seqs], of each round that is needed, by the index of its first token.
     """
-    seats = deployment.max_num_seqs
-    targets = np.full((deployment.ranks, round_up(deployment.max_tokens, seats)), -1, np.int32)
+    size = deployment.max_num_seqs
+    targets = np.full((deployment.ranks, round_up(deployment.max_tokens, size)), -1, np.int32)
     for chunk in chunks:
         targets[chunk.rank, chunk.scored_indices] = chunk.scores.token_ids[chunk.scored + 1]
-    rounds = {first: targets[:, first : first + seats] for first in range(0, targets.shape[1], seats)}
+    rounds = {first: targets[:, first : first + size] for first in range(0, targets.shape[1], size)}
     return {first: round_targets for first, round_targets in rounds.items() if round_targets.max() >= 0}
 
 
@@ -55,7 +56,8 @@ def record_rounds(
 ) -> dict[str, Logprobs]:
     """Store the rounds' results, and return the logprobs of the prompts that are now complete."""
     for chunk in chunks:
-        indices, rows = chunk.scored_indices, chunk.scored - chunk.scores.positions.start
+        indices = chunk.scored_indices
+        rows = chunk.scored - chunk.scores.positions.start
         whole = chunk.scores.logprobs
         for first, result in rounds.items():
             here = (indices >= first) & (indices < first + max_num_seqs)

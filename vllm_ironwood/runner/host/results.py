@@ -17,8 +17,8 @@ class PendingResult:
     """It holds all that it needs, since later steps may have changed the request table by the time it is read."""
 
     step: PackedStep
-    failed_prefills: Array  # by seat
-    sampled: Sequence[Array]  # for each token of a decode row, by seat
+    failed_prefills: Array  # by request index
+    sampled: Sequence[Array]  # for each token of a decode, by request index
     logprobs: Sequence[Logprobs]  # likewise, or none
     prompt_rounds: dict[int, Logprobs]
 
@@ -37,15 +37,15 @@ class PendingResult:
         tokens[failed_prefills[step.req_indices] > 0] = NOT_A_NUMBER
         # A failure after an accepted draft may lie past the answer's end. If not, the next step meets it first.
         failed = np.flatnonzero((tokens[:, 0] == NO_TOKEN) | (tokens[:, 0] == NOT_A_NUMBER))
-        failures = {step.request_ids[row]: int(tokens[row, 0]) for row in failed}
+        failures = {step.request_ids[seq]: int(tokens[seq, 0]) for seq in failed}
         prompt_logprobs = record_rounds(step.prompt_chunks, rounds, max_num_seqs=step.batch.req_indices.shape[1])
         columns = [np.stack(column, axis=1)[step.req_indices] for column in zip(*logprobs, strict=True)]
         token_ids = tokens.tolist()
-        for row in np.flatnonzero(tokens.min(axis=1) < 0).tolist():
-            token_ids[row] = [token for token in token_ids[row] if token >= 0]
+        for seq in np.flatnonzero(tokens.min(axis=1) < 0).tolist():
+            token_ids[seq] = [token for token in token_ids[seq] if token >= 0]
         return StepResult(
             token_ids=token_ids,
             logprobs=Logprobs(*(column.reshape(-1, *column.shape[2:]) for column in columns)) if columns else None,
-            prompt_logprobs={request: rows for request, rows in prompt_logprobs.items() if request not in failures},
+            prompt_logprobs={request: own for request, own in prompt_logprobs.items() if request not in failures},
             failures=failures,
         )

@@ -1,1 +1,1 @@
-"""Sampling on the devices. Rows are seats, of all ranks; each device has its own slice of the vocabulary."""
+"""Sampling on the devices. Arrays go by request index, over all ranks; each device has a slice of the vocabulary."""

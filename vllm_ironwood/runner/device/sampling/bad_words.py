@@ -1,7 +1,7 @@
 """Keeps a sequence from completing a forbidden run of tokens.
 
-A seat's words lie end to end, and a flag beside each token says whether the output now ends with the part of the word
-before it. A new token moves the flags along (the shift-and method), so the devices need no record of the output.
+A request's words lie end to end, and a flag beside each token says whether the output now ends with the part of the
+word before it. A new token moves the flags along (the shift-and method), so the devices need no record of the output.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from vllm_ironwood.model.shapes import Shapes
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BadWords:
-    """Every field is [seats, bad_word_tokens], in JAX or in NumPy."""
+    """Every field is [seqs, bad_word_tokens], in JAX or in NumPy."""
 
     token_ids: Any
     is_first: Any
@@ -27,15 +27,16 @@ class BadWords:
     reached: Any
 
     @classmethod
-    def abstract(cls, shapes: Shapes, seats: int) -> "BadWords":
-        shape = (seats, shapes.deployment.bad_word_tokens)
+    def abstract(cls, shapes: Shapes, seqs: int) -> "BadWords":
+        shape = (seqs, shapes.deployment.bad_word_tokens)
         flags = shapes.array(*shape, dtype=bool)
         return cls(shapes.array(*shape, dtype=jnp.int32), flags, flags, flags)
 
     @classmethod
     def of(cls, words: Sequence[Sequence[int]], *, output: Sequence[int], capacity: int) -> "BadWords":
-        """One seat's, after it has generated `output`."""
-        token_ids, (is_first, is_last, reached) = np.zeros((1, capacity), np.int32), np.zeros((3, 1, capacity), bool)
+        """One request's, after it has generated `output`."""
+        token_ids = np.zeros((1, capacity), np.int32)
+        is_first, is_last, reached = np.zeros((3, 1, capacity), bool)
         start = 0
         for word in map(list, words):
             end = start + len(word)
@@ -46,13 +47,13 @@ class BadWords:
         return cls(token_ids, is_first, is_last, reached)
 
     def after(self, tokens: Array, *, sampled: Array) -> "BadWords":
-        """tokens: i32[seats, 1], which count where `sampled`."""
+        """tokens: i32[seqs, 1], which count where `sampled`."""
         matched = self.reached & (self.token_ids == tokens) & ~self.is_last
         reached = self.is_first | jnp.roll(matched, 1, axis=1)
         return replace(self, reached=jnp.where(sampled, reached, self.reached))
 
     def rule_out(self, logits: Array, own_ids: Array, *, applies: Array) -> Array:
-        """Each pass rules out one token per seat. There are rarely more, and a scatter would be slower."""
+        """Each pass rules out one token per request. There are rarely more, and a scatter would be slower."""
 
         def one_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             logits, pending = carry

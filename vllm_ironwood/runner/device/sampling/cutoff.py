@@ -1,7 +1,7 @@
-"""min-p, top-k and top-p, in vLLM's order, as one cutoff per row: the smallest logit that may be drawn.
+"""min-p, top-k and top-p, in vLLM's order, as one cutoff per request: the smallest logit that may be drawn.
 
-A small top-k is answered from the row's largest logits. Any other row searches the bits of the cutoff, one pass over
-the logits each. Which way a row takes depends on its own parameters alone, never on the batch.
+A small top-k is answered from the request's largest logits. Any other request searches the bits of the cutoff, one
+pass over the logits each. Which way a request takes depends on its own parameters alone, never on the batch.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,9 @@ SIGN_BIT = 2**31
 
 
 def cutoff(logits: Array, top: Array, metadata: SamplingMetadata, *, draws: Array) -> Array:
-    """`top` holds each row's largest logits, falling. The result is [rows, 1], and is right where `draws`."""
-    peak, small_k = top[:, :1], (metadata.top_k > 0) & (metadata.top_k <= top.shape[1])
+    """`top` holds each request's largest logits, falling. The result is [seqs, 1], and is right where `draws`."""
+    peak = top[:, :1]
+    small_k = (metadata.top_k > 0) & (metadata.top_k <= top.shape[1])
 
     def mass(values: Array, floor: Array) -> Array:
         return jnp.where(values >= floor, jnp.exp((values - peak) / metadata.temperature), 0)
@@ -42,7 +43,7 @@ def cutoff(logits: Array, top: Array, metadata: SamplingMetadata, *, draws: Arra
 
 
 def _raise(floor: Array, search: Callable[[], Array], *, where: Array) -> Array:
-    """A search runs only in the steps where some row needs it. It gives NaN where nothing is to be cut."""
+    """A search runs only in the steps where some request needs it. It gives NaN where nothing is filtered out."""
     return lax.cond(where.any(), lambda: jnp.where(where, jnp.fmax(floor, search()), floor), lambda: floor)
 
 

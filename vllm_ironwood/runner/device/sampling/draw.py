@@ -16,27 +16,28 @@ from vllm_ironwood.specs.tiles import LANES
 
 
 def draw(logits: Array, metadata: SamplingMetadata, *, peak: Array, cutoff: Array, positions: Array) -> Array:
-    """logits: f32[rows, slice]; `peak` and `cutoff` are a row's largest, and its least to draw. Gives i32[rows, 1]."""
+    """logits: f32[seqs, slice]; `peak` and `cutoff`: a request's largest, and its least to draw. Gives i32[seqs, 1]."""
 
     def scores(logits: Array) -> Array:
         return jnp.where(logits >= cutoff, (logits - peak) / metadata.temperature, -jnp.inf)
 
-    own_groups, first_id = logits.shape[1] // LANES, own_token_ids(logits.shape[1])[0]
+    own_groups = logits.shape[1] // LANES
+    first_id = own_token_ids(logits.shape[1])[0]
     noise = _noise(metadata, positions, count=LANES + own_groups * lax.axis_size(ALL_AXES))
     group_noise = lax.dynamic_slice_in_dim(noise, LANES + first_id // LANES, own_groups, axis=1)
 
     group_scores = jnp.log(by_group(jnp.sum, jnp.exp(scores(logits)))) + group_noise
     group = group_scores.argmax(axis=1, keepdims=True)
-    offer = first_id + LANES * group + (scores(members(logits, group)) + noise[:, :LANES]).argmax(axis=1, keepdims=True)
+    token = first_id + LANES * group + (scores(members(logits, group)) + noise[:, :LANES]).argmax(axis=1, keepdims=True)
 
-    bids, offers = lax.all_gather((group_scores.max(axis=1, keepdims=True), offer), ALL_AXES, axis=1, tiled=True)
-    return pick(offers, bids.argmax(axis=1, keepdims=True))
+    bests, tokens = lax.all_gather((group_scores.max(axis=1, keepdims=True), token), ALL_AXES, axis=1, tiled=True)
+    return pick(tokens, bests.argmax(axis=1, keepdims=True))
 
 
 def _noise(metadata: SamplingMetadata, positions: Array, *, count: int) -> Array:
-    def for_row(seed: Array, position: Array) -> Array:
+    def for_request(seed: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         return jax.random.gumbel(jax.random.fold_in(key, position), (count,))
 
     seeds = jnp.concatenate([metadata.seed_high, metadata.seed_low], axis=1).view(jnp.uint32)
-    return jax.vmap(for_row)(seeds, positions[:, 0])
+    return jax.vmap(for_request)(seeds, positions[:, 0])

@@ -13,11 +13,12 @@ from vllm_ironwood.specs.deployment import Deployment
 def logprobs(
     vocabulary: VocabularyWeights, hidden: Array, indices: Array, targets: Array, *, deployment: Deployment
 ) -> Logprobs:
-    """Score the token `targets[seat]` after the hidden state `indices[seat]` of the seat's rank, before any rule."""
+    """Score the token `targets[i]` after the hidden state `indices[i]` of i's rank, before any logits processor."""
     logits = logits_of(vocabulary, hidden, indices, vocab=deployment.model.vocab)
     count = max(deployment.max_logprobs, 1)
     top, top_ids = top_logits(logits, count, named=count)
-    peak, targets = top[:, :1], targets[:, None]
+    peak = top[:, :1]
+    targets = targets[:, None]
     own_target = jnp.where(own_token_ids(logits.shape[1]) == targets, logits, 0).sum(axis=1, keepdims=True)
     target, total = lax.psum((own_target, jnp.exp(logits - peak).sum(axis=1, keepdims=True)), ALL_AXES)
     return Logprobs(

@@ -1,4 +1,4 @@
-"""The sampling parameters that are one number per seat. They travel in every step's batch."""
+"""The sampling parameters that are one number per request. They travel in every step's batch."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,12 @@ from vllm_ironwood.runner.plan import Sampling
 
 INT32_MAX = 2**31 - 1
 # Beyond these float32 would give zero or infinity, and the choice of token has long stopped changing.
-SMALLEST, LARGEST = 1e-30, 1e30
+SMALLEST = 1e-30
+LARGEST = 1e30
 
 
 class SamplingMetadata(NamedTuple):
-    """Each is a column [seats, 1]: first the float32 ones, then the int32 ones."""
+    """Each is a column [seqs, 1]: first the float32 ones, then the int32 ones."""
 
     temperature: Array
     top_p: Array
@@ -31,16 +32,16 @@ class SamplingMetadata(NamedTuple):
 
     @classmethod
     def view(cls, packed: Array) -> "SamplingMetadata":
-        """words: i32[METADATA_FIELDS, seats], a column from `pack_metadata` for each seat."""
-        fractions, integers = jnp.split(packed[:, :, None], [cls._fields.index("top_k")])
-        return cls(*fractions.view(jnp.float32), *integers)
+        """packed: i32[METADATA_FIELDS, seqs], a column from `pack_metadata` for each request."""
+        floats, integers = jnp.split(packed[:, :, None], [cls._fields.index("top_k")])
+        return cls(*floats.view(jnp.float32), *integers)
 
 
 METADATA_FIELDS = len(SamplingMetadata._fields)
 
 
 def pack_metadata(sampling: Sampling, prompt_length: int) -> np.ndarray:
-    fractions = (
+    floats = (
         sampling.temperature,
         max(sampling.top_p, SMALLEST),
         sampling.min_p,
@@ -55,6 +56,4 @@ def pack_metadata(sampling: Sampling, prompt_length: int) -> np.ndarray:
         sampling.has_processors,
         sampling.has_grammar,
     )
-    return np.concatenate(
-        [np.array(fractions, np.float32).view(np.int32), np.array(integers, np.uint32).view(np.int32)]
-    )
+    return np.concatenate([np.array(floats, np.float32).view(np.int32), np.array(integers, np.uint32).view(np.int32)])

@@ -1,6 +1,6 @@
 """The sampling parameters that treat some tokens differently from others, and the history that they need.
 
-Only a request that has such rules sets its seat's rows. Any other ignores what an earlier request left there.
+Only a request that has such processors sets its rows of the tables. Any other ignores what an earlier one left there.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from vllm_ironwood.specs.deployment import Deployment
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LogitsProcessors:
-    """The arrays are [seats, vocabulary], in JAX or in NumPy."""
+    """The arrays are [seqs, vocabulary], in JAX or in NumPy."""
 
     bias: Any  # minus infinity for a token that is never allowed
     output_counts: Any
@@ -32,17 +32,19 @@ class LogitsProcessors:
     bad_words: BadWords
 
     @classmethod
-    def abstract(cls, shapes: Shapes, seats: int) -> "LogitsProcessors":
+    def abstract(cls, shapes: Shapes, seqs: int) -> "LogitsProcessors":
         def table(dtype: Any) -> Any:
-            return shapes.array(seats, shapes.deployment.padded_vocab, dtype=dtype, split=1)
+            return shapes.array(seqs, shapes.deployment.padded_vocab, dtype=dtype, split=1)
 
-        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), BadWords.abstract(shapes, seats))
+        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), BadWords.abstract(shapes, seqs))
 
     @classmethod
     def of(cls, request: NewRequest, deployment: Deployment) -> "LogitsProcessors":
-        """One seat's."""
-        sampling, vocab = request.sampling, deployment.padded_vocab
-        prompt, output = request.token_ids[: request.prompt_length], request.token_ids[request.prompt_length :]
+        """One request's."""
+        sampling = request.sampling
+        vocab = deployment.padded_vocab
+        prompt = request.token_ids[: request.prompt_length]
+        output = request.token_ids[request.prompt_length :]
 
         def counts(token_ids: Any) -> np.ndarray:
             return np.bincount(np.fromiter(token_ids, np.int64), minlength=vocab)[None, :vocab].astype(np.int32)
@@ -57,7 +59,7 @@ class LogitsProcessors:
         return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
 
     def apply(self, logits: Array, metadata: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
-        """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seats, 1]."""
+        """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seqs, 1]."""
         scores = logits + self.bias
         repeated = jnp.where(scores > 0, scores / metadata.repetition_penalty, scores * metadata.repetition_penalty)
         scores = jnp.where(self.in_prompt | (self.output_counts > 0), repeated, scores)
@@ -69,13 +71,11 @@ class LogitsProcessors:
         return jnp.where(applies, jnp.where(self.is_stop & too_soon, -jnp.inf, scores), logits)
 
     def after(self, tokens: Array, *, sampled: Array) -> "LogitsProcessors":
-        """tokens: i32[seats, 1], which count where `sampled`."""
+        """tokens: i32[seqs, 1], which count where `sampled`."""
         is_token = sampled & (own_token_ids(self.bias.shape[1]) == tokens)
         bad_words = self.bad_words.after(tokens, sampled=sampled)
         return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words)
 
 
-def set_processors(processors: LogitsProcessors, new_processors: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
-    return jax.tree.map(
-        lambda rows, row: lax.dynamic_update_slice_in_dim(rows, row, req_idx, axis=0), processors, new_processors
-    )
+def set_processors(processors: LogitsProcessors, new: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
+    return jax.tree.map(lambda table, row: lax.dynamic_update_slice_in_dim(table, row, req_idx, 0), processors, new)

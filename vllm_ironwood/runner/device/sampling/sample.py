@@ -1,4 +1,4 @@
-"""The sampling program, as one device runs it. Logits never leave their device; only a few numbers per row do."""
+"""The sampling program, as one device runs it. Logits never leave their device; only a few numbers per request do."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,11 +32,12 @@ def sample(
     *,
     deployment: Deployment,
 ) -> tuple[LogitsProcessors, Progress, tuple[Array, ...]]:
-    """The last result holds, for each token of a decode row, every seat's sample after it.
+    """The last result holds, for each token of a decode, every request's sample after it.
 
-    A draft stands if it is the very token that is sampled in its place. Drafts therefore change no request's text.
+    A draft is accepted if it is the very token that is sampled in its place, so drafts change no request's text.
     """
-    batch, seats = Batch.view(packed, deployment), deployment.total_seqs
+    batch = Batch.view(packed, deployment)
+    seqs = deployment.total_seqs
     metadata = SamplingMetadata.view(batch.sampling_metadata)
     first_position = jnp.where(batch.prefill_end > 0, batch.prefill_end, progress.computed + 1)
 
@@ -46,29 +47,25 @@ def sample(
         offset, going, processors, sampled = carry
         logits = partial(logits_of, vocabulary, hidden, batch.sample_index + offset, vocab=deployment.model.vocab)
         positions = jnp.where(going, first_position + offset, 0)[:, None]
-        own_masks = lax.dynamic_slice_in_dim(masks, offset * seats, seats)
-        processors, tokens = _obey_and_choose(processors, logits, own_masks, metadata, positions=positions)
+        own_masks = lax.dynamic_slice_in_dim(masks, offset * seqs, seqs)
+        processors, tokens = _process_and_choose(processors, logits, own_masks, metadata, positions=positions)
         sampled = sampled.at[offset].set(jnp.where(going, tokens, NOT_SAMPLED))
         going &= (offset + 1 < batch.samples) & (tokens == progress.tokens[:, offset + 1])
         return offset + 1, going, processors, sampled
 
-    carry = (
-        jnp.int32(0),
-        batch.samples > 0,
-        processors,
-        jnp.full((deployment.decode_tokens, seats), NOT_SAMPLED, jnp.int32),
-    )
+    shape = (deployment.decode_tokens, seqs)
+    carry = jnp.int32(0), batch.samples > 0, processors, jnp.full(shape, NOT_SAMPLED, jnp.int32)
     *_, processors, sampled = (
         lax.while_loop(lambda carry: carry[1].any(), sample_one, carry) if deployment.drafts else sample_one(carry)
     )
-    # A seat that failed moves on too, since its next step may be launched already.
+    # A request that failed moves on too, since its next step may be launched already.
     accepted = jnp.maximum((sampled >= 0).sum(axis=0) - 1, 0)
     last = jnp.where(batch.samples > 0, pick(sampled.T, accepted[:, None])[:, 0], progress.tokens[:, 0])
     computed = jnp.where(batch.samples > 0, first_position + accepted, progress.computed)
     return processors, Progress(progress.tokens.at[:, 0].set(last), computed), tuple(sampled)
 
 
-def _obey_and_choose(
+def _process_and_choose(
     processors: LogitsProcessors,
     raw_logits: Callable[[], Array],
     masks: Array,
@@ -76,28 +73,27 @@ def _obey_and_choose(
     *,
     positions: Array,
 ) -> tuple[LogitsProcessors, Array]:
-    """`positions` is 0 for a seat that samples nothing, and its rules stay as they are."""
+    """`positions` is 0 for a request that samples nothing, and its processors stay as they are."""
     # Each of these passes over arrays as large as the logits, so it runs only in the steps that need it.
-    masked, ruled = (positions > 0) & (metadata.has_grammar > 0), (positions > 0) & (metadata.has_processors > 0)
+    masked = (positions > 0) & (metadata.has_grammar > 0)
+    applies = (positions > 0) & (metadata.has_processors > 0)
 
-    def obedient() -> Array:
+    def processed_logits() -> Array:
         logits = jnp.where(masked & ~allowed_tokens(masks), -jnp.inf, raw_logits())
-        return lax.cond(
-            ruled.any(), lambda x: processors.apply(x, metadata, positions=positions, applies=ruled), _same, logits
-        )
+        apply = partial(processors.apply, metadata=metadata, positions=positions, applies=applies)
+        return lax.cond(applies.any(), apply, _same, logits)
 
     # The logits are made inside the branches, because one that only passed them on would copy them.
-    tokens = choose(lax.cond((masked | ruled).any(), obedient, raw_logits), metadata, positions=positions)
-    processors = lax.cond(
-        ruled.any(), lambda processors: processors.after(tokens, sampled=ruled & (tokens >= 0)), _same, processors
-    )
-    return processors, tokens[:, 0]
+    tokens = choose(lax.cond((masked | applies).any(), processed_logits, raw_logits), metadata, positions=positions)
+    after = lax.cond(applies.any(), lambda old: old.after(tokens, sampled=applies & (tokens >= 0)), _same, processors)
+    return after, tokens[:, 0]
 
 
 def choose(logits: Array, metadata: SamplingMetadata, *, positions: Array) -> Array:
-    """Return i32[rows, 1]: a token, or the reason why there is none."""
+    """Return i32[seqs, 1]: a token, or the reason why there is none."""
     top, top_ids = top_logits(logits, SMALL_TOP_K, named=1)
-    peak, greedy = top[:, :1], metadata.temperature == 0
+    peak = top[:, :1]
+    greedy = metadata.temperature == 0
     least = cutoff(logits, top, metadata, draws=(positions > 0) & ~greedy)
     drawn = draw(logits, metadata, peak=peak, cutoff=least, positions=positions)
     # The comparison is false for NaN too.
