@@ -1,10 +1,11 @@
-"""Parses the command line. A command imports what it needs when it runs, so that --help is quick."""
+"""Parses the command line. A command imports what it needs when it runs, so that --help and --version are quick."""
 
 import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from vllm_ironwood.cli.plan_flags import add_plan_flags
@@ -58,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ironwood", description="Tools for serving Qwen3.5 on TPU v7x with vLLM.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('vllm-ironwood')}")
     commands = parser.add_subparsers(dest="command", required=True)
     compiler = commands.add_parser(
         "compile",
