@@ -90,7 +90,8 @@ def test_the_server_makes_of_the_recommended_command_what_the_plan_shows(plan, c
 
 def test_the_default_precision_is_balanced_and_only_the_others_are_named_in_a_command(plan):
     default = plan("--kv-cache-dtype fp8")
-    assert default["question"]["precisions"] == [default["recommended"]["precision"]] == ["balanced"]
+    assert default["question"]["precisions"] == ["balanced"]
+    assert default["recommended"]["precision"] == "balanced"
     assert any("differ from this load in precision" in note for note in default["notes"])
     options = plan("--kv-cache-dtype fp8 --precision fast balanced checkpoint")["options"]
     assert {one["precision"] for one in options if '"precision"' in one["command"]} == {"fast", "checkpoint"}
@@ -98,7 +99,8 @@ def test_the_default_precision_is_balanced_and_only_the_others_are_named_in_a_co
 
 def test_the_largest_model_gets_the_precision_and_the_layout_that_the_server_would_choose(plan, tmp_path):
     found = plan("--kv-cache-dtype auto", LARGEST_CONFIG)
-    chosen, why = found["recommended"], 'default precision is "checkpoint": its experts are 2,048 wide'
+    chosen = found["recommended"]
+    why = 'default precision is "checkpoint": its experts are 2,048 wide'
     assert (found["question"]["chips"], layout_of(chosen), chosen["precision"]) == (32, Layout(8, 8), "checkpoint")
     assert "--additional-config" not in chosen["command"] and why in " ".join(found["notes"])
 
@@ -125,7 +127,8 @@ def test_the_most_requests_is_the_most_that_the_server_holds(plan):
     most = option["most_requests"]
     assert layout_of(option) == Layout(1, 8) and option["projection"]["running"] == most
     held = [as_served(f"{option['command']} --max-num-seqs {max_num_seqs}") for max_num_seqs in (most, most + 1)]
-    assert requests_that_fit(*held[0], tokens=9216) == most >= requests_that_fit(*held[1], tokens=9216)
+    assert requests_that_fit(*held[0], tokens=9216) == most
+    assert requests_that_fit(*held[1], tokens=9216) <= most
 
 
 def test_it_imports_neither_jax_nor_vllm_and_ends_with_the_command():
@@ -136,6 +139,19 @@ def test_it_imports_neither_jax_nor_vllm_and_ends_with_the_command():
     *_, command, modules = done.stdout.splitlines()
     assert command.startswith("VLLM_PLUGINS=ironwood vllm serve ") and "PROJECTIONS, not measurements" in done.stdout
     assert not {"jax", "vllm", "torch", "transformers"} & set(modules.split())
+
+
+def test_the_json_keeps_the_keys_of_format_version_1(plan):
+    """They come from the names of fields, so a rename would change them."""
+    found = plan("--kv-cache-dtype fp8")
+    assert found["format_version"] == 1
+    assert " ".join(found["question"]) == (
+        "checkpoints load chips dollars_per_chip_hour first_token_seconds tokens_per_second_per_user precisions "
+        "kv_cache_dtypes drafts memory_share"
+    )
+    assert " ".join(found["recommended"]["memory"]) == (
+        "weight_bytes reserve_bytes seat_bytes slots slot_bytes pages page_bytes"
+    )
 
 
 def test_the_fit_holds_on_the_layouts_that_it_never_saw():
@@ -175,7 +191,7 @@ def test_the_published_leader_leads_or_ties_and_a_clear_loser_does_not(plan, poi
 def test_the_layout_picked_was_published_as_far_behind_the_leader_as_the_docs_say(plan, pages, percent_behind):
     picks = {point: layout_of(plan(LOAD_FLAGS.format(*point) + pages)["recommended"]) for point in PEER}
     behind = [1 - PEER[point][PEER_LAYOUTS.index(pick)] / max(PEER[point]) for point, pick in picks.items()]
-    assert [round(100 * share) for share in behind] == percent_behind
+    assert [round(100 * fraction) for fraction in behind] == percent_behind
 
 
 @pytest.mark.parametrize("misjudged", PEER_LAYOUTS, ids=str)
@@ -271,7 +287,8 @@ def test_the_recommendation_says_how_it_stands_to_the_goals(plan, speed, goals):
 def test_a_goal_overrules_cost_and_its_concurrency_is_the_last_that_meets_it(plan):
     flags = "--kv-cache-dtype fp8 --first-token-seconds 0.5 --concurrency"
     chosen = plan(f"{flags} 400")["recommended"]
-    assert layout_of(chosen) == Layout(2, 4) != layout_of(plan("--concurrency 400")["recommended"])
+    assert layout_of(chosen) == Layout(2, 4)
+    assert layout_of(plan("--concurrency 400")["recommended"]) != Layout(2, 4)
     most = chosen["concurrency_within_goals"]
     assert [plan(f"{flags} {count}")["options"][2]["projection"]["goals"] for count in (most, most + 1)] == [
         "met",
@@ -283,7 +300,8 @@ def test_fewer_bits_hold_more_requests_but_are_recommended_only_when_needed(plan
     found = plan("--kv-cache-dtype all --concurrency 64")
     most = {one["kv_cache_dtype"]: one["most_requests"] for one in found["options"] if layout_of(one) == Layout(8)}
     assert list(most) == ["auto", "fp8", *CODECS]
-    assert most["auto"] < most["fp8"] < most["turboquant_4bit_nc"] < most["turboquant_2p5bit"]
+    assert most["auto"] < most["fp8"] < most["turboquant_4bit_nc"]
+    assert most["turboquant_4bit_nc"] < most["turboquant_2p5bit"]
     assert found["recommended"]["kv_cache_dtype"] == "auto"
     assert plan("--concurrency 630")["recommended"]["kv_cache_dtype"] == "turboquant_k8v4"
     assert plan(config=NVFP4)["options"][0]["most_requests"] > most["auto"]

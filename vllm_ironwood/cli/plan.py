@@ -4,7 +4,7 @@ import argparse
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.precision import why_not_usual
 from vllm_ironwood.costs.service import Load
 from vllm_ironwood.figures import figure
-from vllm_ironwood.planning.advice import concurrency_within_goals, leading
-from vllm_ironwood.planning.calibration import FITTED_LAYOUT, Calibration, calibrate
+from vllm_ironwood.planning.advice import Plan, make_plan
+from vllm_ironwood.planning.calibration import FITTED_LAYOUT
 from vllm_ironwood.planning.checkpoint import read_checkpoint
-from vllm_ironwood.planning.options import Misfit, Option, Question, Range, list_options
+from vllm_ironwood.planning.options import Misfit, Option, Question, Range
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER, PEER_PRECISION
 from vllm_ironwood.planning.setup import PAGE_DTYPES, Setup
 from vllm_ironwood.specs.chip import GIB, TPU7X
@@ -26,7 +26,7 @@ from vllm_ironwood.specs.layout import Layout
 
 FORMAT_VERSION = 1
 WIDTH = 120
-LEADER = {  # by how it stands to the goals
+LEADER = {  # by `Option.goals`
     "met": "the cheapest option that meets the goals",
     "possible": "the option nearest to the goals, which none meets unless it beats the peer's efficiency",
     "missed": "the option nearest to the goals, which all miss even at the hardware's bound",
@@ -37,46 +37,8 @@ TIE_BREAK = (
 )
 
 
-@dataclass(frozen=True)
-class Plan:
-    question: Question
-    calibration: Calibration
-    options: list[Option | Misfit]
-    leaders: list[Option]  # several, if the projections cannot tell them apart
-    within_goals: int | None  # the chosen one's highest concurrency, if there are goals
-
-    @property
-    def fitting(self) -> list[Option]:
-        return [option for option in self.options if isinstance(option, Option)]
-
-    @property
-    def chosen(self) -> Option:
-        return self.leaders[0]
-
-    @property
-    def leading_layouts(self) -> list[Layout]:
-        return sorted({option.setup.layout for option in self.leaders}, key=lambda layout: layout.tp)
-
-    @property
-    def near_misses(self) -> list[Option]:
-        """The leaders that miss goals which the chosen one meets."""
-        if self.chosen.projection.goals(self.question) != "met":
-            return []
-        return [option for option in self.leaders if option.projection.goals(self.question) != "met"]
-
-    @property
-    def chips(self) -> int:
-        return self.chosen.setup.layout.devices // TPU7X.devices_per_chip
-
-
 def run_plan(args: argparse.Namespace) -> None:
-    question, calibration = _question(args), calibrate()
-    options = list_options(question, calibration.efficiency.pace)
-    fitting = [option for option in options if isinstance(option, Option)]
-    leaders = leading(fitting, question, calibration)
-    has_goals = question.first_token_seconds or question.tokens_per_second_per_user
-    within = concurrency_within_goals(leaders[0], question, calibration.efficiency.pace) if has_goals else None
-    plan = Plan(question, calibration, options, leaders, within)
+    plan = make_plan(_question(args))
     print(json.dumps(_as_json(plan), indent=1) if args.json else "\n\n".join(_as_text(plan)))
 
 
@@ -98,7 +60,9 @@ def _question(args: argparse.Namespace) -> Question:
 
 
 def _as_text(plan: Plan) -> Iterator[str]:
-    question, load, chosen = plan.question, plan.question.load, plan.chosen
+    question = plan.question
+    load = question.load
+    chosen = plan.chosen
     drafts = f", {question.drafts} drafts giving {load.acceptance_length:g} tokens a step" if question.drafts else ""
     models = " and ".join(f"{one.name} ({one.weights})" for one in question.checkpoints)
     yield _fill(
@@ -123,7 +87,7 @@ def _as_text(plan: Plan) -> Iterator[str]:
         max_num_seqs = -(-most // chosen.setup.layout.ranks)
         advice += f", given --max-num-seqs {max_num_seqs}." if max_num_seqs > chosen.max_num_seqs else "."
     if (waiting := load.concurrency - chosen.projection.running) > 0:
-        advice += f" {waiting:,} of the requests wait for a seat; more --chips would hold more."
+        advice += f" {waiting:,} of the requests wait in the queue; more --chips would hold more."
     yield _fill(advice)
     yield chosen.setup.command(chosen.max_num_seqs, chosen.memory)
 
@@ -152,13 +116,12 @@ def _reason(plan: Plan) -> str:
 
 
 def _leader(plan: Plan) -> str:
-    return "the cheapest option" if plan.within_goals is None else LEADER[plan.chosen.projection.goals(plan.question)]
+    return "the cheapest option" if plan.within_goals is None else LEADER[plan.chosen.goals]
 
 
 def _queues_left_out(plan: Plan) -> str:
-    goals = plan.chosen.projection.goals(plan.question)
     waits = [one.projection.running < plan.question.load.concurrency for one in (plan.chosen, *plan.fitting)]
-    leaves_out_queues = goals == "met" and not waits[0] and any(waits)
+    leaves_out_queues = plan.chosen.goals == "met" and not waits[0] and any(waits)
     return " That leaves aside options in which requests wait for a seat." if leaves_out_queues else ""
 
 
@@ -168,7 +131,7 @@ def _memory_table(plan: Plan) -> str:
         parts = {
             "weights": memory.weight_bytes,
             "programs": memory.reserve_bytes,
-            "seats": memory.request_bytes,
+            "requests": memory.request_bytes,
             "states": memory.state_slots * memory.state_slot_bytes,
             "page pool": memory.pages * memory.page_bytes,
         }
@@ -194,7 +157,7 @@ def _speed_table(plan: Plan) -> str:
             "first\ntoken, s": span(projection.first_token_seconds),
             "$ per million\nin + out": span(projection.dollars_per_million_tokens),
         }
-        goals = {} if plan.within_goals is None else {"goals": projection.goals(plan.question)}
+        goals = {} if plan.within_goals is None else {"goals": option.goals}
         mark = {"": "=" if option in plan.leaders else ""} if len(plan.leaders) > 1 else {}
         return _names(option.setup, plan.question) | mark | cells | goals
 
@@ -218,8 +181,9 @@ def _names(setup: Setup, question: Question) -> dict[str, str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    calibration, load, chosen = plan.calibration, plan.question.load, plan.chosen.setup
-    efficiency, held_out = calibration.efficiency, len(calibration.held_out)
+    calibration = plan.calibration
+    efficiency = calibration.efficiency
+    held_out = len(calibration.held_out)
     yield (
         f"The slow end takes {efficiency.hbm:.0%} of HBM's peak and {efficiency.matrix_and_links:.0%} of the matrix "
         f"units' and links', fitted to vllm-torchtpu's {len(calibration.comparisons) - held_out} published runs under "
@@ -229,13 +193,15 @@ def _notes(plan: Plan) -> Iterator[str]:
         f"{calibration.tie_factor:.2f}, so a smaller lead counts as a tie. This plugin has not been timed on a TPU, "
         "and may fall below the range."
     )
-    levels, longest = [point.concurrency for point in PEER], max(sum(point[:2]) for point in PEER)
+    load = plan.question.load
+    chosen = plan.chosen.setup
+    levels = [point.concurrency for point in PEER]
     differences = {
         "model": not calibration.covers(chosen.checkpoint.model),
         "precision": bool(chosen.checkpoint.model.quantization.method) and chosen.precision != PEER_PRECISION,
         "number of chips": plan.chips != CHIPS,
         "concurrency": not min(levels) <= load.concurrency <= max(levels),
-        "length": load.tokens > longest,
+        "length": load.tokens > max(point.input_tokens + point.output_tokens for point in PEER),
         "use of the cache": load.cache_hit_rate > 0,
         "use of drafts": chosen.drafts > 0,
     }
@@ -272,11 +238,13 @@ def _as_json(plan: Plan) -> dict[str, Any]:
             return facts
         return facts | {
             "most_requests": option.most_requests,
-            "projection": asdict(option.projection) | {"goals": option.projection.goals(plan.question)},
+            "projection": asdict(option.projection) | {"goals": option.goals},
             "command": setup.command(option.max_num_seqs, option.memory),
         }
 
-    calibration, question = plan.calibration, vars(plan.question) | {"load": asdict(plan.question.load)}
+    calibration = plan.calibration
+    question = vars(plan.question) | {"load": asdict(plan.question.load)}
+    question["memory_share"] = question.pop("memory_fraction")  # its spelling in format version 1
     question["precisions"] = plan.question.precisions or list(dict.fromkeys(o.setup.precision for o in plan.options))
     return {
         "format_version": FORMAT_VERSION,

@@ -3,10 +3,10 @@
 import argparse
 from typing import get_args
 
-from vllm_ironwood.cli.values import amount, positive, share
+from vllm_ironwood.cli.values import amount, fraction, positive
 from vllm_ironwood.planning.options import SLICE_CHIPS
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS
-from vllm_ironwood.planning.setup import DEFAULT_MEMORY_FRACTION, PAGE_DTYPES
+from vllm_ironwood.planning.setup import PAGE_DTYPES, VLLM_MEMORY_FRACTION
 from vllm_ironwood.specs.deployment import Precision
 
 ON_DEMAND_DOLLARS = 12.0  # for a chip-hour: Google's list price in October 2026
@@ -21,7 +21,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--input-tokens", metavar="N", type=positive, default=8192, help="of a request; default: %(default)s")
     add("--output-tokens", metavar="N", type=positive, default=1024, help="default: %(default)s")
     add("--concurrency", metavar="N", type=positive, default=256, help="requests at once; default: %(default)s")
-    add("--cache-hit-rate", metavar="SHARE", type=share, default=0, help="of input tokens, as 0.9 or 90%%; default: 0")
+    add("--cache-hit-rate", metavar="F", type=fraction, default=0, help="of input tokens, as 0.9 or 90%%; default: 0")
 
     add = parser.add_argument_group("goals and price").add_argument
     add("--first-token-seconds", metavar="S", type=amount, help="at most")
@@ -51,11 +51,5 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=["fp8"], help="quantise a BF16 checkpoint while it loads")
     add("--drafts", type=int, choices=ACCEPTANCE_LENGTHS, default=0, help="in each step; default: 0")
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
-    add(
-        "--gpu-memory-utilization",
-        metavar="SHARE",
-        type=share,
-        default=DEFAULT_MEMORY_FRACTION,
-        help="as in vllm serve",
-    )
+    add("--gpu-memory-utilization", metavar="F", type=fraction, default=VLLM_MEMORY_FRACTION, help="as in vllm serve")
     add("--language-model-only", action="store_true", help="leave out the vision tower")

@@ -16,7 +16,7 @@ def amount(text: str) -> float:
     return float(text)
 
 
-def share(text: str) -> float:
+def fraction(text: str) -> float:
     value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to 1, or a percentage such as 90%")

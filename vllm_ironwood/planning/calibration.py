@@ -21,7 +21,7 @@ FLIP = (Layout(1, 8), Layout(8))
 
 @dataclass(frozen=True)
 class Efficiency:
-    """Shares of the peak rates, with no two kinds of work overlapping. All other delays are folded into them."""
+    """Fractions of the peak rates, with no two kinds of work overlapping. All other delays are folded into them."""
 
     hbm: float
     matrix_and_links: float
@@ -99,7 +99,8 @@ def calibrate(published: Mapping[Point, tuple[float, ...]] = PEER) -> Calibratio
         for layout, rate in zip(PEER_LAYOUTS, rates, strict=True)
     ]
     # seconds = reading / hbm + rest / matrix_and_links, which is a straight line once it is divided by `reading`.
-    rests, totals = [], []
+    rests = []
+    totals = []
     for _, layout, rate, service in runs:
         if layout == FITTED_LAYOUT:
             reading = service.request_seconds(_reading)
@@ -128,7 +129,7 @@ def _service(layout: Layout, point: Point) -> Service:
     mean = (1 + SHORTEST_FRACTION) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
     setup = Setup(flagship_checkpoint(), layout, "fp8", PEER_PRECISION)
-    max_num_seqs = setup.most_seats(tokens=load.tokens, limit=load.concurrency // layout.ranks)
+    max_num_seqs = setup.largest_max_num_seqs(tokens=load.tokens, limit=load.concurrency // layout.ranks)
     return Service.of(setup.deployment(max_num_seqs), load, running=max_num_seqs * layout.ranks)
 
 

@@ -83,6 +83,7 @@ class Option:
     max_num_seqs: int  # of a rank, for this load
     memory: MemoryPlan
     projection: Projection
+    goals: str  # see `Projection.goals`
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,10 @@ def list_options(question: Question, slow: Pace) -> list[Option | Misfit]:
 
 
 def project(setup: Setup, question: Question, slow: Pace, *, max_num_seqs: int) -> Projection:
-    load, chips = question.load, setup.layout.devices / TPU7X.devices_per_chip
-    service = Service.of(
-        setup.deployment(max_num_seqs), load, running=min(load.concurrency, max_num_seqs * setup.layout.ranks)
-    )
+    load = question.load
+    chips = setup.layout.devices / TPU7X.devices_per_chip
+    running = min(load.concurrency, max_num_seqs * setup.layout.ranks)
+    service = Service.of(setup.deployment(max_num_seqs), load, running=running)
 
     def ends(figure: Callable[[Pace], float]) -> Range:
         return Range(figure(slow), figure(overlapped))
@@ -132,22 +133,11 @@ def project(setup: Setup, question: Question, slow: Pace, *, max_num_seqs: int) 
     )
 
 
-def at_concurrency(question: Question, concurrency: int) -> Question:
-    return replace(question, load=replace(question.load, concurrency=concurrency))
-
-
 def _setups(question: Question, chips: int) -> list[Setup]:
     """A rank that spans hosts is left out: its collectives' delays would count most, and they are not modelled."""
+    keeps_conversations = question.load.cache_hit_rate > 0
     return [
-        Setup(
-            checkpoint,
-            layout,
-            pages,
-            precision,
-            question.drafts,
-            question.memory_fraction,
-            question.load.cache_hit_rate > 0,
-        )
+        Setup(checkpoint, layout, pages, precision, question.drafts, question.memory_fraction, keeps_conversations)
         for checkpoint in question.checkpoints
         for precision, pages, layout in itertools.product(
             _precisions(question, checkpoint),
@@ -169,12 +159,13 @@ def _precisions(question: Question, checkpoint: Checkpoint) -> Sequence[Precisio
 
 
 def _option(setup: Setup, question: Question, slow: Pace) -> Option | Misfit:
-    load, ranks = question.load, setup.layout.ranks
+    load = question.load
     try:
         setup.memory(1, tokens=load.tokens)
     except ValueError:
         return Misfit(setup, setup.least_memory(tokens=load.tokens))
-    most = setup.most_seats(tokens=load.tokens)
-    max_num_seqs = min(most, -(-load.concurrency // ranks))
+    most = setup.largest_max_num_seqs(tokens=load.tokens)
+    max_num_seqs = min(most, -(-load.concurrency // setup.layout.ranks))
     memory = setup.memory(max_num_seqs, tokens=load.tokens)
-    return Option(setup, most * ranks, max_num_seqs, memory, project(setup, question, slow, max_num_seqs=max_num_seqs))
+    projection = project(setup, question, slow, max_num_seqs=max_num_seqs)
+    return Option(setup, most * setup.layout.ranks, max_num_seqs, memory, projection, projection.goals(question))

@@ -20,9 +20,9 @@ from vllm_ironwood.specs.shards import shard_of
 
 DTYPE = "bfloat16"
 PAGE_DTYPES = {"auto": DTYPE, "fp8": "float8_e4m3fn"} | {name: name for name in CODECS}  # by --kv-cache-dtype
-DEFAULT_MEMORY_FRACTION = 0.92  # vLLM's
-SLOTS_PER_CONVERSATION = 3  # the running request's own state, and two that are cached
-MOST_SEATS = 4096  # of a rank
+VLLM_MEMORY_FRACTION = 0.92  # its default
+STATE_SLOTS_PER_CONVERSATION = 3  # the running request's own state, and two that are cached
+MOST_SEQS = 4096  # of a rank
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,12 @@ class Setup:
     kv_cache_dtype: str
     precision: Precision = USUAL_PRECISION
     drafts: int = 0
-    memory_fraction: float = DEFAULT_MEMORY_FRACTION
-    keeps_conversations: bool = False  # whether every seat's conversation is to stay in the prefix cache
-
-    @property
-    def has_default_precision(self) -> bool:
-        return self.precision == default_precision(self.deployment(1))
+    memory_fraction: float = VLLM_MEMORY_FRACTION
+    keeps_conversations: bool = False  # whether every request's conversation is to stay in the prefix cache
 
     def deployment(self, max_num_seqs: int) -> Deployment:
         model = self.checkpoint.model
-        share = shard_of(model, self.layout)
+        shard = shard_of(model, self.layout)
         return Deployment(
             model=model,
             chip=TPU7X,
@@ -51,15 +47,17 @@ class Setup:
             dtype=DTYPE,
             precision=self.precision,
             kernels="pallas",
-            paged=PagedLayout.of(share, dtype=PAGE_DTYPES[self.kv_cache_dtype], with_draft=bool(self.drafts)),
-            recurrent=RecurrentLayout.of(share, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
+            paged=PagedLayout.of(shard, dtype=PAGE_DTYPES[self.kv_cache_dtype], with_draft=bool(self.drafts)),
+            recurrent=RecurrentLayout.of(shard, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
             drafts=self.drafts,
             encoder_cache_tokens=TPU_ENCODER_CACHE_TOKENS if model.vision else 0,
         )
 
     def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
-        """Raise ValueError if not even one request of `tokens` fits beside the seats."""
-        flags = PoolFlags(longest=tokens, memory_fraction=self.memory_fraction, state_slots=self._slots(max_num_seqs))
+        """Raise ValueError if not even one request of `tokens` fits beside what `max_num_seqs` requests reserve."""
+        flags = PoolFlags(
+            longest=tokens, memory_fraction=self.memory_fraction, state_slots=self._state_slots(max_num_seqs)
+        )
         return plan_pools(self.deployment(max_num_seqs), flags)
 
     def least_memory(self, *, tokens: int) -> MemoryPlan:
@@ -68,8 +66,8 @@ class Setup:
         pages = 1 + -(-tokens // deployment.paged.page_tokens)
         return plan_memory(deployment, pages=pages, state_slots=state_slots_with_caching(deployment, budget_bytes=None))
 
-    def most_seats(self, *, tokens: int, limit: int = MOST_SEATS) -> int:
-        """Each seat takes memory from the pages. This is the most that a rank can fill with requests of `tokens`."""
+    def largest_max_num_seqs(self, *, tokens: int, limit: int = MOST_SEQS) -> int:
+        """Raising it takes memory from the pages. This is the largest that requests of `tokens` can fill."""
 
         def too_many(max_num_seqs: int) -> bool:
             deployment = self.deployment(max_num_seqs)
@@ -83,27 +81,31 @@ class Setup:
 
     def command(self, max_num_seqs: int, memory: MemoryPlan) -> str:
         """For the first host. Flags that would only repeat a default are left out."""
-        model, hosts = self.checkpoint.model, self.layout.devices // HOST_DEVICES
+        model = self.checkpoint.model
         pool_tokens = (memory.pages - 1) * self.deployment(max_num_seqs).paged.page_tokens
-        own = {"precision": not self.has_default_precision and self.precision, "state_slots": self._slots(max_num_seqs)}
-        own = {key: value for key, value in own.items() if value}
+        usual = default_precision(self.deployment(1))
+        additional: dict = {} if self.precision == usual else {"precision": self.precision}
+        if state_slots := self._state_slots(max_num_seqs):
+            additional["state_slots"] = state_slots
+        drafting = {"method": "mtp", "num_speculative_tokens": self.drafts}
         flags = {
             "--data-parallel-size": self.layout.ranks,
             "--tensor-parallel-size": self.layout.tp,
             "--max-num-seqs": max_num_seqs,
-            "--max-model-len": pool_tokens < model.max_positions and pool_tokens,
-            "--dtype": self.checkpoint.dtype != DTYPE and DTYPE,
+            "--max-model-len": pool_tokens if pool_tokens < model.max_positions else None,
+            "--dtype": None if self.checkpoint.dtype == DTYPE else DTYPE,
             "--quantization": self.checkpoint.quantization,
-            "--kv-cache-dtype": self.kv_cache_dtype != "auto" and self.kv_cache_dtype,
-            "--gpu-memory-utilization": self.memory_fraction != DEFAULT_MEMORY_FRACTION and self.memory_fraction,
-            "--speculative-config": self.drafts
-            and json.dumps({"method": "mtp", "num_speculative_tokens": self.drafts}),
-            "--additional-config": own and json.dumps(own),
+            "--kv-cache-dtype": None if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
+            "--gpu-memory-utilization": None if self.memory_fraction == VLLM_MEMORY_FRACTION else self.memory_fraction,
+            "--speculative-config": json.dumps(drafting) if self.drafts else None,
+            "--additional-config": json.dumps(additional) if additional else None,
         }
-        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-        words += ["--language-model-only"] * (not model.vision)
-        words += ["--nnodes", str(hosts), "--master-addr", "FIRST_HOST", "--node-rank", "0"] * (hosts > 1)
-        return f"VLLM_PLUGINS=ironwood vllm serve {shlex.join([self.checkpoint.name, *words])}"
+        argv = [str(part) for flag, value in flags.items() if value for part in (flag, value)]
+        if not model.vision:
+            argv.append("--language-model-only")
+        if (hosts := self.layout.devices // HOST_DEVICES) > 1:
+            argv += ["--nnodes", str(hosts), "--master-addr", "FIRST_HOST", "--node-rank", "0"]
+        return f"VLLM_PLUGINS=ironwood vllm serve {shlex.join([self.checkpoint.name, *argv])}"
 
-    def _slots(self, max_num_seqs: int) -> int | None:
-        return SLOTS_PER_CONVERSATION * max_num_seqs if self.keeps_conversations else None
+    def _state_slots(self, max_num_seqs: int) -> int | None:
+        return STATE_SLOTS_PER_CONVERSATION * max_num_seqs if self.keeps_conversations else None
