@@ -32,7 +32,8 @@ def test_the_fact_is_stated_once_at_its_depth_and_has_rivals(tokenizer, depth):
 def test_the_text_to_copy_has_the_length_asked_for(tokenizer, tokens):
     chat = copying(Random(0), tokens=tokens)
     assert chat.messages == [{"role": "user", "content": "Repeat this:\n" + chat.answer}]
-    assert tokens <= count_tokens(chat.answer) == len(tokenizer.encode(chat.answer)) < tokens + LONGEST_SENTENCE
+    assert count_tokens(chat.answer) == len(tokenizer.encode(chat.answer))
+    assert tokens <= count_tokens(chat.answer) < tokens + LONGEST_SENTENCE
 
 
 def test_each_turn_extends_the_last_and_can_be_answered_from_it():
@@ -44,7 +45,8 @@ def test_each_turn_extends_the_last_and_can_be_answered_from_it():
 
 def test_a_seed_decides_the_chat():
     first, again, other = (recall(Random(seed), depth_tokens=100) for seed in (1, 1, 2))
-    assert first == again != other
+    assert first == again
+    assert first != other
 
 
 def test_any_text_survives_the_tokenizer(tokenizer):

@@ -65,14 +65,14 @@ def test_training_computes_the_logits_and_drafts_of_transformers(reference, mode
     batch = draw_batch(Random(0), Lesson(2, 192, quiz_share=0.5, drafts=3))
     logits = model(batch.tokens, batch.places, drafts=3)
     torch.testing.assert_close(model(batch.tokens, batch.places)[0], logits[0], atol=1e-3, rtol=0)
-    for row, (tokens, places) in enumerate(zip(batch.tokens.tolist(), batch.places.tolist(), strict=True)):
-        torch.testing.assert_close(logits[0, row], reference.logits(tokens)[places], atol=1e-3, rtol=0)
+    for seq, (tokens, places) in enumerate(zip(batch.tokens.tolist(), batch.places.tolist(), strict=True)):
+        torch.testing.assert_close(logits[0, seq], reference.logits(tokens)[places], atol=1e-3, rtol=0)
         for index in (0, 9):
             drafted = reference.draft_logits(tokens, reference.hidden(tokens), place=places[index], drafts=3)
-            torch.testing.assert_close(logits[1:, row, index], drafted, atol=1e-3, rtol=0)
+            torch.testing.assert_close(logits[1:, seq, index], drafted, atol=1e-3, rtol=0)
 
 
-def test_a_training_row_follows_the_chat_template_and_teaches_only_the_answer(reference):
+def test_a_training_sequence_follows_the_chat_template_and_teaches_only_the_answer(reference):
     batch = draw_batch(Random(0), Lesson(1, 128, quiz_share=0))
     tokens = batch.tokens[0].tolist()
     request = reference.tokenizer.decode(tokens[3 : tokens.index(reference.tokenizer.eos_token_id)])
@@ -96,6 +96,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
         return loop.train(tmp_path / file).state_dict()
 
     halfway = train(1, "resumed.pt")
-    resumed, unbroken = train(2, "resumed.pt"), train(2, "unbroken.pt")
+    resumed = train(2, "resumed.pt")
+    unbroken = train(2, "unbroken.pt")
     torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
     assert not torch.equal(halfway["lm_head.weight"], resumed["lm_head.weight"])

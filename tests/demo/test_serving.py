@@ -13,7 +13,8 @@ from tests.engines import Engine, chosen_logprobs, greedy
 from tests.oracle import FLOAT32_LIMIT
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
-BLOCK, DRAFTS = 128, 3
+BLOCK = 128
+DRAFTS = 3
 SIZES = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "max_model_len": 512, "block_size": BLOCK}
 
 
@@ -42,8 +43,8 @@ def encode():
 
 
 @pytest.fixture
-def rows(engine, monkeypatch):
-    """Each decode row that the scheduler hears of: its context, and how many of its drafts stood."""
+def decodes(engine, monkeypatch):
+    """Each decode that the scheduler hears of: its context, and how many of its drafts were accepted."""
     seen = []
     for rank in engine.ranks:
 
@@ -57,8 +58,11 @@ def rows(engine, monkeypatch):
     return seen
 
 
-def test_every_answer_under_hits_drafts_aborts_and_preemption_equals_the_request_alone(engine, plain, encode, rows):
-    rng, jobs, aborted, seen = Random(0), {}, set(), set()
+def test_every_answer_under_hits_drafts_aborts_and_preemption_equals_the_request_alone(engine, plain, encode, decodes):
+    rng = Random(0)
+    jobs = {}
+    aborted = set()
+    seen = set()
 
     def params(number):
         return greedy(30, **{"temperature": 2.0, "seed": number, "frequency_penalty": 0.3} if number % 2 else {})
@@ -73,7 +77,8 @@ def test_every_answer_under_hits_drafts_aborts_and_preemption_equals_the_request
     while len(jobs) < 64 or engine.llm.has_unfinished_requests():
         running = sorted(jobs.keys() - engine.finished.keys() - aborted)
         if len(jobs) < 64 and len(running) < 7:
-            prompt, number = next_prompt(), len(jobs)
+            prompt = next_prompt()
+            number = len(jobs)
             jobs[engine.add(prompt, params(number))] = prompt, number
         if running and rng.random() < 0.02:
             aborted.add(victim := rng.choice(running))
@@ -82,8 +87,10 @@ def test_every_answer_under_hits_drafts_aborts_and_preemption_equals_the_request
         seen |= {request for rank in engine.ranks for request in rank.requests.values()}
     engine.drain()
     engine.assert_nothing_is_held()
-    across = Counter(stood == DRAFTS for context, stood in rows if context // BLOCK < (context + DRAFTS) // BLOCK)
-    assert min(across[True], across[False]) >= 2, "rows that cross a block's end, with drafts accepted and rejected"
+    across = Counter(
+        accepted == DRAFTS for context, accepted in decodes if context // BLOCK < (context + DRAFTS) // BLOCK
+    )
+    assert min(across[True], across[False]) >= 2, "decodes that cross a block's end, with drafts accepted and rejected"
     assert len(aborted) >= 2
     assert sum(request.num_preemptions > 0 for request in seen) >= 2
     assert sum(output.num_cached_tokens > 0 for output in engine.finished.values()) >= 2
@@ -96,17 +103,18 @@ def test_every_answer_under_hits_drafts_aborts_and_preemption_equals_the_request
     engine.finished.clear()
 
 
-def test_sampling_with_drafts_keeps_the_distribution(engine, encode, rows):
+def test_sampling_with_drafts_keeps_the_distribution(engine, encode, decodes):
     """If each token is drawn from the model's distribution, its quantile there is uniform."""
     prompt = encode(chats.copying(Random(1), tokens=40).messages)
     params = {"temperature": 2.0, "top_k": 20, "max_tokens": 30, "ignore_eos": True, "logprobs": 20}
     outputs = engine.generate(*((prompt, SamplingParams(seed=seed, **params)) for seed in range(30)))
-    rng, quantiles = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    quantiles = []
     for answer in (output.outputs[0] for output in outputs):
-        for token, row in zip(answer.token_ids, answer.logprobs, strict=True):
-            weights = {other: np.exp(entry.logprob / params["temperature"]) for other, entry in row.items()}
+        for token, logprobs in zip(answer.token_ids, answer.logprobs, strict=True):
+            weights = {other: np.exp(entry.logprob / params["temperature"]) for other, entry in logprobs.items()}
             likelier = sum(weight for weight in weights.values() if weight > weights[token])
             quantiles.append((likelier + rng.random() * weights[token]) / sum(weights.values()))
     assert stats.kstest(quantiles, "uniform").pvalue > 0.01
     assert stats.kstest(np.power(quantiles, 1.25), "uniform").pvalue < 0.01, "a bias towards the drafts would show"
-    assert {stood for _, stood in rows} == set(range(DRAFTS + 1))
+    assert {accepted for _, accepted in decodes} == set(range(DRAFTS + 1))

@@ -90,7 +90,8 @@ class ChatHandler(Handler):
         self.reply("".join(f"{line}\n" for line in lines), "text/plain")
 
     def do_POST(self):
-        served, body = self.served, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        served = self.served
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         served.keys_seen.add(self.headers["Authorization"])
         words = " ".join(str(message["content"]) for message in body["messages"]).split()
         if len(words) > served.longest:

@@ -98,7 +98,8 @@ def test_the_figures_are_those_that_the_load_tool_prints_and_the_server_counts(t
 
 
 def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, capsys):
-    path, real = both(tmp_path, old, new, concurrency=[2], repeats=2), bench_serve.bench_serve
+    path = both(tmp_path, old, new, concurrency=[2], repeats=2)
+    real = bench_serve.bench_serve
 
     def interrupted(client, requests, **settings):
         if len(list((tmp_path / "out/runs").iterdir())) == 5 and len(requests) == 6:
@@ -109,7 +110,8 @@ def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, cap
         assert pilot(path) == 130
     assert "5 of 6 runs saved" in capsys.readouterr().err
     saved = {file: file.read_bytes() for file in (tmp_path / "out/runs").iterdir()}
-    old.bodies.clear(), new.bodies.clear()
+    old.bodies.clear()
+    new.bodies.clear()
     assert pilot(path) == 0
     assert (len(old.bodies), len(new.bodies)) == (2 + 2 + 6, 0)  # checks, warm-up, level; it goes last in repeat 2
     assert len(saved) == 5 and all(file.read_bytes() == content for file, content in saved.items())
@@ -117,7 +119,8 @@ def test_an_interrupted_pilot_measures_only_what_is_left(tmp_path, old, new, cap
 
 def test_a_repeat_sends_the_same_prompts_and_finds_none_of_them_in_the_cache(tmp_path, old, new):
     assert pilot(both(tmp_path, old, new, concurrency=[1], repeats=2)) == 0
-    first, second = slice(-7, -4), slice(-3, None)  # with a warm-up between
+    first = slice(-7, -4)
+    second = slice(-3, None)  # after another warm-up
     assert [words[1:] for words in new.prompts[first]] == [words[1:] for words in new.prompts[second]]
     assert new.hits[first] == new.hits[second] and new.hits[second][0] == 0
 
@@ -150,13 +153,17 @@ def test_a_key_goes_only_to_its_endpoint_and_into_no_file(tmp_path, old, capsys)
 
 
 def test_names_and_prompts_stay_text(tmp_path, old, new):
-    name, prompt = "=<script>$x^$</script> | 新", '@SUM(1) <img src="x">'
+    name = "=<script>$x^$</script> | 新"
+    prompt = '@SUM(1) <img src="x">'
     new.answer = lambda _: "-1 <b>bold</b>"
     path = write_pilot(tmp_path, endpoint("../old", old.url), endpoint(name, new.url), name=name, concurrency=[1])
     (tmp_path / "questions.jsonl").write_text(json.dumps({"prompt": prompt, "expected": "noted"}))
     assert pilot(path, plots=True) == 5
-    page, texts, tags = HTMLParser(), [], []
-    page.handle_data, page.handle_starttag = texts.append, lambda tag, attributes: tags.append((tag, dict(attributes)))
+    texts = []
+    tags = []
+    page = HTMLParser()
+    page.handle_data = texts.append
+    page.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     page.feed((tmp_path / "out/report.html").read_text())
     assert {name, prompt, "-1 <b>bold</b>"} <= set(texts)
     assert "script" not in dict(tags)
@@ -267,11 +274,11 @@ def test_runs_of_version_1_still_open(stored, capsys):
     assert found == report(stored.parent)
     assert [(level["endpoint"], level["requests"]) for level in found["levels"]] == [("Today", 4), ("Candidate", 4)]
     assert [level["requests_per_second"] for level in found["levels"]] == pytest.approx([10.64, 9.98], abs=0.005)
-    assert [marks["accuracy"] for marks in found["quality"]] == [1, 1]
+    assert [scores["accuracy"] for scores in found["quality"]] == [1, 1]
     assert [verdict["saving"] for verdict in found["verdicts"]] == pytest.approx([-0.599, -0.279], abs=0.0005)
 
 
-def test_a_single_run_has_intervals_only_for_its_shares_and_is_not_a_go_at_any_price(stored, capsys):
+def test_a_single_run_has_intervals_only_for_its_fractions_and_is_not_a_go_at_any_price(stored, capsys):
     edit(stored, "12.00, optimistic = 5.40", "0.1, optimistic = 0.1")
     assert pilot(stored) == 5
     found = report(stored.parent)
@@ -302,14 +309,14 @@ def test_runs_of_100_generated_questions_still_open_until_the_file_asks_for_more
     edit(stored_100, "[quality]", "[quality]\ngenerated_questions = 101")
     with mock.patch("vllm_ironwood.cli.pilot._measure", side_effect=KeyboardInterrupt) as measure:
         assert pilot(stored_100) == 130
-    assert [turn.level for turn in measure.call_args.args[0]] == [None, None]
+    assert [key.level for key in measure.call_args.args[0]] == [None, None]
 
 
 def test_runs_of_version_1_are_the_first_of_more_repeats(stored):
     edit(stored, "concurrency = [2]", "concurrency = [2]\nrepeats = 3")
     with mock.patch("vllm_ironwood.cli.pilot._measure", side_effect=KeyboardInterrupt) as measure:
         assert pilot(stored) == 130
-    asked = [(turn.endpoint.name, turn.repeat) for turn in measure.call_args.args[0]]
+    asked = [(key.endpoint.name, key.repeat) for key in measure.call_args.args[0]]
     assert asked == [("Candidate", 2), ("Today", 2), ("Today", 3), ("Candidate", 3)]
 
 

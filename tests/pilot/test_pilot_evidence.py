@@ -7,7 +7,8 @@ from tests.pilot.made_up_runs import GOALS, QUESTIONS, answers, compared, outcom
 from vllm_ironwood.pilot.settings import Pilot
 from vllm_ironwood.pilot.workload import Workload
 
-SLOW, BROKEN = outcome(5, 6), outcome(error="x")
+SLOW = outcome(5, 6)
+BROKEN = outcome(error="x")
 
 
 def finding(comparison, subject):

@@ -110,7 +110,8 @@ def test_files_that_could_show_nothing_are_refused(tmp_path):
 
 def test_fixed_prompts_have_their_length_and_differ():
     requests = workload_of(workload={"kind": "fixed", "input_tokens": 1003, "output_tokens": 5}).requests(3)
-    prompts, tokenizer = {one.messages[0]["content"] for one in requests}, MODEL_FOLDER / "tokenizer.json"
+    prompts = {one.messages[0]["content"] for one in requests}
+    tokenizer = MODEL_FOLDER / "tokenizer.json"
     assert len(prompts) == 30
     assert {len(one.ids) for one in Tokenizer.from_file(str(tokenizer)).encode_batch(list(prompts))} == {1000}
 

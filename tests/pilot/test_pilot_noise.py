@@ -14,9 +14,13 @@ from vllm_ironwood.pilot import intervals, plots
 from vllm_ironwood.pilot.schedule import schedule
 from vllm_ironwood.pilot.settings import Pilot
 
-GO, CLOSE, NO_GO = "go", "too close to call", "no go"
+GO = "go"
+CLOSE = "too close to call"
+NO_GO = "no go"
 PILOTS = 40
-FAST, SLOW, BROKEN = outcome(), outcome(5, 6), outcome(error="x")
+FAST = outcome()
+SLOW = outcome(5, 6)
+BROKEN = outcome(error="x")
 
 
 def ends(interval):
@@ -38,7 +42,7 @@ def test_a_latency_of_0_in_one_repeat_still_has_an_interval():
 @pytest.mark.parametrize("count", [0, 7, 10])
 def test_repeats_that_agree_exactly_have_the_binomial_interval(count):
     expected = stats.binomtest(3 * count, 30).proportion_ci(0.95)
-    assert tuple(expected) == ends(intervals.repeated_share_interval([count] * 3, [10] * 3))
+    assert tuple(expected) == ends(intervals.repeated_binomial_interval([count] * 3, [10] * 3))
 
 
 @pytest.mark.parametrize(("lose", "gain"), [(0.02, 0), (0.05, 0.05), (0.2, 0.05)])
@@ -57,19 +61,20 @@ def test_with_many_questions_the_interval_of_a_drop_is_that_of_their_mean_differ
 
 @pytest.mark.parametrize("names", ["ab", "abc"])
 def test_every_endpoint_takes_every_place_equally_often_and_repeats_are_spread_out(names):
-    turns = schedule(Pilot.model_validate(pilot_settings(*map(endpoint, names))))[len(names) :]
-    places = Counter((turn.level, turn.endpoint.name, index % len(names)) for index, turn in enumerate(turns))
+    keys = schedule(Pilot.model_validate(pilot_settings(*map(endpoint, names))))[len(names) :]
+    places = Counter((key.level, key.endpoint.name, index % len(names)) for index, key in enumerate(keys))
     assert set(places.values()) == {6 // len(names)} and len(places) == 2 * len(names) ** 2
-    assert [turn.repeat for turn in turns] == sorted(turn.repeat for turn in turns)
+    assert [key.repeat for key in keys] == sorted(key.repeat for key in keys)
 
 
 def simulated(*, speed=1, late=0, failing=0, wrong=(0, 0)):
     """The decisions of many pilots with the default repeats, whose rates vary by 5% from run to run.
 
-    The candidate has `speed` times the baseline's rate. At its better level, a share `late` of requests is too slow,
-    more in some runs than others, and a share `failing` fails. Each side gets a share `wrong` of its answers wrong.
+    The candidate has `speed` times the baseline's rate. At its better level, a fraction `late` of requests is too slow,
+    more in some runs than others, and a fraction `failing` fails. A fraction `wrong` of each side's answers is wrong.
     """
-    rng, usual = Random(0), {level: run(level) for level in (1, 2)}
+    rng = Random(0)
+    usual = {level: run(level) for level in (1, 2)}
 
     def noisy(level, rate, late=0, failing=0):
         slow = [SLOW] * rng.binomialvariate(100, late * rng.uniform(0.5, 1.5))
@@ -81,8 +86,8 @@ def simulated(*, speed=1, late=0, failing=0, wrong=(0, 0)):
         runs = {("old", level): [noisy(level, level**2) for _ in range(6)] for level in (1, 2)}
         runs["new", 1] = [noisy(1, speed) for _ in range(6)]
         runs["new", 2] = [noisy(2, 4 * speed, late, failing) for _ in range(6)]
-        for name, share in zip(("old", "new"), wrong, strict=True):
-            runs[name, None] = answers(*("5" if rng.random() < share else "4" for _ in range(50)))
+        for name, fraction in zip(("old", "new"), wrong, strict=True):
+            runs[name, None] = answers(*("5" if rng.random() < fraction else "4" for _ in range(50)))
         return compared(runs).decision
 
     return Counter(decide() for _ in range(PILOTS))

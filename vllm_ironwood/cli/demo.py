@@ -17,7 +17,8 @@ FLAGS = shlex.split(
     "--data-parallel-size 8 --enable-expert-parallel --max-num-seqs 16 --max-num-batched-tokens 64 "
     "--api-server-count 1 --served-model-name demo"
 )
-RECALL_DEPTHS, COPY_TOKENS = (8, 20, 100, 500, 1000, 2000), (8, 20)
+RECALL_DEPTHS = (8, 20, 100, 500, 1000, 2000)
+COPY_TOKENS = (8, 20)
 SHOWN_CHARACTERS = 200
 
 

@@ -17,7 +17,7 @@ from vllm_ironwood.pilot.measure import Bench, check_endpoint
 from vllm_ironwood.pilot.report import PAGE, REPORTS, as_json, estimate, write_reports
 from vllm_ironwood.pilot.schedule import schedule, stored_runs, with_stored_questions, with_stored_repeats
 from vllm_ironwood.pilot.settings import PRICES, Pilot, read_pilot
-from vllm_ironwood.pilot.store import Store, Turn
+from vllm_ironwood.pilot.store import RunKey, Store
 from vllm_ironwood.pilot.verdict import Decision
 from vllm_ironwood.pilot.workload import Workload
 
@@ -28,7 +28,8 @@ WIDTH = 120
 
 
 def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
-    pilot, out = read_pilot(path), out or Path(f"{path.stem}-results")
+    pilot = read_pilot(path)
+    out = out or Path(f"{path.stem}-results")
     asked = Workload.of(pilot, folder=path.parent)
     workload = with_stored_questions(pilot, asked, out / "runs")
     if workload is not asked:
@@ -38,9 +39,9 @@ def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
     runs = stored_runs(pilot, store)
     if times := [run.finished for repeats in runs.values() for run in repeats]:
         _say(f"Using {len(times)} runs in {store.folder}, from {min(times)} on. To measure afresh, give another --out.")
-    if store.path(Turn(pilot.baseline, pilot.concurrency[0], pilot.repeats + 1)).exists():
+    if store.path(RunKey(pilot.baseline, pilot.concurrency[0], pilot.repeats + 1)).exists():
         _say(f"Stored repeats after the first {pilot.repeats} are left out; raise repeats to use them.")
-    if missing := [turn for turn in schedule(pilot) if not store.path(turn).exists()]:
+    if missing := [key for key in schedule(pilot) if not store.path(key).exists()]:
         _measure(missing, pilot, workload, store, out=out)
         runs = stored_runs(pilot, store)
     comparison = compare(pilot, workload.questions, runs)
@@ -50,8 +51,8 @@ def run_pilot(path: Path, *, out: Path | None, print_json: bool) -> int:
     return EXIT_CODES[comparison.decision]
 
 
-def _measure(missing: list[Turn], pilot: Pilot, workload: Workload, store: Store, *, out: Path) -> None:
-    clients = {turn.endpoint.name: Client.of(turn.endpoint) for turn in missing}
+def _measure(missing: list[RunKey], pilot: Pilot, workload: Workload, store: Store, *, out: Path) -> None:
+    clients = {key.endpoint.name: Client.of(key.endpoint) for key in missing}
     checkpoints = {name: check_endpoint(client, workload) for name, client in clients.items()}
     log = out / "load-tool.log"
     try:
@@ -69,11 +70,11 @@ def _measure(missing: list[Turn], pilot: Pilot, workload: Workload, store: Store
                 bench_serve,  # takes seconds, so it comes after every check
             )
 
-            bench = Bench(bench_serve, workload, pilot.goals, pilot.concurrency[0], store, log)
-            for turn in missing:
-                name = turn.endpoint.name
-                progress.set_description(f"{name}, {turn.title}")
-                bench.measure(clients[name], turn, checkpoint=checkpoints[name])
+            bench = Bench(bench_serve, pilot, workload, store, log)
+            for key in missing:
+                name = key.endpoint.name
+                progress.set_description(f"{name}, {key.title}")
+                bench.measure(clients[name], key, checkpoint=checkpoints[name])
                 progress.update()
         except KeyboardInterrupt:
             _say(f"\nInterrupted with {progress.n} of {total} runs saved. The same command goes on from there.")

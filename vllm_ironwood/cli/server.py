@@ -27,7 +27,8 @@ def local_server(model: Path, flags: Sequence[str], *, log: Path) -> Iterator[st
             [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output, start_new_session=True
         )
     try:
-        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
+        url = f"http://127.0.0.1:{port}"
+        deadline = time.monotonic() + START_SECONDS
         while not _is_healthy(url):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise OSError(f"The server did not start. Its log ends:\n{log.read_text()[-4000:]}")

@@ -85,11 +85,13 @@ def recall(rng: Random, *, depth_tokens: int) -> Chat:
     same_name = next(other for other in others if other.name == fact.name)
     same_verb = next(other for other in others if other.verb == fact.verb)
     writer = Writer(rng, [other for other in others if other not in (same_name, same_verb)])
-    before, after = writer.sentences(rng.randint(1, 60)), [fact.statement]
+    before = writer.sentences(rng.randint(1, 60))
+    after = [fact.statement]
     for rival in (same_name, same_verb):
         rng.choice([before, after] if depth_tokens > 16 else [before]).append(rival.statement)
     after += writer.sentences(depth_tokens - count_tokens(" ".join(after)))
-    before, after = rng.sample(before, len(before)), rng.sample(after[1:], len(after) - 1)
+    before = rng.sample(before, len(before))
+    after = rng.sample(after[1:], len(after) - 1)
     return Chat([user(" ".join([*before, fact.statement, *after, fact.question]))], fact.statement)
 
 
@@ -116,7 +118,8 @@ class Writer:
 
     def __init__(self, rng: Random, facts: Sequence[Fact] = ()) -> None:
         self.stated: list[Fact] = []
-        self._rng, self._unstated = rng, list(facts)
+        self._rng = rng
+        self._unstated = list(facts)
         self._decks = [self._deal(words) for words in (NAMES, ADJECTIVES, CREATURES, ACTIONS, THINGS)]
 
     def sentences(self, tokens: int, *, fact_fraction: float = 0.25) -> list[str]:

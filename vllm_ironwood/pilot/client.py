@@ -10,7 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.settings import Endpoint
 
-CONNECT_SECONDS, REPLY_SECONDS, PREFILL_SECONDS = 5, 15, 600
+CONNECT_SECONDS = 5
+REPLY_SECONDS = 15
+PREFILL_SECONDS = 600
 BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 # Of prompt tokens: all, and those that were cached. The first that a server publishes is used. vLLM's
 # external_prefix_cache_hits_total is not here, because it counts a KV transfer at its start, even one that then fails.

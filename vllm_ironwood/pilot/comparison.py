@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 
-from vllm_ironwood.pilot.cautions import Runs, find_cautions
 from vllm_ironwood.pilot.intervals import CONFIDENCE, Result
 from vllm_ironwood.pilot.levels import Level, level_of
 from vllm_ironwood.pilot.prompts import Request
-from vllm_ironwood.pilot.quality import Marks, mark
+from vllm_ironwood.pilot.quality import Scores, score
 from vllm_ironwood.pilot.settings import DEFAULT_REPEATS, MOST_REPEATS, PRICES, Pilot
 from vllm_ironwood.pilot.verdict import COST, LATENCY, Decision, Verdict, judge
+from vllm_ironwood.pilot.warnings import Runs, find_warnings
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Comparison:
     verdicts: list[Verdict]
     warnings: list[str]
     levels: list[Level]
-    quality: list[Marks]
+    quality: list[Scores]
     confidence: float = CONFIDENCE
 
     @property
@@ -36,19 +37,19 @@ class Comparison:
 
 
 def compare(pilot: Pilot, questions: Sequence[Request], runs: Runs) -> Comparison:
-    endpoints, candidates = pilot.endpoints, pilot.endpoints[1:]
+    endpoints = pilot.endpoints
     (baseline,) = runs[pilot.baseline.name, None]
     levels = [level_of(runs[one.name, level], pilot, one) for level in pilot.concurrency for one in endpoints]
-    marks = {one.name: mark(one.name, questions, runs[one.name, None][0], baseline=baseline) for one in endpoints}
-    verdicts = [judge(pilot, candidate, price, levels, marks) for candidate in candidates for price in PRICES]
-    decisions = [_under_both_prices([one for one in verdicts if one.endpoint == own.name]) for own in candidates]
-    quality = list(marks.values())
+    scores = {one.name: score(one.name, questions, runs[one.name, None][0], baseline=baseline) for one in endpoints}
+    verdicts = [judge(pilot, candidate, price, levels, scores) for candidate in endpoints[1:] for price in PRICES]
+    decisions = map(_under_both_prices, batched(verdicts, len(PRICES)))
+    quality = list(scores.values())
     return Comparison(
         pilot,
         tools=sorted({run.tool for repeats in runs.values() for run in repeats}),
         decision=max(decisions, key=list(Decision).index),
         verdicts=verdicts,
-        warnings=find_cautions(pilot, runs, levels, quality),
+        warnings=find_warnings(pilot, runs, levels, quality),
         levels=levels,
         quality=quality,
     )

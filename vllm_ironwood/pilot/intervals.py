@@ -67,27 +67,27 @@ def geometric_mean_interval(values: Sequence[float]) -> Interval | None:
     return Interval(math.exp(logs.low), math.exp(logs.high))
 
 
-def share_interval(count: int, total: int) -> Interval:
+def binomial_interval(count: int, total: int) -> Interval:
     """Clopper and Pearson's."""
     low = betaincinv(count, total - count + 1, TAIL) if count else 0
     high = betaincinv(count + 1, total - count, 1 - TAIL) if count < total else 1
     return Interval(float(low), float(high))
 
 
-def repeated_share_interval(counts: Sequence[int], totals: Sequence[int]) -> Interval:
+def repeated_binomial_interval(counts: Sequence[int], totals: Sequence[int]) -> Interval:
     """Requests that share a run are often slow together, and a few repeats may agree by chance. This covers both.
 
     One run shows nothing of the first, so it has only the binomial interval.
     """
     if len(counts) == 1:
-        return share_interval(counts[0], totals[0])
+        return binomial_interval(counts[0], totals[0])
     between_repeats = t_interval([count / total for count, total in zip(counts, totals, strict=True)])
-    both = hull([between_repeats, share_interval(sum(counts), sum(totals))])
+    both = hull([between_repeats, binomial_interval(sum(counts), sum(totals))])
     return Interval(max(both.low, 0), min(both.high, 1))
 
 
 def paired_drop_interval(*, lost: int, gained: int, total: int) -> Interval:
-    """Bonett and Price's adjusted Wald interval for the difference of two shares of the same items."""
+    """Bonett and Price's adjusted Wald interval for the difference of two proportions of the same items."""
     drop = (lost - gained) / (total + 2)
     changed = (lost + gained + 2) / (total + 2)
     margin = float(ndtri(1 - TAIL)) * math.sqrt((changed - drop**2) / (total + 2))

@@ -12,10 +12,10 @@ from vllm_ironwood.pilot.intervals import (
     Result,
     at_least,
     at_most,
+    binomial_interval,
     geometric_mean,
     geometric_mean_interval,
-    repeated_share_interval,
-    share_interval,
+    repeated_binomial_interval,
     worst,
 )
 from vllm_ironwood.pilot.settings import PRICES, Endpoint, Goals, Pilot
@@ -44,7 +44,7 @@ class Level:
     endpoint: str
     concurrency: int
     finished: str
-    requests: int  # in all repeats, as are the errors, the shares and the hit rate
+    requests: int  # in all repeats, as are the errors, the fractions and the hit rate
     errors: int
     error_share: float
     share_within_goals: float
@@ -80,10 +80,9 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
     errors = [sum(bool(outcome.error) for outcome in run.outcomes) for run in runs]
     within = [sum(meets(outcome, pilot.goals) for outcome in run.outcomes) for run in runs]
     means, intervals = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
-    within_interval = repeated_share_interval(within, counts)
-    error_interval = repeated_share_interval(errors, counts)
-    goal_result = _share_result(within, counts, at_least, pilot.goals.share, perfect=1)
-    error_result = _share_result(errors, counts, at_most, pilot.error_budget, perfect=0)
+    fractions = {"error_share": errors, "share_within_goals": within}
+    goal_result = _fraction_result(within, counts, at_least, pilot.goals.share, perfect=1)
+    error_result = _fraction_result(errors, counts, at_most, pilot.error_budget, perfect=0)
 
     def acceptable(count: int, within_goals: int, failed: int) -> bool:
         return within_goals / count >= pilot.goals.share and failed / count <= pilot.error_budget
@@ -116,13 +115,14 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
         acceptable_repeats=sum(map(acceptable, counts, within, errors)),
         result=worst([goal_result, error_result]),
         error_result=error_result,
-        intervals={"error_share": error_interval, "share_within_goals": within_interval} | intervals,
+        intervals={name: repeated_binomial_interval(hits, counts) for name, hits in fractions.items()} | intervals,
     )
 
 
 def unproven(level: Level, pilot: Pilot) -> str | None:
     """What was seen, if it passes only for having no fault while an interval reaches past its limit."""
-    within, failed = level.intervals["share_within_goals"], level.intervals["error_share"]
+    within = level.intervals["share_within_goals"]
+    failed = level.intervals["error_share"]
     if level.result != Result.PASS or not within or not failed:
         return None
     could_fail = f"up to {percent(failed.high)} could fail"
@@ -134,7 +134,8 @@ def unproven(level: Level, pilot: Pilot) -> str | None:
 
 
 def meets(outcome: Outcome, goals: Goals) -> bool:
-    decode_seconds, speed = outcome.end_to_end_seconds - outcome.first_token_seconds, goals.tokens_per_second_per_user
+    speed = goals.tokens_per_second_per_user
+    decode_seconds = outcome.end_to_end_seconds - outcome.first_token_seconds
     if not decode_seconds and outcome.output_tokens > 1:  # a gateway held the tokens back, and hid their speed
         decode_seconds = outcome.end_to_end_seconds
     limits = (
@@ -145,20 +146,20 @@ def meets(outcome: Outcome, goals: Goals) -> bool:
     return not outcome.error and all(seconds <= limit for seconds, limit in limits if limit)
 
 
-def _share_result(
+def _fraction_result(
     counts: list[int], totals: list[int], judge: Callable[[Interval, float], Result], limit: float, *, perfect: int
 ) -> Result:
-    """`perfect` is the share that a record without a fault has."""
+    """`perfect` is the fraction that a record without a fault has."""
     faultless = sum(counts) == perfect * sum(totals)
     if limit == perfect and not faultless:
         return Result.FAIL
     # Over few repeats, Student's interval can hold the limit though each of them clearly misses it.
-    if all(judge(interval, limit) == Result.FAIL for interval in map(share_interval, counts, totals)):
+    if all(judge(interval, limit) == Result.FAIL for interval in map(binomial_interval, counts, totals)):
         return Result.FAIL
     if len(counts) == 1:  # a pass must hold from run to run
         return Result.TOO_CLOSE
-    # No interval can prove a share of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
-    return Result.PASS if faultless else judge(repeated_share_interval(counts, totals), limit)
+    # No interval can prove a fraction of 100%, and proving 99% takes 368 requests, so repeats without a fault pass.
+    return Result.PASS if faultless else judge(repeated_binomial_interval(counts, totals), limit)
 
 
 def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dict[str, float | None]:
@@ -173,8 +174,13 @@ def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dic
     for name, theirs in LATENCIES.items():
         figures |= {f"{name}_{rank.name}": summary[f"{rank.name}_{theirs}_ms"] / 1e3 for rank in fields(Tail)}
     for price in PRICES:
-        cost = _cost(summary, pilot.dollars_per_busy_hour(endpoint, price) / 3600)
-        figures |= {f"cost_{price}_{name}": value for name, value in vars(cost).items()}
+        dollars_per_second = pilot.dollars_per_busy_hour(endpoint, price) / 3600
+        figures |= {
+            f"cost_{price}_dollars_per_request": dollars_per_second / summary["request_throughput"],
+            f"cost_{price}_dollars_per_million_tokens": 1e6 * dollars_per_second / summary["total_token_throughput"],
+            f"cost_{price}_tokens_per_dollar": summary["total_token_throughput"] / dollars_per_second,
+            f"cost_{price}_output_tokens_per_dollar": summary["output_throughput"] / dollars_per_second,
+        }
     return figures
 
 
@@ -193,12 +199,3 @@ def _hit_rate(runs: Sequence[Run]) -> float | None:
     queried = [run.cache_queried_tokens for run in runs if run.cache_queried_tokens is not None]
     # A server with its cache off has the counters, and they may stay at 0.
     return sum(run.cache_hit_tokens or 0 for run in runs) / max(sum(queried), 1) if queried else None
-
-
-def _cost(summary: dict[str, float], dollars_per_second: float) -> Cost:
-    return Cost(
-        dollars_per_request=dollars_per_second / summary["request_throughput"],
-        dollars_per_million_tokens=1e6 * dollars_per_second / summary["total_token_throughput"],
-        tokens_per_dollar=summary["total_token_throughput"] / dollars_per_second,
-        output_tokens_per_dollar=summary["output_throughput"] / dollars_per_second,
-    )

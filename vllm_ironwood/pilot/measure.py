@@ -1,16 +1,16 @@
 """Has the load tool make each run that is not stored yet."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from vllm_ironwood.pilot.client import CacheCounts, Client
 from vllm_ironwood.pilot.prompts import Request
-from vllm_ironwood.pilot.settings import Goals
-from vllm_ironwood.pilot.store import Outcome, Run, Store, Turn
+from vllm_ironwood.pilot.settings import Pilot
+from vllm_ironwood.pilot.store import Outcome, Run, RunKey, Store
 from vllm_ironwood.pilot.workload import Workload
 
 WARM_UP_OUTPUT_TOKENS = 32
@@ -23,10 +23,6 @@ class Load(NamedTuple):
     summary: dict[str, float]
     outcomes: list[Outcome]
     printed: str
-
-
-class LoadTool(Protocol):
-    def __call__(self, client: Client, requests: Sequence[Request], *, concurrency: int, goals: Goals) -> Load: ...
 
 
 def check_endpoint(client: Client, workload: Workload) -> str | None:
@@ -44,30 +40,30 @@ def check_endpoint(client: Client, workload: Workload) -> str | None:
 
 @dataclass(frozen=True)
 class Bench:
-    tool: LoadTool
+    tool: Callable[..., Load]  # `bench_serve`, which needs vLLM
+    pilot: Pilot
     workload: Workload
-    goals: Goals
-    question_concurrency: int
     store: Store
     log: Path  # gets all that the tool prints
 
-    def measure(self, client: Client, turn: Turn, *, checkpoint: str | None) -> None:
-        level = turn.level
-        requests, concurrency = self.workload.questions, level or self.question_concurrency
+    def measure(self, client: Client, key: RunKey, *, checkpoint: str | None) -> None:
+        level = key.level
+        requests = self.workload.questions
+        concurrency = level or self.pilot.concurrency[0]
         if level:
             requests = self.workload.requests(level)
             warm_up = [replace(one, max_tokens=min(one.max_tokens, WARM_UP_OUTPUT_TOKENS)) for one in requests[:level]]
             self._send(client, _afresh(warm_up), concurrency, title=f"warm-up for {level}")
             requests = _afresh(requests)
         before = client.cache_counts()
-        load = self._send(client, requests, concurrency, title=turn.title)
+        load = self._send(client, requests, concurrency, title=key.title)
         after = client.cache_counts()
         cache = None
         if before and after and after >= before:  # a restart sets the counters back
             cache = CacheCounts(*(end - start for start, end in zip(before, after, strict=True)))
         run = Run(
             conditions=self.store.conditions(client.endpoint, level),
-            repeat=turn.repeat,
+            repeat=key.repeat,
             finished=datetime.now(UTC).isoformat(timespec="seconds"),
             tool=load.tool,
             checkpoint=checkpoint,
@@ -81,10 +77,10 @@ class Bench:
             cache_hit_tokens=cache.hit if cache else None,
             cache_transferred_tokens=cache.transferred if cache else None,
         )
-        self.store.save(turn, run)
+        self.store.save(key, run)
 
     def _send(self, client: Client, requests: Sequence[Request], concurrency: int, *, title: str) -> Load:
-        load = self.tool(client, requests, concurrency=concurrency, goals=self.goals)
+        load = self.tool(client, requests, concurrency=concurrency, goals=self.pilot.goals)
         with self.log.open("a", encoding="utf-8") as log:
             log.write(f"\n# {client.endpoint.name}: {title}\n{load.printed}")
         completed = [outcome for outcome in load.outcomes if not outcome.error]
@@ -98,15 +94,15 @@ class Bench:
                 f"{client} ends its streams with no chunk of usage, so tokens cannot be counted; "
                 "use a server or gateway that honours stream_options.include_usage."
             )
-        return _with_cut_streams_failed(load)
+        return _with_truncated_streams_failed(load)
 
 
-def _with_cut_streams_failed(load: Load) -> Load:
+def _with_truncated_streams_failed(load: Load) -> Load:
     """The tool counts a stream as completed even if it closes before its last chunk, which has the usage."""
-    cut = {"error": "The stream closed before its end"}
-    outcomes = [one if one.error or one.input_tokens else one.model_copy(update=cut) for one in load.outcomes]
-    share = sum(not outcome.error for outcome in outcomes) / load.summary["completed"]
-    counts = {name: share * load.summary[name] for name in ("completed", "request_throughput")}
+    failure = {"error": "The stream closed before its end"}
+    outcomes = [one if one.error or one.input_tokens else one.model_copy(update=failure) for one in load.outcomes]
+    fraction = sum(not outcome.error for outcome in outcomes) / load.summary["completed"]
+    counts = {name: fraction * load.summary[name] for name in ("completed", "request_throughput")}
     return load._replace(outcomes=outcomes, summary=load.summary | counts)
 
 

@@ -63,7 +63,8 @@ def cost_plot(comparison: Comparison) -> str:
 
 @matplotlib.rc_context(STYLE)
 def latency_plot(comparison: Comparison) -> str:
-    figure, pilot = Figure(figsize=(10.5, 3.8), layout="constrained"), comparison.pilot
+    figure = Figure(figsize=(10.5, 3.8), layout="constrained")
+    pilot = comparison.pilot
     panels = {
         "first_token_seconds": ("Time to first token", pilot.goals.first_token_seconds),
         "inter_token_seconds": ("Between tokens", None),

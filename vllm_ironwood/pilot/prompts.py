@@ -1,15 +1,16 @@
 """A request, and the user's JSONL files of them: a trace, or questions."""
 
 import json
-from collections import Counter
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from vllm_ironwood.pilot.reading import Record, Text, checked, plain_key, plain_keys, read_text
+from vllm_ironwood.pilot.reading import Record, Text, checked, plain_key, read_text, unique_keys
 
 Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -43,7 +44,7 @@ class _Line(Record):
     @field_validator("messages")
     @classmethod
     def _check_messages(cls, given: list[Message] | None) -> list[Message] | None:
-        messages = [plain_keys(message.items()) for message in given or []]
+        messages = [unique_keys(message.items()) for message in given or []]
         for number, message in enumerate(messages, 1):
             message["role"] = str(message.get("role")).strip().lower()
             if message["role"] not in ROLES:
@@ -92,12 +93,7 @@ class _TraceLine(_Line):
 
 
 class _Question(_Line):
-    expected: Text | None = None
-
-    @field_validator("expected", mode="before")
-    @classmethod
-    def _spell_number(cls, given: Any) -> Any:
-        return str(given) if type(given) is int else given
+    expected: Annotated[Text | None, BeforeValidator(lambda given: str(given) if type(given) is int else given)] = None
 
 
 def read_trace(path: Path, *, max_tokens: int, ignore_keys: Collection[str] = ()) -> list[Request]:
@@ -113,27 +109,19 @@ def read_questions(path: Path, *, max_tokens: int) -> list[Request]:
 
 
 def _lines[L: _Line](path: Path, record: type[L], ignore_keys: Collection[str]) -> Iterator[L]:
-    text, ignored = read_text(path), set(map(plain_key, ignore_keys))
-    # Not splitlines(), which also cuts at characters that a JSON string may hold.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    ignored = set(map(plain_key, ignore_keys))
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         if not line.strip():
             continue
         source = f"{path}, line {number}"
         try:
-            given = json.loads(line, object_pairs_hook=_without_repeats)
+            given = json.loads(line, object_pairs_hook=partial(unique_keys, spell=str))
         except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{source}: {error.msg} at column {error.colno}; put one JSON object on each line."
-            ) from None
+            fault = f"{error.msg} at column {error.colno}"
+            raise ValueError(f"{source}: {fault}; put one JSON object on each line.") from None
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
         if isinstance(given, dict):
             given = {key: value for key, value in given.items() if plain_key(key) not in ignored}
         yield checked(record, given, source=source)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"{key!r} is given twice; keep one")
-    return dict(pairs)

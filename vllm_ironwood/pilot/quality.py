@@ -1,10 +1,10 @@
-"""Marks an endpoint's answers, against the expected ones and against the baseline's."""
+"""Scores an endpoint's answers, against the expected ones and against the baseline's."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_ironwood.pilot.intervals import Interval, paired_drop_interval, share_interval
+from vllm_ironwood.pilot.intervals import Interval, binomial_interval, paired_drop_interval
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.store import Outcome, Run
 
@@ -23,7 +23,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Marks:
+class Scores:
     endpoint: str
     accuracy: float | None  # over the questions that expect something, and that the baseline answered
     agreement: float
@@ -35,12 +35,12 @@ class Marks:
     agreement_interval: Interval | None
 
     @property
-    def marked(self) -> int:
+    def scored(self) -> int:
         """The questions that the accuracy is over."""
         return sum(answer.right is not None for answer in self.answers)
 
 
-def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run) -> Marks:
+def score(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run) -> Scores:
     answers = [
         Answer(
             prompt=str(question.messages[-1].get("content")),
@@ -52,25 +52,25 @@ def mark(endpoint: str, questions: Sequence[Request], run: Run, *, baseline: Run
         )
         for question, own, other in zip(questions, run.outcomes, baseline.outcomes, strict=True)
     ]
-    marked = [
+    scored = [
         (answer.right, _contains(_final(other), answer.expected))
         for answer, other in zip(answers, baseline.outcomes, strict=True)
         if answer.expected and answer.right is not None
     ]
-    lost = marked.count((False, True))
-    gained = marked.count((True, False))
+    lost = scored.count((False, True))
+    gained = scored.count((True, False))
     same = sum(answer.same_as_baseline for answer in answers)
-    drop_interval = paired_drop_interval(lost=lost, gained=gained, total=len(marked)) if marked else None
-    return Marks(
+    drop_interval = paired_drop_interval(lost=lost, gained=gained, total=len(scored)) if scored else None
+    return Scores(
         endpoint,
-        accuracy=sum(right for right, _ in marked) / len(marked) if marked else None,
+        accuracy=sum(right for right, _ in scored) / len(scored) if scored else None,
         agreement=same / len(answers),
         errors=sum(bool(answer.error) for answer in answers),
         answers=answers,
         lost=lost,
         gained=gained,
         accuracy_drop_interval=None if run is baseline else drop_interval,
-        agreement_interval=None if run is baseline else share_interval(same, len(answers)),
+        agreement_interval=None if run is baseline else binomial_interval(same, len(answers)),
     )
 
 

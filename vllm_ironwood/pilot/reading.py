@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ def _percent(value: Any) -> Any:
 
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Share = Annotated[float, BeforeValidator(_percent), Field(ge=0, le=1)]
+Fraction = Annotated[float, BeforeValidator(_percent), Field(ge=0, le=1)]
 
 
 class Record(BaseModel):
@@ -31,7 +31,7 @@ class Record(BaseModel):
     def _check_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = plain_keys(given.items())
+        given = unique_keys(given.items())
         for key, value in given.items():
             if key not in cls.model_fields:
                 close = difflib.get_close_matches(key, cls.model_fields, n=1)
@@ -47,13 +47,13 @@ def plain_key(key: Any) -> str:
     return SPELLINGS.get(plain, plain)
 
 
-def plain_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    plain = {}
+def unique_keys(pairs: Iterable[tuple[Any, Any]], spell: Callable[[Any], str] = plain_key) -> dict[str, Any]:
+    unique = {}
     for key, value in pairs:
-        if plain_key(key) in plain:
+        if spell(key) in unique:
             raise ValueError(f"{key!r} is given twice; keep one")
-        plain[plain_key(key)] = value
-    return plain
+        unique[spell(key)] = value
+    return unique
 
 
 def read_text(path: Path) -> str:
@@ -81,7 +81,8 @@ def checked[R: Record](record: type[R], given: Any, *, source: str) -> R:
 def _describe(fault: Any) -> str:
     """As in `endpoints #2 price.optimistic: ...`; lists count from 1."""
     place = "".join(f" #{part + 1} " if isinstance(part, int) else f".{part}" for part in fault["loc"])
-    place, value = place.replace(" .", " ").strip(". "), fault["input"]
+    place = place.replace(" .", " ").strip(". ")
+    value = fault["input"]
     message = {
         "missing": "is missing; add it",
         "model_type": "should hold keys with their values",

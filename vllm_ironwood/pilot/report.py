@@ -18,7 +18,11 @@ from vllm_ironwood.pilot.plots import cost_plot, latency_plot
 from vllm_ironwood.pilot.settings import PRICES
 
 REPORT_VERSION = 1
-PAGE, JSON, LEVELS, ANSWERS = REPORTS = ("report.html", "report.json", "levels.csv", "answers.csv")
+PAGE = "report.html"
+JSON = "report.json"
+LEVELS = "levels.csv"
+ANSWERS = "answers.csv"
+REPORTS = (PAGE, JSON, LEVELS, ANSWERS)
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -26,15 +30,15 @@ def write_reports(comparison: Comparison, folder: Path) -> None:
     (folder / PAGE).write_text(as_page(comparison), encoding="utf-8", errors="replace")
     (folder / JSON).write_text(as_json(comparison), encoding="utf-8")
     _write_csv(folder / LEVELS, [_row(level) for level in comparison.levels])
-    answers = [{"endpoint": marks.endpoint} | asdict(one) for marks in comparison.quality for one in marks.answers]
+    answers = [{"endpoint": scores.endpoint} | asdict(one) for scores in comparison.quality for one in scores.answers]
     _write_csv(folder / ANSWERS, answers)
 
 
 def as_json(comparison: Comparison) -> str:
     pilot = comparison.pilot.model_dump(exclude={"endpoints": {"__all__": {"api_key_env"}}})
     report: dict[str, Any] = {"format_version": REPORT_VERSION} | asdict(comparison) | {"pilot": pilot}
-    for marks in report["quality"]:
-        del marks["answers"]
+    for scores in report["quality"]:
+        del scores["answers"]
     return json.dumps(report, indent=1)
 
 

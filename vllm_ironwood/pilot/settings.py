@@ -20,7 +20,7 @@ from pydantic import (
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from vllm_ironwood.pilot.reading import Record, Share, Text, checked, plain_keys, read_text
+from vllm_ironwood.pilot.reading import Fraction, Record, Text, checked, read_text, unique_keys
 
 PRICES = ("conservative", "optimistic")
 HOURS_PER_MONTH = 730
@@ -37,6 +37,23 @@ def _web_address(url: str) -> str:
     if parts.username or parts.password or parts.query or parts.fragment:
         raise ValueError("may hold no password or query, because reports show it; give a key through api_key_env")
     return url.rstrip("/")
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise ValueError("should be the name of an environment variable, with no $, and not the key itself")
+    return name
+
+
+def _from_1_to(most: int) -> AfterValidator:
+    """pydantic's own bounds would name only the end that was passed."""
+
+    def check(count: int) -> int:
+        if not 1 <= count <= most:
+            raise ValueError(f"should be from 1 to {most:,}")
+        return count
+
+    return AfterValidator(check)
 
 
 Url = Annotated[Text, AfterValidator(_web_address)]
@@ -71,9 +88,9 @@ class Goals(Record):
     first_token_seconds: PositiveFloat | None = None
     tokens_per_second_per_user: PositiveFloat | None = None
     end_to_end_seconds: PositiveFloat | None = None
-    share: Annotated[Share, Field(gt=0)] = 0.9  # of requests, that must meet all three
+    share: Annotated[Fraction, Field(gt=0)] = 0.9  # of requests, that must meet all three
     recovery_minutes: PositiveFloat | None = None
-    saving: Share = 0  # the least that is worth a move
+    saving: Fraction = 0  # the least that is worth a move
 
     @model_validator(mode="after")
     def _check_latency(self) -> Self:
@@ -84,17 +101,10 @@ class Goals(Record):
 
 class Quality(Record):
     path: Text | None = None  # of questions; without it they are generated
-    generated_questions: int | None = None
+    generated_questions: Annotated[int, _from_1_to(MOST_QUESTIONS)] | None = None
     max_tokens: PositiveInt = 1024
-    max_drop: Share = 0.02  # in the share of right answers
-    min_agreement: Share = 0  # the share of answers that must be the baseline's, word for word
-
-    @field_validator("generated_questions")
-    @classmethod
-    def _check_count(cls, count: int | None) -> int | None:
-        if count is not None and not 1 <= count <= MOST_QUESTIONS:
-            raise ValueError(f"should be from 1 to {MOST_QUESTIONS:,}")
-        return count
+    max_drop: Fraction = 0.02  # in the fraction of right answers
+    min_agreement: Fraction = 0  # the fraction of answers that must be the baseline's, word for word
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -126,7 +136,7 @@ class Price(Record):
 
 class Endpoint(Record):
     name: Text
-    url: Url
+    url: Annotated[Url, AfterValidator(lambda url: url.removesuffix("/chat/completions").removesuffix("/v1"))]
     model: Text
     chips: PositiveInt
     precision: Text
@@ -134,33 +144,21 @@ class Endpoint(Record):
     accelerator: Text | None = None
     region: Text | None = None
     software: Text | None = None
-    utilisation: Annotated[Share, Field(gt=0)] = 1  # the share of paid hours in which it carries such a load
+    utilisation: Annotated[Fraction, Field(gt=0)] = 1  # the fraction of paid hours in which it carries such a load
     operator_hours_per_month: NonNegativeFloat = 0
     recovery_minutes: NonNegativeFloat | None = None
-    api_key_env: Text | None = None
+    api_key_env: Annotated[Text, AfterValidator(_variable_name)] | None = None
     metrics_url: Url | None = None
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
-
-    @field_validator("url")
-    @classmethod
-    def _drop_route(cls, url: str) -> str:
-        return url.removesuffix("/chat/completions").removesuffix("/v1")
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _check_variable(cls, name: str | None) -> str | None:
-        if name and not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError("should be the name of an environment variable, with no $, and not the key itself")
-        return name
 
 
 class Pilot(Record):
     name: Text = "Pilot"
     workload: Annotated[Fixed | Agents | Trace, Field(discriminator="kind")]
-    concurrency: list[PositiveInt] = Field(min_length=1)
-    repeats: int = DEFAULT_REPEATS  # of each level
+    concurrency: Annotated[list[PositiveInt], Field(min_length=1), AfterValidator(lambda levels: sorted(set(levels)))]
+    repeats: Annotated[int, _from_1_to(MOST_REPEATS)] = DEFAULT_REPEATS  # of each level
     goals: Goals
-    error_budget: Share = 0.01
+    error_budget: Fraction = 0.01
     quality: Quality = Quality()
     operator_dollars_per_hour: NonNegativeFloat | None = None
     endpoints: list[Endpoint]  # the first is the baseline
@@ -168,22 +166,10 @@ class Pilot(Record):
     @field_validator("workload", mode="before")
     @classmethod
     def _check_kind(cls, given: Any) -> Any:
-        workload = plain_keys(given.items()) if isinstance(given, dict) else {}
+        workload = unique_keys(given.items()) if isinstance(given, dict) else {}
         if (kind := str(workload.get("kind")).strip().lower()) not in ("fixed", "agents", "trace"):
             raise ValueError(f"needs the key 'kind', as fixed, agents or trace; it has {workload.get('kind')!r}")
         return workload | {"kind": kind}
-
-    @field_validator("concurrency")
-    @classmethod
-    def _order_levels(cls, levels: list[int]) -> list[int]:
-        return sorted(set(levels))
-
-    @field_validator("repeats")
-    @classmethod
-    def _check_repeats(cls, repeats: int) -> int:
-        if not 1 <= repeats <= MOST_REPEATS:
-            raise ValueError(f"should be from 1 to {MOST_REPEATS}")
-        return repeats
 
     @model_validator(mode="after")
     def _check_endpoints(self) -> Self:
@@ -210,7 +196,8 @@ class Pilot(Record):
 
 
 def read_pilot(path: Path) -> Pilot:
-    text, is_toml = read_text(path), path.suffix.lower() == ".toml"
+    text = read_text(path)
+    is_toml = path.suffix.lower() == ".toml"
     try:
         given = tomllib.loads(text) if is_toml else YAML(typ="safe", pure=True).load(text)
     except (tomllib.TOMLDecodeError, YAMLError) as error:

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 DEPLOYMENT_KEYS = {"name", "url", "model", "chips", "accelerator", "region", "precision", "software", "extra_body"}
 
 
-class Turn(NamedTuple):
+class RunKey(NamedTuple):
     """Names a run."""
 
     endpoint: Endpoint
@@ -80,14 +80,14 @@ class Store:
             return deployment | {"questions": self.questions_digest}
         return deployment | {"workload": self.workload, "trace": self.trace_digest, "concurrency": level}
 
-    def path(self, turn: Turn) -> Path:
-        endpoint, level, repeat = turn
+    def path(self, key: RunKey) -> Path:
+        endpoint, level, repeat = key
         name = re.sub(r"[^a-z0-9]+", "-", endpoint.name.lower()).strip("-")[:40] or "endpoint"
         suffix = f"-repeat-{repeat}" if repeat > 1 else ""
         return self.folder / f"{name}-{level or 'quality'}-{_digest(self.conditions(endpoint, level))}{suffix}.json"
 
-    def load(self, turn: Turn) -> Run | None:
-        if not (path := self.path(turn)).exists():
+    def load(self, key: RunKey) -> Run | None:
+        if not (path := self.path(key)).exists():
             return None
         try:
             stored = json.loads(path.read_bytes())
@@ -100,8 +100,8 @@ class Store:
             "upgrade vllm-ironwood, or give another --out."
         )
 
-    def save(self, turn: Turn, run: Run) -> None:
-        path = self.path(turn)
+    def save(self, key: RunKey, run: Run) -> None:
+        path = self.path(key)
         with (partial := path.with_suffix(".partial")).open("w", encoding="utf-8") as file:
             json.dump(run.model_dump(), file, indent=1)
             file.flush()

@@ -6,12 +6,13 @@ from enum import StrEnum
 
 from vllm_ironwood.figures import figure, percent
 from vllm_ironwood.pilot.costing import Costing, cheapest, cost_of_baseline, cost_of_candidate, saving_interval
-from vllm_ironwood.pilot.intervals import Interval, Result, at_least, at_most, share_interval, with_interval, worst
+from vllm_ironwood.pilot.intervals import Interval, Result, at_least, at_most, binomial_interval, with_interval, worst
 from vllm_ironwood.pilot.levels import Level, unproven
-from vllm_ironwood.pilot.quality import Marks
+from vllm_ironwood.pilot.quality import Scores
 from vllm_ironwood.pilot.settings import Endpoint, Pilot
 
-LATENCY, COST = "Latency and errors", "Cost"
+LATENCY = "Latency and errors"
+COST = "Cost"
 
 
 class Decision(StrEnum):
@@ -46,7 +47,7 @@ class Verdict:
 
 
 def judge(
-    pilot: Pilot, candidate: Endpoint, price: str, levels: Sequence[Level], marks: Mapping[str, Marks]
+    pilot: Pilot, candidate: Endpoint, price: str, levels: Sequence[Level], scores: Mapping[str, Scores]
 ) -> Verdict:
     own_levels = [level for level in levels if level.endpoint == candidate.name]
     base_levels = [level for level in levels if level.endpoint == pilot.baseline.name]
@@ -57,15 +58,15 @@ def judge(
         checks.append(_cost_check(pilot, own, base, own_levels=own_levels, base_levels=base_levels))
     elif own:
         checks.append(_check(COST, Result.FAIL, "The baseline is over the error budget at every level; repair it."))
-    checks += _accuracy_checks(pilot, marks[candidate.name], marks[pilot.baseline.name])
+    checks += _accuracy_checks(pilot, scores[candidate.name], scores[pilot.baseline.name])
     if pilot.quality.min_agreement:
-        checks.append(_agreement_check(pilot, marks[candidate.name]))
+        checks.append(_agreement_check(pilot, scores[candidate.name]))
     if (limit := pilot.goals.recovery_minutes) and (minutes := candidate.recovery_minutes) is not None:
         finding = f"{minutes:g} minutes, as the pilot file states; the limit is {limit:g}."
         checks.append(_check("Recovery", Result.PASS if minutes <= limit else Result.FAIL, finding))
 
     decision = DECISIONS[worst(check.result for check in checks)]
-    saving, interval = None, None
+    saving = interval = None
     if own and base and own.level.acceptable and base.level.error_share <= pilot.error_budget:
         saving = _saving(own, base)
         interval = saving_interval(own, base)
@@ -114,13 +115,13 @@ def _cost_check(
     return _check(COST, result, finding)
 
 
-def _accuracy_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
-    failures = share_interval(base.errors, len(base.answers))
+def _accuracy_checks(pilot: Pilot, own: Scores, base: Scores) -> Iterator[Check]:
+    failures = binomial_interval(base.errors, len(base.answers))
     baseline_result = at_most(failures, pilot.error_budget) if base.errors else Result.PASS
     if baseline_result != Result.PASS:
-        share = with_interval(base.errors / len(base.answers), failures, percent)
+        fraction = with_interval(base.errors / len(base.answers), failures, percent)
         finding = (
-            f"The baseline failed {base.errors} of the questions, or {share}, where the error budget is "
+            f"The baseline failed {base.errors} of the questions, or {fraction}, where the error budget is "
             f"{pilot.error_budget * 100:g}%; repair it, and delete its stored run of them to ask again."
         )
         yield _check("Accuracy", baseline_result, finding)
@@ -139,10 +140,10 @@ def _accuracy_checks(pilot: Pilot, own: Marks, base: Marks) -> Iterator[Check]:
         if own.lost:
             yield _quality_check("Accuracy", at_most(own.accuracy_drop_interval, limit), finding, pilot)
         else:
-            yield _check("Accuracy", Result.PASS, f"{finding} It lost no answer in {own.marked:,} questions.")
+            yield _check("Accuracy", Result.PASS, f"{finding} It lost no answer in {own.scored:,} questions.")
 
 
-def _agreement_check(pilot: Pilot, own: Marks) -> Check:
+def _agreement_check(pilot: Pilot, own: Scores) -> Check:
     limit = pilot.quality.min_agreement
     result = Result.PASS if own.agreement == 1 else at_least(own.agreement_interval, limit)
     finding = (

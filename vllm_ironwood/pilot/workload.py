@@ -23,7 +23,9 @@ class Workload:
     @classmethod
     def of(cls, pilot: Pilot, *, folder: Path) -> "Workload":
         """The pilot's paths are relative to `folder`."""
-        settings, quality, trace = pilot.workload, pilot.quality, []
+        settings = pilot.workload
+        quality = pilot.quality
+        trace = []
         if isinstance(settings, Trace):
             path = folder / Path(settings.path).expanduser()
             trace = read_trace(path, max_tokens=settings.max_tokens, ignore_keys=settings.ignore_keys)
@@ -39,7 +41,8 @@ class Workload:
 
     def requests(self, concurrency: int) -> list[Request]:
         """In the order of sending."""
-        settings, rng = self.settings, Random(concurrency)
+        settings = self.settings
+        rng = Random(concurrency)
         if isinstance(settings, Trace):
             return self.trace
         if isinstance(settings, Agents):

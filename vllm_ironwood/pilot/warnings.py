@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from vllm_ironwood.pilot.client import REDACTED
 from vllm_ironwood.pilot.intervals import Result, at_least, at_most
 from vllm_ironwood.pilot.levels import Level, unproven
-from vllm_ironwood.pilot.quality import Marks
+from vllm_ironwood.pilot.quality import Scores
 from vllm_ironwood.pilot.settings import Fixed, Pilot
 from vllm_ironwood.pilot.store import Run
 
@@ -21,10 +21,10 @@ LONGEST_SPAN = timedelta(days=1)
 UNPROVABLE = "No sample can prove a limit of 0% or 100%."
 
 
-def find_cautions(pilot: Pilot, runs: Runs, levels: Sequence[Level], quality: Sequence[Marks]) -> list[str]:
+def find_warnings(pilot: Pilot, runs: Runs, levels: Sequence[Level], quality: Sequence[Scores]) -> list[str]:
     found = [*_unlike_endpoints(pilot, runs), *_unlike_lengths(pilot, levels), *_unsteady_levels(pilot, levels)]
     found += _unproven_levels(pilot, levels)
-    found += [doubt for marks in quality[1:] for doubt in _unproven_quality(pilot, marks)]
+    found += [doubt for scores in quality[1:] for doubt in _unproven_quality(pilot, scores)]
     for (name, level), repeats in runs.items():
         found += _failures(name, level, repeats)
         found += [doubt for run in repeats for doubt in _doubts(name, level, run)]
@@ -63,7 +63,8 @@ def _unlike_endpoints(pilot: Pilot, runs: Runs) -> Iterator[str]:
 def _unlike_lengths(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
     baseline = {level.concurrency: level for level in levels if level.endpoint == pilot.baseline.name}
     for level in levels:
-        base, name = baseline[level.concurrency], level.endpoint
+        base = baseline[level.concurrency]
+        name = level.endpoint
         if _apart(level.mean_input_tokens, base.mean_input_tokens):
             yield f"{name} counts over {TOLERANCE:.0%} more or fewer tokens than the baseline in the same prompts."
         if _apart(level.mean_output_tokens, base.mean_output_tokens):
@@ -96,17 +97,19 @@ def _unproven_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
             )
 
 
-def _unproven_quality(pilot: Pilot, marks: Marks) -> Iterator[str]:
-    quality, drop, agreement = pilot.quality, marks.accuracy_drop_interval, marks.agreement_interval
+def _unproven_quality(pilot: Pilot, scores: Scores) -> Iterator[str]:
+    quality = pilot.quality
+    drop = scores.accuracy_drop_interval
+    agreement = scores.agreement_interval
     ask_more = f"To know more, {quality.how_to_ask_more}."
-    if drop and marks.accuracy and not marks.lost and at_most(drop, quality.max_drop) != Result.PASS:
+    if drop and scores.accuracy and not scores.lost and at_most(drop, quality.max_drop) != Result.PASS:
         yield (
-            f"{marks.endpoint} lost no answer in {marks.marked:,} questions, which are too few to be sure: the drop "
+            f"{scores.endpoint} lost no answer in {scores.scored:,} questions, which are too few to be sure: the drop "
             f"could be {100 * drop.high:.1f} points. {ask_more if quality.max_drop > 0 else UNPROVABLE}"
         )
-    if agreement and marks.agreement == 1 and at_least(agreement, quality.min_agreement) != Result.PASS:
+    if agreement and scores.agreement == 1 and at_least(agreement, quality.min_agreement) != Result.PASS:
         yield (
-            f"{marks.endpoint} gave the baseline's answer to all {len(marks.answers):,} questions, which are too few "
+            f"{scores.endpoint} gave the baseline's answer to all {len(scores.answers):,} questions, which are too few "
             f"to be sure: as few as {agreement.low:.1%} could agree. "
             f"{ask_more if quality.min_agreement < 1 else UNPROVABLE}"
         )
