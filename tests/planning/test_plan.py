@@ -83,7 +83,7 @@ def as_served(command):
 def test_the_server_makes_of_the_recommended_command_what_the_plan_shows(plan, config, flags):
     chosen = plan(flags, config)["recommended"]
     deployment, memory = as_served(chosen["command"])
-    assert (deployment.layout, vars(memory)) == (layout_of(chosen), chosen["memory"])
+    assert (deployment.layout, memory.as_json()) == (layout_of(chosen), chosen["memory"])
     assert deployment.precision == chosen["precision"]
     assert requests_that_fit(deployment, memory, tokens=9216) == chosen["projection"]["running"]
 
