@@ -49,7 +49,7 @@ def start(tmp_path):
         (transfer({"timeout_seconds": "9"}), "a number above 0"),
         *((transfer({"peers": bad}), "list the prefill servers' networks") for bad in ([], "10.0.0.0/8", ["a"], [1])),
         (transfer({"peers": ["10.0.0.0/8"]}, kv_role="kv_producer"), "a kv_producer collects none"),
-        (transfer() + " --no-enable-prefix-caching --mm-processor-cache-gb 0", "numbers pictures instead of hashing"),
+        (transfer() + " --no-enable-prefix-caching --mm-processor-cache-gb 0", "videos instead of hashing"),
         (transfer() + " --nnodes 2", "remove --kv-transfer-config or --nnodes"),
         ("--kv-offloading-size 1e-6", "raise --kv-offloading-size"),
         ("--kv-offloading-size 1e6", "lower --kv-offloading-size"),

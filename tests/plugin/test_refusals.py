@@ -15,9 +15,10 @@ from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy, size_pools
 from vllm_ironwood.plugin.config.flag_support import ENGINE
 from vllm_ironwood.plugin.config.flags import drop_hints, refuse_unsupported
-from vllm_ironwood.plugin.config.refusals import Refusals, refusal_ends_the_engine
+from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.summary import summarise
+from vllm_ironwood.plugin.internals.tracebacks import refusal_ends_the_engine
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.layout import Layout
 

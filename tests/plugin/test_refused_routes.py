@@ -12,11 +12,11 @@ from vllm.plugins import plugins_to_load
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, REFUSED
+from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, OPERATIONS, SCORING
 from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
 REFUSALS = [
-    *((path, {"new_data_parallel_size": 2}, reason) for path, reason in REFUSED.items()),
+    *((path, {"new_data_parallel_size": 2}, reason) for path, reason in OPERATIONS.items()),
     *((f"/sleep{query}", {}, KEEPS_MEMORY) for query in ("", "?level=1", "?level=2&mode=keep", "?level=0&level=1")),
     *(("/collective_rpc", {"method": name}, ONLY_EXTENSIONS) for name in ("load_model", "sleep", "__init__")),
 ]
@@ -42,6 +42,15 @@ def engine(app):
 def test_a_refused_operation_gets_400_and_never_reaches_the_engine(app, engine, path, body, reason):
     response = TestClient(app).post(path, json=body)
     assert (response.status_code, response.json()["error"]["message"]) == (400, reason)
+    assert engine.method_calls == []
+
+
+@pytest.mark.parametrize("path", SCORING)
+def test_a_route_that_scores_tokens_gets_400_with_the_remedy(app, engine, path):
+    response = TestClient(app, root_path="/behind").post(f"/behind{path}", json={})
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "BadRequestError")
+    assert path in error["message"] and "prompt_logprobs instead" in error["message"]
     assert engine.method_calls == []
 
 

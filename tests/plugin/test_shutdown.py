@@ -83,7 +83,7 @@ async def serving(**settings):
 @pytest.fixture(autouse=True)
 def brief_waits(monkeypatch):
     monkeypatch.setattr(shutdown, "CUT_OFF_SECONDS", 0.1)
-    monkeypatch.setattr(shutdown, "LAST_WORDS_SECONDS", 0.1)
+    monkeypatch.setattr(shutdown, "FLUSH_SECONDS", 0.1)
 
 
 def test_one_of_several_servers_finishes_its_requests_and_turns_new_ones_away():

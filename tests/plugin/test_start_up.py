@@ -172,6 +172,10 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("""--additional-config '{"kernel": "pallas"}'""", "Unknown key 'kernel' .* kernels, precision, sharding"),
         ("""--additional-config '{"kernels": "fast"}'""", "choose from pallas, reference, interpret"),
         ("""--additional-config '{"kernels": "interpret"}'""", 'cannot run on a TPU; use "pallas"'),
+        ("""--additional-config '{"sharding": []}'""", "'sharding' in --additional-config must be a JSON object"),
+        ("""--additional-config '{"placement": null}'""", "Unknown value None .* choose from prefix, round_robin"),
+        ("""--additional-config '{"state_slots": true}'""", "must be a whole number .* not True"),
+        (DP_ATTENTION % ', "attn_dp_size": "2"', "give a divisor of --tensor-parallel-size"),
         ("""--additional-config '{"sharding": {"strategy": {}}}'""", "Unknown key 'strategy' in 'sharding'"),
         ("""--additional-config '{"precision": "fast"}' --dtype float32""", "rounds nothing to FP8"),
         ("""--additional-config '{"precision": "balanced"}' --dtype float32""", "rounds nothing to FP8"),
@@ -216,7 +220,7 @@ import sys
 from jax._src.xla_bridge import backends_are_initialized
 from vllm_ironwood.plugin.config import command_line
 from vllm_ironwood.plugin.config import model_classes
-from vllm_ironwood.plugin.worker import sampling
+from vllm_ironwood.plugin.server import sampling_params
 command_line.serve_config(sys.argv[1], [])
 assert not backends_are_initialized()
 """

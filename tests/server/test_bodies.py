@@ -86,7 +86,6 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
         (GENERATE, {"temperature": 0}, "temperature in /inference"),
         (GENERATE, {"sampling_params": {"trace_decode_token_ids": [1]}}, "trace_decode_token_ids"),
         ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "adaptive"),
-        ("/generative_scoring", {}, "prompt_logprobs instead"),
     ],
 )
 def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):

@@ -18,22 +18,24 @@ from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsPar
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import utils as engine_launch
 
+from tests.upstream import honoured
 from vllm_ironwood.plugin.config import flag_support as flag_support
-from vllm_ironwood.plugin.config.refusals import ENGINE_FAILED
 from vllm_ironwood.plugin.internals.processor import BoundedProcessor
+from vllm_ironwood.plugin.internals.tracebacks import ENGINE_FAILED
 from vllm_ironwood.plugin.server import request_support as request_support
 from vllm_ironwood.plugin.server import routes
 from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
-REFUSED_ROUTES = {*request_support.REFUSED_ROUTES, *routes.REFUSED}
+REFUSED_ROUTES = {*routes.SCORING, *routes.OPERATIONS}
 
 
-def assert_classified(names, support):
-    assert set(names) - set(support.names) == set(), "unclassified"
-    assert set(support.names) - set(names) == set(), "gone from vLLM"
-    assert len(support.names) == len(set(support.names)), "classified twice"
+def assert_classified(names, support, also_honoured=""):
+    classified = support.names + also_honoured.split()
+    assert set(names) - set(classified) == set(), "unclassified"
+    assert set(classified) - set(names) == set(), "gone from vLLM"
+    assert len(classified) == len(set(classified)), "classified twice"
 
 
 def keys_of(config):
@@ -63,11 +65,12 @@ def bodies(parser):
 
 
 def test_every_engine_flag_is_classified():
-    assert_classified(ENGINE_FIELDS, flag_support.ENGINE)
+    assert_classified(ENGINE_FIELDS, flag_support.ENGINE, honoured.ENGINE)
 
 
 def test_every_other_flag_of_vllm_serve_is_classified(parser):
-    assert_classified({action.dest for action in parser._actions} - ENGINE_FIELDS.keys(), flag_support.FRONTEND)
+    flags = {action.dest for action in parser._actions} - ENGINE_FIELDS.keys()
+    assert_classified(flags, flag_support.FRONTEND, honoured.FRONTEND)
 
 
 def test_every_key_of_a_config_that_we_accept_is_classified():
@@ -90,7 +93,7 @@ def test_every_sampling_parameter_is_classified():
 def test_every_field_of_every_route_is_classified(bodies):
     served = [model for route, models in bodies.items() for model in models if route not in REFUSED_ROUTES]
     fields = {name for model in served if model and issubclass(model, BaseModel) for name in model.model_fields}
-    assert_classified(fields - SAMPLING_FIELDS, request_support.HTTP)
+    assert_classified(fields - SAMPLING_FIELDS, request_support.HTTP, honoured.HTTP)
     assert set(request_support.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
 
 
@@ -98,7 +101,7 @@ def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothin
     others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
     others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
     others |= {"/adapters"}  # SageMaker's LoRA route, which stays once any app in this process has had it
-    assert bodies.keys() - others - routes.REFUSED.keys() == FIELDS.keys() | request_support.REFUSED_ROUTES.keys()
+    assert bodies.keys() - others - routes.OPERATIONS.keys() == {*FIELDS, *routes.SCORING}
 
 
 @pytest.mark.parametrize("model", [ChatCompletionRequest, CompletionRequest])

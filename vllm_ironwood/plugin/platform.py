@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
-import traceback
-from argparse import Namespace
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ironwood.plugin.internals import callers
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,11 +26,11 @@ class IronwoodPlatform(Platform):
 
     def is_tpu(self) -> bool:
         """`LLM()` takes a data_parallel_size only on a TPU. Other callers would go on to import Google's plugin."""
-        return _caller().f_globals["__name__"] == "vllm.entrypoints.llm"
+        return callers.is_called_by_llm()
 
     def is_cpu(self) -> bool:
         """On any other platform an engine that exits empties torch's accelerator cache, which a CPU build refuses."""
-        return _caller().f_code.co_name == "cleanup_dist_env_and_memory"
+        return callers.is_called_at_exit()
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -69,14 +67,13 @@ class IronwoodPlatform(Platform):
 
         No later hook can tell a default from a choice, and this one is passed nothing, so it looks at its caller.
         """
-        from vllm_ironwood.plugin.config.refusals import show_refusals_plainly
+        from vllm_ironwood.plugin.internals.tracebacks import show_refusals_plainly
 
         if parser is None:
             from vllm_ironwood.plugin.config.arguments import adapt_arguments
 
-            caller = _caller()
-            args, headless = caller.f_locals["self"], caller.f_locals["headless"]
-            adapt_arguments(args, _command_line(caller), headless=headless)
+            args, headless = callers.engine_args_of_caller()
+            adapt_arguments(args, callers.command_line_of_caller(), headless=headless)
         else:
             show_refusals_plainly()
             # Several API servers would give up on the engine after ten minutes, in the middle of a first download.
@@ -109,20 +106,6 @@ class IronwoodPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_ironwood.plugin.worker.sampling import refuse_unsupported
+        from vllm_ironwood.plugin.server.sampling_params import refuse_unsupported
 
         refuse_unsupported(params)
-
-
-def _caller() -> FrameType:
-    """The code in vLLM that called one of the hooks. tests/upstream holds vLLM to what we expect of it."""
-    return sys._getframe(2)
-
-
-def _command_line(caller: FrameType) -> Namespace | None:
-    """The flags of `vllm serve`, if that is what runs. A plugin is given the frontend's only once the engine is up."""
-    for frame, _ in traceback.walk_stack(caller):
-        is_command = frame.f_globals.get("__name__", "").startswith(("vllm.entrypoints.", "vllm_ironwood."))
-        if is_command and isinstance(args := frame.f_locals.get("args"), Namespace):
-            return args
-    return None

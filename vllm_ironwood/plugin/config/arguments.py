@@ -1,7 +1,6 @@
 """Checks vLLM's arguments and makes them suit us, before vLLM builds its configuration from them."""
 
 from argparse import Namespace
-from dataclasses import asdict
 from functools import partial
 
 from vllm.engine.arg_utils import EngineArgs
@@ -13,6 +12,7 @@ from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_sett
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.speculation import refuse_other_speculation
+from vllm_ironwood.plugin.internals.buckets import fetch_from_buckets
 from vllm_ironwood.plugin.transfer.settings import choose_connector, refuse_bad_transfers
 from vllm_ironwood.specs.layout import Layout
 
@@ -24,14 +24,16 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
         flags.refuse_unsupported_in_frontend(command_line, refusals)
     flags.refuse_unsupported(args, refusals)
     hints = flags.drop_hints(args)
-    flags.apply_defaults(args)
+    args.mm_device_do_normalize = False  # the processor then does it, with the checkpoint's own mean and spread
+    if args.enable_prefix_caching is None:
+        args.enable_prefix_caching = True
     refuse_other_layouts(args, refusals)
     refuse_other_speculation(args, refusals)
     refuse_bad_transfers(args, refusals)
     sizes.refuse_bad_sizes(args, refusals, headless=headless)
     layout = _read_settings(args, refusals)
     with refusals.gathering():
-        flags.fetch_from_buckets(args)
+        fetch_from_buckets(args)
         model = hf_config.standardise(args)
         if model.vision:
             refuse_oversized_settings(args, model.vision, refusals)
@@ -46,15 +48,20 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
 
 def _read_settings(args: EngineArgs, refusals: Refusals) -> Layout | None:
     """Return the layout that is asked for, if --additional-config is sound."""
-    read = partial(Settings.read, is_float32=asked_dtype(args) == "float32", caches_prefixes=args.enable_prefix_caching)
-    given = args.additional_config
-    if not isinstance(given, dict):
+    if not isinstance(args.additional_config, dict):
         refusals.add("--additional-config must be a JSON object.")
     elif min(args.data_parallel_size, args.tensor_parallel_size) > 0:
-        own = {sizes.KEY: given.get(sizes.KEY) or asdict(sizes.Sizes.of(args))}
+        given = dict(args.additional_config)
+        set_aside = given.pop(sizes.KEY, None)  # by an earlier process
+        read = partial(
+            Settings.read,
+            sizes=sizes.Sizes(**set_aside) if set_aside else sizes.Sizes.of(args),
+            is_float32=asked_dtype(args) == "float32",
+            caches_prefixes=args.enable_prefix_caching,
+        )
         for key, value in given.items():  # a reading stops at its first fault
             with refusals.gathering():
-                read(own | {key: value})
+                read({key: value})
         with refusals.gathering():
-            return read(own | given).layout
+            return read(given).layout
     return None

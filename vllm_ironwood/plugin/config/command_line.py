@@ -12,6 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 def serve_config(model: str, flags: Sequence[str]) -> VllmConfig:
     """The configuration that `vllm serve MODEL FLAGS` would run. Of the model's files it needs only config.json."""
     args = make_arg_parser(FlexibleArgumentParser(prog="vllm serve")).parse_args([model, *flags])
-    # A reasoning parser would need the tokenizer, and changes no program.
-    args.model, args.skip_tokenizer_init, args.reasoning_parser = model, True, ""
+    args.model = model
+    args.skip_tokenizer_init = True
+    args.reasoning_parser = ""  # it would need the tokenizer, and changes no program
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -15,6 +15,7 @@ from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.cache.backends import GATED_DELTA, GQA, activation_dtype
 from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.config.sizes import DEFAULT_TOTAL_SEQS
 from vllm_ironwood.plugin.worker.checkpoint import served_model
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
 from vllm_ironwood.specs.deployment import Deployment
@@ -23,7 +24,10 @@ from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.shards import shard_of
 
 CPU_ENCODER_CACHE_TOKENS = {"reference": 4096, "interpret": 256}
-TPU_MOVE_TOKENS, CPU_MOVE_TOKENS = 8192, 1024  # whose pages a rank copies at once
+TPU_MOVE_TOKENS = 8192  # whose pages a rank copies at once
+CPU_MOVE_TOKENS = 1024
+DEFAULT_MAX_NUM_SEQS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
+INTERPRETER_MAX_NUM_SEQS = 4  # it copies every request's state several times for each call of a kernel
 
 
 def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, Mesh]:
@@ -42,37 +46,36 @@ def choose_deployment(config: VllmConfig, devices: Sequence[jax.Device]) -> tupl
 
 
 def _choose_layout(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, str]:
-    settings, on_tpu = Settings.of(config), devices[0].platform == "tpu"
+    settings = Settings.of(config)
+    on_tpu = devices[0].platform == "tpu"
     model = served_model(config)
     count = len(devices) if on_tpu else config.parallel_config.nnodes
     asked = settings.layout or (Layout(count) if settings.dp_attention else None)
-    max_num_seqs = settings.sizes.running_requests(
-        in_total=on_tpu and not asked, interpreted=settings.kernels == "interpret"
-    )
-    if asked:
-        return _deployment(config, model, devices[0], asked, max_num_seqs=max_num_seqs), "the flags ask for it"
-    if count == 1:
-        return _deployment(
-            config, model, devices[0], Layout(1), max_num_seqs=max_num_seqs
-        ), "no flag asks for more devices"
+    usual = DEFAULT_TOTAL_SEQS if on_tpu and not asked else DEFAULT_MAX_NUM_SEQS
+    num_seqs = settings.sizes.max_num_seqs or (INTERPRETER_MAX_NUM_SEQS if settings.kernels == "interpret" else usual)
+    if asked or count == 1:
+        reason = "the flags ask for it" if asked else "no flag asks for more devices"
+        return _deployment(config, model, devices[0], asked or Layout(1), max_num_seqs=num_seqs), reason
 
-    plans, refusals = {}, []
+    plans = {}
+    refusals = []
     for layout in layouts_for(model, count) or [Layout(count)]:
         try:
-            deployment = _deployment(config, model, devices[0], layout, max_num_seqs=-(-max_num_seqs // layout.ranks))
+            deployment = _deployment(config, model, devices[0], layout, max_num_seqs=-(-num_seqs // layout.ranks))
             plans[deployment] = size_pools(config, deployment, on_tpu=on_tpu)
         except ValueError as refusal:
             refusals.append(f"No layout can serve this. Under {layout}: {refusal}")
     if not plans:
         raise ValueError(refusals[0])
-    deployment, reason = choose_layout(plans, requests=max_num_seqs)
+    deployment, reason = choose_layout(plans, requests=num_seqs)
     return deployment, f"no parallel size is above 1, and {reason}"
 
 
 def _deployment(
     config: VllmConfig, model: ModelSpec, device: jax.Device, layout: Layout, *, max_num_seqs: int
 ) -> Deployment:
-    settings, on_tpu = Settings.of(config), device.platform == "tpu"
+    settings = Settings.of(config)
+    on_tpu = device.platform == "tpu"
     kernels = settings.kernels or ("pallas" if on_tpu else "reference")
     if kernels == ("interpret" if on_tpu else "pallas"):
         right = "pallas" if on_tpu else "interpret"
@@ -84,16 +87,16 @@ def _deployment(
         raise ValueError(
             f"{max_num_seqs} requests cannot decode in a step of {tokens}; raise --max-num-batched-tokens."
         )
-    if (active := config.scheduler_config.max_num_active_seqs or 0) > min(max_num_seqs, tokens):
-        raise ValueError(
-            f"A rank holds {min(max_num_seqs, tokens)} requests; lower --max-num-active-seqs from {active}."
-        )
-    move_tokens = bool(config.kv_transfer_config) * (TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS)
+    max_num_seqs = min(max_num_seqs, tokens)
+    if (active := config.scheduler_config.max_num_active_seqs or 0) > max_num_seqs:
+        raise ValueError(f"A rank holds {max_num_seqs} requests; lower --max-num-active-seqs from {active}.")
+    move_tokens = TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS
+    encoder_cache_tokens = TPU_ENCODER_CACHE_TOKENS if on_tpu else CPU_ENCODER_CACHE_TOKENS[kernels]
     deployment = Deployment(
         model=model,
         chip=_chip(device.device_kind) if on_tpu else TPU7X,
         layout=layout,
-        max_num_seqs=min(max_num_seqs, tokens),
+        max_num_seqs=max_num_seqs,
         max_tokens=tokens,
         dtype=activation_dtype(config),
         precision=USUAL_PRECISION,
@@ -105,21 +108,22 @@ def _deployment(
         max_logprobs=config.model_config.max_logprobs,
         bad_word_tokens=envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
         drafts=config.num_speculative_tokens,
-        encoder_cache_tokens=bool(model.vision)
-        * (TPU_ENCODER_CACHE_TOKENS if on_tpu else CPU_ENCODER_CACHE_TOKENS[kernels]),
-        pages_per_move=move_tokens // config.cache_config.block_size,
+        encoder_cache_tokens=encoder_cache_tokens if model.vision else 0,
+        pages_per_move=move_tokens // config.cache_config.block_size if config.kv_transfer_config else 0,
     )
     return replace(deployment, precision=settings.precision or default_precision(deployment))
 
 
 def size_pools(config: VllmConfig, deployment: Deployment, *, on_tpu: bool) -> MemoryPlan:
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
-    cache, pages = config.cache_config, config.cache_config.num_gpu_blocks_override
+    cache = config.cache_config
+    pages = cache.num_gpu_blocks_override
     if pages is None and cache.kv_cache_memory_bytes is not None:
         pages = cache.kv_cache_memory_bytes // deployment.paged.page_bytes
+    # vLLM shortens the limit to what fits under --max-model-len -1, which is the default on a CPU.
+    is_fitted = config.model_config.original_max_model_len in ((-1,) if on_tpu else (-1, None))
     flags = PoolFlags(
-        # With --max-model-len -1, vLLM shortens the limit to what fits.
-        longest=1 if config.model_config.original_max_model_len == -1 else config.model_config.max_model_len,
+        longest=1 if is_fitted else config.model_config.max_model_len,
         memory_fraction=cache.resolved_gpu_memory_utilization,
         caches_prefixes=cache.enable_prefix_caching,
         state_slots=Settings.of(config).state_slots,

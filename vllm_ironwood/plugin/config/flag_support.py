@@ -1,39 +1,9 @@
-"""The fate of each of vLLM's flags, when it is given a value other than its default."""
+"""The flags that are harmless or refused when they have a value other than their default. The rest are honoured."""
 
 from vllm_ironwood.plugin.config.support import Support
 
-# The fields of `AsyncEngineArgs`. Some honoured ones take only certain values, which their readers check.
+# The fields of `AsyncEngineArgs`. Some of the honoured ones take only certain values, which their readers check.
 ENGINE = Support(
-    honoured="""
-        model model_weights served_model_name revision code_revision hf_token hf_config_path hf_overrides config_format
-        trust_remote_code runner convert dtype seed max_model_len max_logprobs quantization
-        allow_deprecated_quantization generation_config override_generation_config load_format download_dir
-        use_tqdm_on_load
-
-        tokenizer tokenizer_mode tokenizer_revision skip_tokenizer_init tokens_only renderer_num_workers
-        reasoning_parser reasoning_parser_plugin reasoning_config structured_outputs_config
-
-        data_parallel_size tensor_parallel_size enable_expert_parallel nnodes node_rank master_addr master_port
-        distributed_timeout_seconds cpu_distributed_timeout_seconds worker_extension_cls additional_config
-        _api_process_count _api_process_rank
-
-        block_size gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override kv_cache_dtype
-        enable_prefix_caching prefix_caching_hash_algo mamba_cache_dtype mamba_ssm_cache_dtype replayssm_buffer_len
-        kv_offloading_size kv_transfer_config kv_events_config
-
-        max_num_batched_tokens max_num_scheduled_tokens max_num_seqs max_num_active_seqs max_num_queued_reqs
-        max_num_queued_tokens max_num_inflight_kv_loads max_async_kv_loads_per_step long_prefill_token_threshold
-        long_prefill_token_threshold_adaptive scheduling_policy enable_chunked_prefill scheduler_reserve_full_isl
-        watermark prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
-        async_scheduling stream_interval speculative_config spec_method spec_model spec_tokens
-
-        language_model_only limit_mm_per_prompt media_io_kwargs mm_processor_kwargs mm_processor_cache_gb
-        mm_hasher_algorithm interleave_mm_strings allowed_local_media_path allowed_media_domains
-
-        logging_config log_level enable_log_requests disable_log_stats aggregate_engine_logging otlp_traces_endpoint
-        show_hidden_metrics_for_version custom_histogram_buckets per_request_spec_decode_metrics
-        enable_mm_processor_stats profiler_config watchdog_config fail_on_environ_validation shutdown_timeout
-    """,
     harmless={
         "XLA compiles every program before the first request": """
             enforce_eager compilation_config cudagraph_capture_sizes max_cudagraph_capture_size optimization_level
@@ -53,7 +23,7 @@ ENGINE = Support(
         "memory is planned by arithmetic, and allocated by XLA": """
             enable_cumem_allocator enable_extensible_kv_cache skip_mm_profiling mm_ipc_gpu_memory_gb
         """,
-        "pictures are preprocessed on the CPU, travel in the step's message, and are spread over all devices": """
+        "images and videos are preprocessed on the CPU, sent with the step, and spread over all devices": """
             mm_encoder_tp_mode mm_processor_cache_type mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name
             mm_tensor_ipc mm_processor_device mm_device_do_normalize
         """,
@@ -71,7 +41,7 @@ ENGINE = Support(
             default_mm_loras specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras
             max_lora_cls_labels
         """,
-        "states are cached at the ends of prompts and answers and where prompts branch, in units of --block-size": """
+        "states are cached at the ends of prompts, answers and shared prefixes, in units of --block-size": """
             mamba_block_size prefix_match_unit enable_mamba_shared_prefix_checkpoint prefix_cache_retention_interval
         """,
         "text is made from text, images and video, and embeddings go neither in nor out": """
@@ -83,8 +53,8 @@ ENGINE = Support(
             mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap
         """,
         "each rank keeps as many encoded tokens as the largest image has": "encoder_cache_size",
-        "a chunk may have to end inside a picture": "disable_chunked_mm_input",
-        "encoded pictures stay on the devices": "ec_transfer_config ec_events_config ec_manager_config",
+        "a chunk may have to end inside an image or video": "disable_chunked_mm_input",
+        "the encoder cache stays on the devices": "ec_transfer_config ec_events_config ec_manager_config",
         "prefixes are offloaded to the server's own memory": "kv_offloading_backend",
         "weights stay on the devices, as they were loaded from the checkpoint": """
             offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params cpu_offload_gb
@@ -130,22 +100,6 @@ ENGINE = Support(
 
 # The other flags of `vllm serve`. The API server is vLLM's own.
 FRONTEND = Support(
-    honoured="""
-        help model_tag config headless api_server_count host port uds root_path middleware api_key allow_credentials
-        allowed_origins allowed_methods allowed_headers ssl_keyfile ssl_certfile ssl_ca_certs enable_ssl_refresh
-        ssl_cert_reqs ssl_ciphers h11_max_incomplete_event_size h11_max_header_count sse_keep_alive_interval
-        enable_request_id_headers disable_fastapi_docs enable_offline_docs endpoint_plugin_stop_timeout
-
-        chat_template chat_template_content_format default_chat_template_kwargs reasoning_effort_map response_role
-        trust_request_chat_template trust_request_mm_kwargs enable_prompt_token_ids return_tokens_as_token_ids
-        enable_auto_tool_choice exclude_tools_when_tool_choice_none tool_call_parser tool_parser_plugin tool_server
-        tool_strict_level cohere_is_reasoning_model cohere_format anthropic_disabled_thinking_effort
-        enable_tokenizer_info_endpoint max_tokenize_tokens enable_scale_out mm_tensor_refs_config
-
-        enable_prompt_tokens_details enable_per_request_metrics enable_server_load_tracking enable_force_include_usage
-        fingerprint_mode fingerprint_value max_log_len enable_log_outputs enable_log_deltas log_error_stack
-        uvicorn_log_level disable_uvicorn_access_log disable_access_log_for_endpoints
-    """,
     refused={
         "LoRA is not supported; merge the adapter into the checkpoint": "lora_modules",
         "requests are checked by vLLM's Python HTTP server, so no other may take them": """
@@ -173,7 +127,7 @@ NESTED = {
                 suffix_decoding_corpus_tokens suffix_decoding_max_spec_factor suffix_decoding_min_token_prob
                 dspark_draft_topk xpress_topc speculator_options
             """,
-            "each step drafts the same number of greedy tokens, and one stands only if it is the token sampled": """
+            "each step drafts the same number of greedy tokens, and accepts only those that are also sampled": """
                 parallel_drafting num_speculative_tokens_per_batch_size rejection_sample_method draft_sample_method
                 draft_temperature_scale synthetic_acceptance_rates synthetic_acceptance_length
                 enable_adaptive_verification prefill_skip_draft_verification prefill_context_kv_only fly_window_size

@@ -1,30 +1,22 @@
-"""Sets our defaults for vLLM's flags, refuses those that we would otherwise ignore, and drops the harmless ones."""
+"""Refuses those of vLLM's flags that we would otherwise ignore, and drops the harmless ones."""
 
 import dataclasses
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from vllm.config import EPLBConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.transformers_utils.runai_utils import ObjectStorageModel
 from vllm.transformers_utils.utils import is_cloud_storage
 
-from vllm_ironwood.checkpoint.streamer import check_installed, copy_small_files
+from vllm_ironwood.checkpoint.streamer import check_installed
 from vllm_ironwood.plugin.config.flag_support import ENGINE, FRONTEND, NESTED
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.server.api_key import checked_keys
 from vllm_ironwood.specs.quantization_config import check_quantization
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")
-MOST_LOGPROBS = 128
-
-
-def apply_defaults(args: EngineArgs) -> None:
-    args.mm_device_do_normalize = False  # the processor then does it, with the checkpoint's own mean and spread
-    if args.enable_prefix_caching is None:
-        args.enable_prefix_caching = True
+MAX_LOGPROBS = 128
 
 
 def refuse_unsupported(args: EngineArgs, refusals: Refusals) -> None:
@@ -43,8 +35,7 @@ def refuse_unsupported(args: EngineArgs, refusals: Refusals) -> None:
                 refusals.add(f"Remove {key!r} from {_flag(name)}: in vllm-ironwood {support.why_refused[key]}.")
             elif key not in support.names:
                 refusals.add(f"Remove {key!r} from {_flag(name)}: vLLM has no such key.")
-    for fault in _faults_in_values(args):
-        refusals.add(fault)
+    refusals.add(*_faults_in_values(args))
     with refusals.gathering():
         if args.quantization is not None:
             check_quantization(args.quantization)
@@ -83,8 +74,8 @@ def drop_hints(args: EngineArgs) -> list[str]:
 def _faults_in_values(args: EngineArgs) -> Iterator[str]:
     if args.load_format not in LOAD_FORMATS:
         yield f"vllm-ironwood cannot use --load-format {args.load_format}; use {', '.join(LOAD_FORMATS)}."
-    if not 0 <= args.max_logprobs <= MOST_LOGPROBS:
-        yield f"vllm-ironwood cannot use --max-logprobs {args.max_logprobs}; use 0 to {MOST_LOGPROBS}."
+    if not 0 <= args.max_logprobs <= MAX_LOGPROBS:
+        yield f"vllm-ironwood cannot use --max-logprobs {args.max_logprobs}; use 0 to {MAX_LOGPROBS}."
     if args.runner not in ("auto", "generate") or args.convert not in ("auto", "none"):
         yield "Remove --runner and --convert: vllm-ironwood only generates text."
     if is_cloud_storage(args.model) and args.load_format == "safetensors":
@@ -119,23 +110,3 @@ def _without(config: Any, keys: list[str]) -> Any:
 def _flag(name: str) -> str:
     field, dot, key = name.partition(".")
     return f"--{field.replace('_', '-')}{dot}{key}"
-
-
-def fetch_from_buckets(args: EngineArgs) -> None:
-    """Point `args` at local copies of the config and the tokenizer, as vLLM would a moment later.
-
-    Its own copy rewrites files while other API servers read them, and meets a wrong path with a client's traceback.
-    """
-    copies = {}
-    for url in {args.model, args.tokenizer or args.model}:
-        if is_cloud_storage(url):
-            copies[url] = ObjectStorageModel(url).dir
-            names = copy_small_files(url, Path(copies[url]))
-            needed = "config.json" if url == args.model else "tokenizer_config.json"
-            if needed not in names and not args.hf_config_path:
-                raise ValueError(f"{url} holds no {needed}; give the path of the folder that does.")
-    if args.model in copies:
-        args.served_model_name = args.served_model_name or args.model
-        if args.load_format != "dummy":  # vLLM refuses that format beside a bucket's weights
-            args.model_weights = args.model
-    args.model, args.tokenizer = copies.get(args.model, args.model), copies.get(args.tokenizer, args.tokenizer)

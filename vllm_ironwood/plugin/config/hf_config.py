@@ -76,7 +76,7 @@ def hub_options(args: EngineArgs) -> dict[str, Any]:
     return {"revision": args.revision, "token": args.hf_token, "local_files_only": constants.HF_HUB_OFFLINE}
 
 
-def most_items(args: EngineArgs, kind: str) -> int | None:
+def max_mm_items(args: EngineArgs, kind: str) -> int | None:
     """The images or videos that --limit-mm-per-prompt allows, if it says."""
     limit = args.limit_mm_per_prompt.get(kind)
     return limit.get("count") if isinstance(limit, dict) else limit
@@ -96,7 +96,7 @@ def _changes(before: Config, after: Config) -> Config:
 
 def _serves_tower(args: EngineArgs) -> bool:
     """Trainers often save no processor. Text is then served alone, unless a flag asks for more."""
-    counts = [most_items(args, kind) for kind in ("image", "video")]
+    counts = [max_mm_items(args, kind) for kind in ("image", "video")]
     if args.language_model_only or counts == [0, 0]:
         return False
     # `ironwood compile` may be given a folder with only the config of a checkpoint that has its processor.

@@ -10,7 +10,7 @@ from vllm_ironwood.plugin.internals.processor import BoundedProcessor
 class OnIronwood:
     """vLLM reads the model's abilities from a class.
 
-    The torch base is never built. It tells vLLM that the model is a hybrid, and which processor its pictures take.
+    The torch base is never built. It tells vLLM that the model is a hybrid, and which processor its images take.
     """
 
     supports_lora = False

@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.utils import maybe_model_redirect
 
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
-from vllm_ironwood.plugin.config.hf_config import hub_options, most_items
+from vllm_ironwood.plugin.config.hf_config import hub_options, max_mm_items
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.model import VisionSpec
 
@@ -26,12 +26,11 @@ def refuse_oversized_settings(args: EngineArgs, tower: VisionSpec, refusals: Ref
     """The limit is a TPU's. A CPU's is lower, and the published settings must start there too."""
     given = args.mm_processor_kwargs or {}
     for kind, read_saved in SAVED.items():
-        if most_items(args, kind) == 0:
+        if max_mm_items(args, kind) == 0:
             continue
         saved = read_saved(maybe_model_redirect(args.model), **hub_options(args))
         settings = _merge(saved) | _merge(given, given.get(f"{kind}s_kwargs") or {})
-        for fault in (*faults_in_patches(settings, tower), *_faults_in_pixels(kind, settings, tower)):
-            refusals.add(fault)
+        refusals.add(*faults_in_patches(settings, tower), *_faults_in_pixels(kind, settings, tower))
 
 
 def faults_in_patches(settings: Mapping[str, Any], tower: VisionSpec) -> Iterator[str]:
@@ -39,19 +38,19 @@ def faults_in_patches(settings: Mapping[str, Any], tower: VisionSpec) -> Iterato
     sizes = {"patch_size": side, "merge_size": tower.merge, "temporal_patch_size": frames}
     for key, size in sizes.items():
         if settings.get(key) not in (None, size):
-            yield f"With {key} {settings[key]!r} a picture is not cut into this model's patches; it must be {size}."
+            yield f"With {key} {settings[key]!r} an input is not cut into this model's patches; it must be {size}."
 
 
 def _faults_in_pixels(kind: str, settings: Mapping[str, Any], tower: VisionSpec) -> Iterator[str]:
     _, frames, height, width = tower.patch_shape
     token_pixels = tower.token_patches * height * width * (frames if kind == "video" else 1)
-    most_pixels = TPU_ENCODER_CACHE_TOKENS * token_pixels
+    max_pixels = TPU_ENCODER_CACHE_TOKENS * token_pixels
     for edge, alias in PIXEL_KEYS.items():
         pixels = settings.get(alias, 0)
         if type(pixels) not in (int, float) or not 0 <= pixels < math.inf:
             yield f"The preprocessor's {edge}, or {alias}, cannot be {pixels!r}; give a number of pixels."
         elif pixels // token_pixels > TPU_ENCODER_CACHE_TOKENS:
-            remedy = json.dumps({f"{kind}s_kwargs": {"size": {edge: most_pixels}}})
+            remedy = json.dumps({f"{kind}s_kwargs": {"size": {edge: max_pixels}}})
             yield (
                 f"The preprocessor's {edge}, or {alias}, of {pixels:,} allows {kind}s of {pixels // token_pixels:,} "
                 f"tokens, and vllm-ironwood encodes at most {TPU_ENCODER_CACHE_TOKENS:,}; "

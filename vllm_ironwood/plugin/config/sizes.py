@@ -11,9 +11,7 @@ from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.layout import Layout
 
 KEY = "_sizes"  # in the additional config
-DEFAULT_MAX_NUM_SEQS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
 DEFAULT_TOTAL_SEQS = 512
-INTERPRETER_MAX_NUM_SEQS = 4  # it copies every seat's state several times for each call of a kernel
 
 
 @dataclass(frozen=True)
@@ -33,19 +31,16 @@ class Sizes:
 
     def layout(self, strategy: dict[str, Any]) -> Layout | None:
         """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
-        tensor_size, dp_attention = self.tensor_parallel_size, strategy.get("enable_dp_attention")
+        tensor_size = self.tensor_parallel_size
+        dp_attention = strategy.get("enable_dp_attention")
         ranks = strategy.get("attn_dp_size", tensor_size if dp_attention else 1)
-        if type(ranks) is not int or ranks < 1 or tensor_size % ranks or (ranks > 1 and not dp_attention):
+        if tensor_size % ranks or (ranks > 1 and not dp_attention):
             raise ValueError(
                 f'Cannot use "attn_dp_size": {ranks!r}; give "enable_dp_attention": true, and a divisor of '
                 f"--tensor-parallel-size, which is {tensor_size}."
             )
         layout = Layout(self.data_parallel_size * ranks, tensor_size // ranks)
         return layout if layout.devices > 1 or "attn_dp_size" in strategy else None
-
-    def running_requests(self, *, in_total: bool, interpreted: bool) -> int:
-        usual = DEFAULT_TOTAL_SEQS if in_total else DEFAULT_MAX_NUM_SEQS
-        return self.max_num_seqs or (INTERPRETER_MAX_NUM_SEQS if interpreted else usual)
 
 
 def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) -> None:
@@ -65,7 +60,9 @@ def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
     sizes = replace(Sizes.of(args), hints=hints)
     args.additional_config = {KEY: asdict(sizes), **args.additional_config}
     args.quantization = None
-    args.data_parallel_size, args.data_parallel_size_local, args.tensor_parallel_size = 1, None, args.nnodes
+    args.data_parallel_size = 1
+    args.data_parallel_size_local = None
+    args.tensor_parallel_size = args.nnodes
     args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
     # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.
     max_num_seqs = sizes.max_num_seqs or DEFAULT_TOTAL_SEQS

@@ -14,13 +14,13 @@ from vllm_ironwood.specs.weight import WeightSpec
 def summarise(
     deployment: Deployment, memory: MemoryPlan, *, hardware: str, reason: str, hints: Sequence[str] = ()
 ) -> str:
-    experts, page_tokens = deployment.model.experts, deployment.paged.page_tokens
-    paged, in_bf16 = deployment.paged, replace(deployment.paged, dtype="bfloat16")
+    paged = deployment.paged
+    in_bf16 = replace(paged, dtype="bfloat16")
     spare = memory.state_slots - 1 - deployment.max_num_seqs
     layout = f"{deployment.layout}: {deployment.ranks} attention rank(s) on {deployment.devices} {hardware} device(s)"
     if (copies := deployment.layout.tp // deployment.model.attention.kv_heads) > 1:
         layout += f", each KV head on {copies}"
-    if experts:
+    if experts := deployment.model.experts:
         layout += f", {experts.count // deployment.devices} of {experts.count} experts on each"
     if routed := all_to_all_buckets(deployment):
         layout += f", reached by all-to-all in steps of {routed[0]} tokens or more"
@@ -28,8 +28,8 @@ def summarise(
         "Layout": layout,
         "Because": reason,
         "Per rank": (
-            f"{deployment.max_num_seqs} requests, {(memory.pages - 1) * page_tokens:,} cached tokens in pages of "
-            f"{page_tokens}, steps of {', '.join(map(str, deployment.token_buckets))} tokens"
+            f"{deployment.max_num_seqs} requests, {(memory.pages - 1) * paged.page_tokens:,} cached tokens in "
+            f"pages of {paged.page_tokens}, steps of {', '.join(map(str, deployment.token_buckets))} tokens"
         ),
         "Pages": f"{paged.dtype}, holding {in_bf16.page_bytes / paged.page_bytes:.3g}x the tokens of bfloat16 ones",
         "Memory per device": str(memory),
@@ -50,21 +50,22 @@ def _weights(deployment: Deployment) -> str:
     quantization = deployment.model.quantization
     groups: dict[str, list[WeightSpec]] = {}
     for weight in deployment.weights:
-        if fate := _fate(weight, deployment):
-            groups.setdefault(fate, []).append(weight)
+        if conversion := _conversion(weight, deployment):
+            groups.setdefault(conversion, []).append(weight)
     lines = []
-    for fate, weights in groups.items():
-        cost = f" ({gib(held_bytes(deployment, weights))} per device)" if "widened" in fate else ""
-        lines.append(f"{fate}{cost}: {', '.join(dict.fromkeys(weight.module for weight in weights))}")
+    for conversion, weights in groups.items():
+        cost = f" ({gib(held_bytes(deployment, weights))} per device)" if "widened" in conversion else ""
+        lines.append(f"{conversion}{cost}: {', '.join(dict.fromkeys(weight.module for weight in weights))}")
     text = "; ".join(lines) or deployment.dtype
     if quantization.method in (None, "fp8", "gptq", "awq"):
         return text
     return f"{text}. The checkpoint's activation scales and KV format are not used: the flags decide"
 
 
-def _fate(weight: WeightSpec, deployment: Deployment) -> str | None:
+def _conversion(weight: WeightSpec, deployment: Deployment) -> str | None:
     """None for a weight that is never quantised."""
-    form, encodings = deployment.form_of(weight), deployment.model.quantization.stored.get(weight.path, ())
+    form = deployment.form_of(weight)
+    encodings = deployment.model.quantization.stored.get(weight.path, ())
     stored = " and ".join(sorted({encoding.format for encoding in encodings}))
     if not stored:
         return None if form.format is Format.PLAIN else f"quantised on loading to {form}"
@@ -74,7 +75,7 @@ def _fate(weight: WeightSpec, deployment: Deployment) -> str | None:
 
 
 def _shortcuts(deployment: Deployment) -> list[str]:
-    tp, quantization = deployment.layout.tp, deployment.model.quantization
+    quantization = deployment.model.quantization
     forms = {weight.path: deployment.form_of(weight) for weight in deployment.weights}
     stored = {path: form for path, form in forms.items() if path in quantization.stored}
     rounded = {quantization.held(path) for path, form in stored.items() if form.takes_fp8}
@@ -83,6 +84,7 @@ def _shortcuts(deployment: Deployment) -> list[str]:
     takers = {"routed experts" if is_expert(path) else "projections" for path, form in forms.items() if form.takes_fp8}
     where = " and ".join(sorted(takers))
     scales = ", with the checkpoint's scales" if deployment.scales_pages else ""
+    summing_devices = deployment.devices if deployment.model.experts else deployment.layout.tp
     in_force = {
         f"FP8 weights of the {where} are rescaled per column": Format.FP8_BLOCKS in rounded,
         "4-bit weights are rounded to FP8 as they are widened": any(one.group or one.is_integer for one in rounded),
@@ -92,8 +94,6 @@ def _shortcuts(deployment: Deployment) -> list[str]:
         f"keys and values are cached in FP8{scales}": deployment.paged.dtype == "float8_e4m3fn",
         f"keys and values are cached as {deployment.paged.dtype}": deployment.paged.codec is not None,
         "recurrent states are stored in bfloat16": deployment.recurrent.state_dtype == "bfloat16",
-        "partial sums cross devices in bfloat16": (
-            deployment.dtype == "bfloat16" and (deployment.devices if deployment.model.experts else tp) > 1
-        ),
+        "partial sums cross devices in bfloat16": deployment.dtype == "bfloat16" and summing_devices > 1,
     }
     return [shortcut for shortcut, applies in in_force.items() if applies]

@@ -9,7 +9,7 @@ from functools import cached_property
 class Support:
     """Exact names, with spaces between them. tests/upstream fails on one that vLLM has added or removed."""
 
-    honoured: str = ""  # by vLLM's own code, or by ours
+    honoured: str = ""  # only where the plugin needs these names; tests/upstream/honoured.py has the others
     harmless: Mapping[str, str] = field(default_factory=dict)  # by the reason why they change no result
     refused: Mapping[str, str] = field(default_factory=dict)  # by the reason that the user is given
 

@@ -25,6 +25,9 @@ from vllm_ironwood.pilot.measure import Load
 from vllm_ironwood.pilot.prompts import Request
 from vllm_ironwood.pilot.settings import Goals
 from vllm_ironwood.pilot.store import Outcome
+from vllm_ironwood.plugin.internals.checks import require_source
+
+require_source("benchmarks/serve.py", "ASYNC_REQUEST_FUNCS[endpoint_type]")
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 BACKEND = "ironwood-pilot"
@@ -66,8 +69,8 @@ def bench_serve(client: Client, requests: Sequence[Request], *, concurrency: int
         extra_body=None,
         ready_check_timeout_sec=0,
     )
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request in flight takes one
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # each request in flight takes one
     freeze_gc_heap()  # as the command does: a collection's pause would count as the server's latency
     with _without_default_key(), contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All requests failed")

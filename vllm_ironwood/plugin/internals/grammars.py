@@ -11,6 +11,12 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar, StructuredOutputOptions
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
+from vllm_ironwood.plugin.internals.checks import require, require_source
+
+require(StructuredOutputManager, "backends")
+require(XgrammarBackend, "__post_init__", "_create_compiler")
+require_source("v1/structured_output/backend_xgrammar.py", "self.compiler =", "self.full_vocab_compiler =")
+
 MAX_GRAMMARS = 512
 MAX_CHARACTERS = 8 << 20  # of all their texts
 

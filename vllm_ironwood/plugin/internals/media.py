@@ -14,6 +14,11 @@ from vllm.connections import HTTPConnection
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from vllm_ironwood.plugin.internals.checks import require
+
+require(MediaConnector, "_assert_url_in_allowed_media_domains")
+require(HTTPConnection, "get_async_response")
+
 ANY_DOMAIN = "*"
 
 

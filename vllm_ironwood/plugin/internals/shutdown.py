@@ -14,8 +14,15 @@ from starlette.datastructures import State
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.serve import create_error_response
+from vllm.v1.engine.core_client import AsyncMPClient, BackgroundResources
 
-LAST_WORDS_SECONDS = 1  # for answers and errors that are on their way to reach the clients
+from vllm_ironwood.plugin.internals.checks import require, require_source
+
+require(AsyncMPClient, "client_count", "resources")
+require(BackgroundResources, "output_socket")
+require_source("entrypoints/launchers/launcher.py", "state.server =", "state.draining =", "state.request_shutdown =")
+
+FLUSH_SECONDS = 1  # for answers and errors that are on their way to reach the clients
 CUT_OFF_SECONDS = 5  # after the engine has gone, for slow clients to read what they were sent
 STOPPING = "The server is shutting down; send the request to another one."
 
@@ -72,7 +79,7 @@ class GracefulShutdown:
             await signalled.wait()
             state.draining = True
             # The parent kills this process when the whole timeout has passed.
-            seconds = max(state.engine_client.vllm_config.shutdown_timeout - LAST_WORDS_SECONDS, 0)
+            seconds = max(state.engine_client.vllm_config.shutdown_timeout - FLUSH_SECONDS, 0)
             idle = asyncio.create_task(self._idle.wait())
             await asyncio.wait([idle, engine_lost], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             state.request_shutdown()
@@ -84,4 +91,4 @@ async def _wait_until_lost(engine: Any) -> None:
     """An engine that is killed tells nobody, and the parent then sends the same signal as for an orderly stop."""
     with engine.engine_core.resources.output_socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as events:
         await events.recv_multipart()
-    await asyncio.sleep(LAST_WORDS_SECONDS)
+    await asyncio.sleep(FLUSH_SECONDS)

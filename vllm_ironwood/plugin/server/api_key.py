@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from fastapi import FastAPI
-from starlette._utils import get_route_path  # the path as the router reads it, below --root-path
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
-from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+
+from vllm_ironwood.plugin.internals.authentication import AuthenticationMiddleware, get_route_path
 
 # Probes and scrapers hold no key. /health_generate takes no prompt and gives no token: it runs an empty step, and only
 # on an idle engine. /ping is /health under SageMaker's name.
@@ -45,11 +45,8 @@ class RequireKey:
         self._has_key = AuthenticationMiddleware(app, keys).verify_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _is_open(scope) or self._has_key(Headers(scope=scope)):
+        is_open = scope.get("method") == "GET" and get_route_path(scope) in OPEN_PATHS
+        if scope["type"] == "lifespan" or is_open or self._has_key(Headers(scope=scope)):
             await self.app(scope, receive, send)
         else:  # as vLLM answers under /v1
             await JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)(scope, receive, send)
-
-
-def _is_open(scope: Scope) -> bool:
-    return scope.get("method") == "GET" and get_route_path(scope) in OPEN_PATHS

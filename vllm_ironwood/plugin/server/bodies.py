@@ -9,7 +9,6 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from starlette._utils import get_route_path
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,8 +20,9 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateReque
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ironwood.plugin.server.request_support import HTTP, REFUSED_ROUTES, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
-from vllm_ironwood.plugin.worker.sampling import asks_for_something, refuse_fields
+from vllm_ironwood.plugin.internals.authentication import get_route_path
+from vllm_ironwood.plugin.server.request_support import HTTP, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
+from vllm_ironwood.plugin.server.sampling_params import asks_for_something, refuse_fields
 
 BATCH = "/v1/chat/completions/batch"
 # The routes that generate text, and the fields that each reads.
@@ -63,8 +63,6 @@ class CheckBodies:
         return await self._app(scope, _with_body(content, receive), send)
 
     def _check(self, route: str, content: bytes) -> None:
-        if route in REFUSED_ROUTES:
-            raise VLLMValidationError(f"vllm-ironwood does not serve {route}: {REFUSED_ROUTES[route]}.")
         body = _parse(content)
         if not self._takes_token_ids:
             _refuse_prerendered(body.get("kv_transfer_params"))
@@ -132,8 +130,8 @@ def _refuse_unsendable(body: Mapping[str, Any]) -> None:
 def _refuse_unsupported(body: Mapping[str, Any]) -> None:
     if body.get("best_of") == body.get("n"):  # every answer is returned, so none has to be chosen
         body = {**body, "best_of": None}
-    for support in (HTTP, REMOVED):
-        refuse_fields(body, support)
+    refuse_fields(body, HTTP)
+    refuse_fields(body, REMOVED)
     for params in (body, body.get("sampling_params")):
         if isinstance(params, dict):
             refuse_fields(params, SAMPLING)
@@ -160,7 +158,8 @@ def _refuse_thinking_budget(thinking: Any) -> None:
 def _refuse_unread(body: Mapping[str, Any], read: Collection[str], where: str) -> None:
     """vLLM drops a sampling parameter that the route lacks, and most of them under beam search."""
     if body.get("use_beam_search") and "use_beam_search" in read:
-        read, where = BEAM_FIELDS, "beam search"
+        read = BEAM_FIELDS
+        where = "beam search"
     for name in (*SAMPLING.names, "response_format"):
         if name not in read and asks_for_something(name, body.get(name)) and body[name] != {"type": "text"}:
             raise VLLMValidationError(f"vLLM does not apply {name} in {where}; remove it.", parameter=name)

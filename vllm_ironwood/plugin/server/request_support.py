@@ -1,4 +1,4 @@
-"""The fate of each field of a request. One that is refused may still be sent with a value that turns it off."""
+"""What becomes of each field of a request. A refused one may still be sent with a value that turns it off."""
 
 from vllm_ironwood.plugin.config.support import Support
 
@@ -43,24 +43,6 @@ STRUCTURED_OUTPUTS = Support(
 
 # The other fields of the bodies that vLLM's routes take. A name means the same on each route that has it.
 HTTP = Support(
-    honoured="""
-        model request_id stream stream_options cache_salt priority kv_transfer_params
-
-        messages prompt suffix input instructions system documents tools tool_choice parallel_tool_calls max_tool_calls
-        chat_template chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens
-        reasoning reasoning_effort thinking truncate_prompt_tokens truncation_side truncation media_io_kwargs
-        mm_processor_kwargs previous_response_id background
-
-        max_completion_tokens max_output_tokens stop_sequences top_logprobs response_format text output_config
-        use_beam_search length_penalty
-
-        echo include include_reasoning enable_response_messages return_tokens_as_token_ids return_token_ids
-        return_token_strs return_token_offsets return_prompt_text return_weight_versions mm_payload return_mm_kwargs
-
-        tokens token_ids token_offsets features content_parts sampling_params reasoning_ended reasoning_parser_kwargs
-        return_prompt_features encode_media_fragment output_mode parse_context generate_response generate_responses
-        generate_chunk stream_state prompt_tokens prompt_token_ids chat_request completion_request
-    """,
     harmless={
         "they label a request": "user metadata safety_identifier session_id",
         "they are hints for OpenAI's own service": """
@@ -86,10 +68,4 @@ REMOVED = Support(
             guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern
         """
     }
-)
-
-# Every field of these is refused with its route.
-REFUSED_ROUTES = dict.fromkeys(
-    ("/generative_scoring", "/v1/decisions", "/v1/systemone"),
-    "it needs logprob_token_ids; ask /v1/completions for logprobs or prompt_logprobs instead",
 )

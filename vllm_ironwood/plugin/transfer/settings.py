@@ -5,20 +5,40 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
+from pydantic import AfterValidator, Field
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.plugin.config.refusals import Refusals
+from vllm_ironwood.plugin.config.validation import find_faults
 from vllm_ironwood.specs.chip import GIB
 
 CONNECTOR = "IronwoodConnector"
 EXAMPLE = f"""--kv-transfer-config '{{"kv_connector": "{CONNECTOR}", "kv_role": "kv_both"}}'"""
-EXTRA_KEYS = ("host", "lease_seconds", "timeout_seconds", "peers")
 OWN_KEY = "_settings"  # in the connector's extra config, once the flags are merged
-MOST_SECONDS = 24 * 3600
+MAX_SECONDS = 24 * 3600
+BAD_SECONDS = f'"$key" cannot be $value; give a number above 0, and at most {MAX_SECONDS}.'
+BAD_HOST = '"host" cannot be $value; give the one IP address at which other servers reach this one.'
+BAD_PEERS = '"peers" cannot be $value; list the prefill servers\' networks, such as ["10.0.0.0/8"].'
+
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS), BAD_SECONDS]
+Network = Annotated[Any, AfterValidator(lambda network: ipaddress.ip_network(str(network), strict=False))]
+
+
+def _one_address(host: str) -> str:
+    if ipaddress.ip_address(host).is_unspecified:
+        raise ValueError(host)
+    return host
+
+
+class ExtraConfig(TypedDict, total=False):
+    host: Annotated[str, AfterValidator(_one_address), BAD_HOST]
+    lease_seconds: Seconds
+    timeout_seconds: Seconds
+    peers: Annotated[list[Network], Field(min_length=1), BAD_PEERS]
 
 
 @dataclass(frozen=True)
@@ -54,14 +74,15 @@ def register_connector() -> None:
 def refuse_bad_transfers(args: EngineArgs, refusals: Refusals) -> None:
     if not _needs_merging(args):
         return
-    given, size = args.kv_transfer_config, args.kv_offloading_size
+    given = args.kv_transfer_config
+    size = args.kv_offloading_size
     if args.nnodes > 1:
         flag = "--kv-transfer-config" if given else "--kv-offloading-size"
         refusals.add(f"Caches move only on a server of one host; remove {flag} or --nnodes.")
     if given and not (args.enable_prefix_caching or args.mm_processor_cache_gb or args.language_model_only):
         refusals.add(
-            "With both caches off vLLM numbers pictures instead of hashing them, so two servers could confuse them; "
-            "remove --mm-processor-cache-gb 0 or --no-enable-prefix-caching."
+            "With both caches off vLLM numbers images and videos instead of hashing them, so two servers could "
+            "confuse them; remove --mm-processor-cache-gb 0 or --no-enable-prefix-caching."
         )
     if size is not None and not 1 <= size * GIB < math.inf:
         refusals.add(f"--kv-offloading-size cannot be {size}; give the GiB of host memory to use.")
@@ -103,25 +124,6 @@ def _refuse_bad_keys(given: KVTransferConfig, refusals: Refusals) -> None:
         refusals.add(f"vllm-ironwood cannot use the connector {given.kv_connector}; pass {EXAMPLE}.")
     if not 0 < given.kv_port < 2**16:
         refusals.add(f'"kv_port" cannot be {given.kv_port}; use 1 to 65535.')
-    for key, value in given.kv_connector_extra_config.items():
-        with refusals.gathering():
-            _check_extra(key, value)
+    refusals.add(*find_faults(ExtraConfig, given.kv_connector_extra_config, "kv_connector_extra_config"))
     if "peers" in given.kv_connector_extra_config and not given.is_kv_consumer:
         refusals.add('"peers" limits where prompts are collected from, and a kv_producer collects none; remove it.')
-
-
-def _check_extra(key: str, value: Any) -> None:
-    if key not in EXTRA_KEYS:
-        raise ValueError(f"Unknown key {key!r} in kv_connector_extra_config; the keys are {', '.join(EXTRA_KEYS)}.")
-    if key == "host":
-        with suppress(ValueError):
-            if isinstance(value, str) and not ipaddress.ip_address(value).is_unspecified:
-                return
-        raise ValueError(f'"host" cannot be {value!r}; give the one IP address at which other servers reach this one.')
-    if key == "peers":
-        with suppress(ValueError):
-            if isinstance(value, list) and [ipaddress.ip_network(str(network), strict=False) for network in value]:
-                return
-        raise ValueError(f'"peers" cannot be {value!r}; list the prefill servers\' networks, such as ["10.0.0.0/8"].')
-    if type(value) not in (int, float) or not 0 < value <= MOST_SECONDS:
-        raise ValueError(f'"{key}" cannot be {value!r}; give a number above 0, and at most {MOST_SECONDS}.')

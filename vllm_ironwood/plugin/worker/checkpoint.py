@@ -55,7 +55,8 @@ class Loader:
 def open_checkpoint(config: VllmConfig, deployment: Deployment, mesh: Mesh) -> Iterator[Loader]:
     """A checkpoint that does not fit the deployment is refused here. Only `Loader.load` downloads or reads weights."""
     if config.load_config.load_format == "dummy":
-        shapes, seed = QwenWeights.abstract(deployment, mesh), config.model_config.seed
+        shapes = QwenWeights.abstract(deployment, mesh)
+        seed = config.model_config.seed
         yield Loader({}, lambda compilation: dummy_weights(shapes, seed=seed, compile=compilation.get))
         return
     with _open_storage(config) as storage:

@@ -20,7 +20,7 @@ from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip, get_open_port, join_host_port
 
 HEARTBEAT_SECONDS = 20  # of silence from a host, after which JAX ends the workers on all the others
-FAREWELL_SECONDS = 5  # a worker that exits waits this long for the others to, and until then counts as alive
+SHUTDOWN_SECONDS = 5  # a worker that exits waits this long for the others to, and until then counts as alive
 
 logger = init_logger("vllm.ironwood")
 
@@ -41,7 +41,7 @@ def join_hosts(parallel: ParallelConfig) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        shutdown_timeout_seconds=FAREWELL_SECONDS,
+        shutdown_timeout_seconds=SHUTDOWN_SECONDS,
     )
 
 

@@ -1,4 +1,4 @@
-"""Images and videos, as vLLM's processor leaves them, turned into the runner's pictures."""
+"""Images and videos, as vLLM's processor leaves them, turned into the runner's multimodal items."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 def mm_item_of(feature: MultiModalFeatureSpec) -> MultimodalItem:
-    span, pixels = feature.mm_position, _field(feature, PIXELS[feature.modality])
+    span = feature.mm_position
+    pixels = _field(feature, PIXELS[feature.modality])
     indices = np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed.numpy())
     if pixels is not None and pixels.dtype == torch.bfloat16:
         pixels = pixels.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
     grid = tuple(_field(feature, f"{feature.modality}_grid_thw").tolist())
-    return MultimodalItem(
-        feature.identifier, grid, span.offset + indices, None if pixels is None else np.asarray(pixels)
-    )
+    pixels = None if pixels is None else np.asarray(pixels)
+    return MultimodalItem(feature.identifier, grid, span.offset + indices, pixels)
 
 
 def fault_in_mm_items(request: Request, deployment: Deployment) -> RequestError | None:
@@ -35,12 +35,15 @@ def fault_in_mm_items(request: Request, deployment: Deployment) -> RequestError 
 
 
 def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None:
-    kind, spec = feature.modality, deployment.model.vision
+    kind = feature.modality
     if _field(feature, PIXELS.get(kind)) is None or _field(feature, f"{kind}_grid_thw") is None:
         return f"A {kind} came without its pixels; send it whole."
+    spec = deployment.model.vision
     assert spec
-    mm_item, subject = mm_item_of(feature), f"The {kind} at token {feature.mm_position.offset}"
-    (frames, rows, columns), tokens = mm_item.grid, len(mm_item.indices)
+    mm_item = mm_item_of(feature)
+    subject = f"The {kind} at token {feature.mm_position.offset}"
+    frames, rows, columns = mm_item.grid
+    tokens = len(mm_item.indices)
     if tokens > deployment.encoder_cache_tokens:
         return (
             f"{subject} takes {tokens:,} tokens, and the most is {deployment.encoder_cache_tokens:,}; "

@@ -24,9 +24,9 @@ from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.cache.backends import GQA, layer_configs
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
-from vllm_ironwood.plugin.config.refusals import refusal_ends_the_engine
 from vllm_ironwood.plugin.config.settings import Settings, given_settings
 from vllm_ironwood.plugin.config.summary import summarise
+from vllm_ironwood.plugin.internals.tracebacks import refusal_ends_the_engine
 from vllm_ironwood.plugin.scheduling.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
 from vllm_ironwood.plugin.transfer.courier import Courier
 from vllm_ironwood.plugin.transfer.handover.facts import facts_of
@@ -48,17 +48,16 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
     @refusal_ends_the_engine()
     def init_device(self) -> None:
         settings = Settings.of(self.vllm_config)
-        layout, hosts = settings.layout, self.parallel_config.nnodes
+        layout = settings.layout
+        hosts = self.parallel_config.nnodes
         if hosts > 1:
             join_hosts(self.parallel_config)
             check_hosts_agree({"the layout": str(layout or "left open")})
         devices = find_devices(layout.devices if layout else None, hosts=hosts)
-        self.on_tpu = on_tpu = devices[0].platform == "tpu"
-        if not on_tpu and self.model_config.original_max_model_len is None:
-            self.model_config.original_max_model_len = -1  # as `TwoPools` does in the engine's process
+        self.on_tpu = devices[0].platform == "tpu"
         self.deployment, reason = choose_deployment(self.vllm_config, devices)
         self.mesh = mesh_for(self.deployment, devices)
-        self.memory = size_pools(self.vllm_config, self.deployment, on_tpu=on_tpu)
+        self.memory = size_pools(self.vllm_config, self.deployment, on_tpu=self.on_tpu)
         if hosts > 1:
             pools = {"the pools": (self.memory.pages, self.memory.state_slots), "the seed": self.model_config.seed}
             check_hosts_agree(vars(self.deployment) | pools | toolchain(self.mesh) | {"processor": "any"})
@@ -66,7 +65,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         check_host_memory(self.vllm_config, self.deployment)
         self.transfers = ConnectorSettings.of(self.vllm_config)
         self.listener = listen(self.transfers) if self.transfers.sends else None  # a taken port shows at once
-        hardware = devices[0].device_kind if on_tpu else "simulated CPU"
+        hardware = devices[0].device_kind if self.on_tpu else "simulated CPU"
         summary = summarise(self.deployment, self.memory, hardware=hardware, reason=reason, hints=settings.sizes.hints)
         logger.info("vllm-ironwood\n%s", summary)
         self.seeds = random.Random(self.model_config.seed)
@@ -79,7 +78,8 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.shapes = Signatures.of(
             self.deployment, self.mesh, pages=self.memory.pages, state_slots=self.memory.state_slots
         )
-        steps, state = define_programs(self.deployment, self.mesh, self.shapes), define_state(self.shapes)
+        steps = define_programs(self.deployment, self.mesh, self.shapes)
+        state = define_state(self.shapes)
         with open_checkpoint(self.vllm_config, self.deployment, self.mesh) as loader:
             # A compilation cannot be stopped. Begun sooner, the steps' would keep a failed start from ending.
             self._check_kernels()

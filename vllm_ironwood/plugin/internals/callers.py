@@ -1,0 +1,38 @@
+"""What three of the platform's hooks can learn only from the stack. Every process imports this, so it imports little.
+
+The hook itself must call each function, which looks two frames up.
+"""
+
+import sys
+import traceback
+from argparse import Namespace
+from typing import Any
+
+from vllm_ironwood.plugin.internals.checks import require_source
+
+require_source("entrypoints/llm.py", "current_platform.is_tpu()")
+require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
+require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
+
+
+def is_called_by_llm() -> bool:
+    return sys._getframe(2).f_globals["__name__"] == "vllm.entrypoints.llm"
+
+
+def is_called_at_exit() -> bool:
+    return sys._getframe(2).f_code.co_name == "cleanup_dist_env_and_memory"
+
+
+def engine_args_of_caller() -> tuple[Any, bool]:
+    """The `EngineArgs` whose `create_engine_config` is running, and its `headless`."""
+    variables = sys._getframe(2).f_locals
+    return variables["self"], variables["headless"]
+
+
+def command_line_of_caller() -> Namespace | None:
+    """The flags of `vllm serve`, if that is what runs. A plugin is given the frontend's only once the engine is up."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        is_command = frame.f_globals.get("__name__", "").startswith(("vllm.entrypoints.", "vllm_ironwood."))
+        if is_command and isinstance(args := frame.f_locals.get("args"), Namespace):
+            return args
+    return None
