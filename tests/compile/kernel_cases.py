@@ -37,8 +37,12 @@ from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 
 MODEL = read_model(FLAGSHIP_CONFIG)
-BF16, F32 = "bfloat16", "float32"
-HIDDEN, EXPERT_WIDTH, TOP_K, MAX_NUM_SEQS = 4096, 1024, 10, 64
+BF16 = "bfloat16"
+F32 = "float32"
+HIDDEN = 4096
+EXPERT_WIDTH = 1024
+TOP_K = 10
+MAX_NUM_SEQS = 64
 INDEX = ArraySpec((), "int32")
 BY_SEQUENCE = ArraySpec((MAX_NUM_SEQS,), "int32")
 

@@ -19,10 +19,8 @@ from vllm_ironwood.specs.chip import ONE_HOST
 DP_8 = "--data-parallel-size 8 --enable-expert-parallel"
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 FP8_PAGES = f"{DP_8} --kv-cache-dtype fp8 --language-model-only"
-POOLS = {
-    "pages": 1 + 64 * 36,
-    "state_slots": 97,
-}  # for 64 requests of 9,216 tokens on each rank, as in test_flagship.py
+# For 64 requests of 9,216 tokens on each rank, as in flagship_decode.py.
+POOLS = {"pages": 1 + 64 * 36, "state_slots": 97}
 # A config, the flags of `vllm serve`, and the pools if they are not the ones that it would choose.
 SETUPS = {
     "default": (WITH_TOWER, DP_8, None),

@@ -29,7 +29,8 @@ def copies(text, stacks):
     """Operations that leave in HBM a second copy of one of `stacks`, or of one layer of it, of a million numbers."""
     shapes = set()
     for stack in jax.tree.leaves(stacks):
-        dtype, shape = XLA_NAMES[stack.dtype.name], stack.sharding.shard_shape(stack.shape)
+        dtype = XLA_NAMES[stack.dtype.name]
+        shape = stack.sharding.shard_shape(stack.shape)
         shapes |= {(dtype, shape), (dtype, shape[1:]), (dtype, (1, *shape[1:]))}
     return [
         operation.name
@@ -50,7 +51,8 @@ def test_no_weight_or_cache_is_copied(decode):
 
 
 def test_blocks_move_to_and_from_the_host_without_a_copy_of_their_pool(decode):
-    deployment, mesh = replace(decode.deployment, pages_per_move=32), decode.shapes.scalar.sharding.mesh
+    deployment = replace(decode.deployment, pages_per_move=32)
+    mesh = decode.shapes.scalar.sharding.mesh
     programs = define_programs(deployment, mesh, decode.shapes)
     for kind, batch_bytes in [("pages", 32 * decode.plan.page_bytes), ("states", decode.plan.state_slot_bytes)]:
         for way in ("read", "write"):

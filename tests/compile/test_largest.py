@@ -37,22 +37,26 @@ def peak_vmem_bytes(jaxpr):
 def test_with_default_flags_decode_and_prefill_lower_and_their_experts_fit_vmem(
     tmp_path, monkeypatch, bucket, exchange
 ):
-    kernel, peaks = pallas.routed_experts, []
+    kernel = pallas.routed_experts
+    peaks = []
 
     def counted(*arrays, target, **where):
         peaks.append(peak_vmem_bytes(jax.make_jaxpr(partial(kernel, target=target))(*arrays, **where).jaxpr))
         return kernel(*arrays, target=target, **where)
 
     monkeypatch.setattr(pallas, "routed_experts", counted)
-    config, devices = serve_config(config_folder(tmp_path, LARGEST_CONFIG), []), describe_slice(SMALLEST_SLICE)
+    config = serve_config(config_folder(tmp_path, LARGEST_CONFIG), [])
+    devices = describe_slice(SMALLEST_SLICE)
     deployment, _ = choose_deployment(config, devices)
     assert deployment.layout == Layout(8, 8)
     assert bucket in (deployment.padded(deployment.max_num_seqs), deployment.max_tokens)
 
-    memory, mesh = size_pools(config, deployment, on_tpu=True), mesh_for(deployment, devices).abstract_mesh
+    memory = size_pools(config, deployment, on_tpu=True)
+    mesh = mesh_for(deployment, devices).abstract_mesh
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
     text = define_programs(deployment, mesh, shapes)[forward_name(bucket)]().as_text()
     assert {"routed_experts", "attention", exchange} <= set(re.findall(r'kernel_name = "(\w+)"', text))
     assert "block_scaled_projection" not in text  # only the routed experts are quantised
     # Gate and up's buffers alone are a quarter of VMEM, so less would be a miscount.
-    assert TPU7X.vmem_bytes // 4 < min(peaks) <= max(peaks) <= TPU7X.vmem_bytes - SPILL_BYTES
+    assert TPU7X.vmem_bytes // 4 < min(peaks)
+    assert max(peaks) <= TPU7X.vmem_bytes - SPILL_BYTES

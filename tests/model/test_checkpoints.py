@@ -43,7 +43,9 @@ def test_qwen3_next_matches_transformers(tmp_path, stored_as, flags):
 def test_stored_scales_keep_keys_and_values_within_fp8s_range(tmp_path, flags):
     """Without them the keys here would be clipped, and the first head's values clipped and the second's lost."""
     checkpoint = write_checkpoint(tmp_path, with_draft=True, **SMALLEST | {"num_key_value_heads": 2})
-    stored, attention, sizes = read_shards(tmp_path), "model.layers.1.self_attn.", torch.tensor([2.0**12, 2.0**-14])
+    stored = read_shards(tmp_path)
+    attention = "model.layers.1.self_attn."
+    sizes = torch.tensor([2.0**12, 2.0**-14])
     by_row = sizes.repeat_interleave(256)
     stored[attention + "v_proj.weight"] = stored[attention + "v_proj.weight"].float() * by_row[:, None]
     stored[attention + "o_proj.weight"] = stored[attention + "o_proj.weight"].float() / by_row

@@ -20,9 +20,10 @@ def test_an_fp8_mixture_with_caching_and_drafts_matches_transformers(tmp_path, d
     engine = Engine(checkpoint.folder, drafts=2, block_size=128, **sizes)
     assert errors(engine, checkpoint, (1, 70, 19), max_tokens=20).max() < FLOAT32_LIMIT
 
-    prompt, seen = tokens(np.random.default_rng(1), 140), []
+    prompt = tokens(np.random.default_rng(1), 140)
+    seen = []
     text = prompt + engine.generate((prompt, greedy(10)))[0].outputs[0].token_ids
-    with after_each_draft(engine, lambda computed, row: seen.append((computed, row[1:].tolist()))):
+    with after_each_draft(engine, lambda computed, inputs: seen.append((computed, inputs[1:].tolist()))):
         (output,) = engine.generate((prompt, greedy(6)))
     assert output.num_cached_tokens == 128 and seen
     assert_right(checkpoint, [output])
@@ -38,7 +39,7 @@ def test_a_dense_model_whose_width_is_no_multiple_of_a_block_matches_transformer
 
 
 @pytest.mark.thorough
-def test_shares_that_are_rescaled_for_fp8_activations_stay_near_transformers(tmp_path):
+def test_shards_that_are_rescaled_for_fp8_activations_stay_near_transformers(tmp_path):
     checkpoint = write_checkpoint(tmp_path, fp8=True, **TWO_LAYERS)
     engine = Engine(tmp_path, dtype="bfloat16", tensor_parallel_size=4, additional_config={"precision": "fast"})
     assert engine.runner.weights.attention.out.takes_fp8

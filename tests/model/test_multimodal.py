@@ -20,7 +20,7 @@ def seeing(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_engine(seeing):
-    """Each rank has three pages, and a picture of 300 tokens all but fills its encoder cache."""
+    """Each rank has three pages, and an image of 300 tokens all but fills its encoder cache."""
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "max_num_batched_tokens": 32, "max_model_len": 384}
     with mock.patch.dict("vllm_ironwood.plugin.config.deployment.CPU_ENCODER_CACHE_TOKENS", reference=320):
         return Engine(seeing.folder, drafts=2, block_size=128, num_gpu_blocks_override=4, **sizes)
@@ -56,7 +56,7 @@ def encodes(engine):
 
 
 def test_a_crowd_on_starved_pools_matches_transformers_and_compiles_nothing(engine, seeing, caplog):
-    """Chunks cut through images, requests are preempted, and pictures are evicted and come again."""
+    """Chunks end inside images, requests are preempted, and images are evicted and come again."""
     rng = np.random.default_rng(0)
     images = [noise(rng, *size) for size in [(96, 160), (352, 320), (352, 320), (32, 640), (512, 384), (64, 64)]]
     requests = []
@@ -73,7 +73,7 @@ def test_a_crowd_on_starved_pools_matches_transformers_and_compiles_nothing(engi
     assert max(error(seeing, *pair) for pair in zip(requests, outputs, strict=True)) < FLOAT32_LIMIT
 
 
-def test_a_picture_that_comes_again_is_not_encoded_again_whichever_cache_holds_it(engine, seeing):
+def test_an_image_that_comes_again_is_not_encoded_again_whichever_cache_holds_it(engine, seeing):
     image = noise(np.random.default_rng(1), 480, 256)
     texts = f"{IMAGE} oak and so on, to a page's end", f"{IMAGE} oak and so on, to a page's end, and more", f"x{IMAGE}"
     requests = [(text, [image], greedy(4)) for text in texts]
@@ -89,7 +89,8 @@ def test_a_picture_that_comes_again_is_not_encoded_again_whichever_cache_holds_i
 
 def test_a_key_that_comes_back_at_another_size_gives_up_its_rows_first(engine):
     """Clients may choose the keys."""
-    runner, rng = engine.runner, np.random.default_rng(5)
+    runner = engine.runner
+    rng = np.random.default_rng(5)
 
     def mm_item(key, tokens):
         return MultimodalItem(key, (1, 2, 2 * tokens), np.arange(tokens), rng.random((4 * tokens, 1536), np.float32))
@@ -103,15 +104,16 @@ def test_a_key_that_comes_back_at_another_size_gives_up_its_rows_first(engine):
     engine.llm.reset_encoder_cache()
 
 
-def test_prompt_logprobs_pass_through_a_picture(engine, seeing):
-    text, images = f"a{IMAGE} oak fern", [noise(np.random.default_rng(4), 224, 192)]
+def test_prompt_logprobs_pass_through_an_image(engine, seeing):
+    text = f"a{IMAGE} oak fern"
+    images = [noise(np.random.default_rng(4), 224, 192)]
     (output,) = run(engine, (text, images, greedy(1, prompt_logprobs=0)))
-    prompt, rows = seeing.logprobs(text, [], images=images)
-    reported = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
-    np.testing.assert_allclose(reported, rows[np.arange(len(prompt) - 1), prompt[1:]], atol=FLOAT32_LIMIT)
+    prompt, expected = seeing.logprobs(text, [], images=images)
+    reported = [top[token].logprob for top, token in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+    np.testing.assert_allclose(reported, expected[np.arange(len(prompt) - 1), prompt[1:]], atol=FLOAT32_LIMIT)
 
 
-def test_a_picture_that_is_too_large_fails_alone(engine, seeing):
+def test_an_image_that_is_too_large_fails_alone(engine, seeing):
     rng = np.random.default_rng(3)
     requests = [(IMAGE, [noise(rng, 608, 576)], greedy(2)), (IMAGE, [noise(rng, 64, 96)], greedy(2))]
     large, small = run(engine, *requests)
@@ -121,7 +123,7 @@ def test_a_picture_that_is_too_large_fails_alone(engine, seeing):
 
 @pytest.mark.parametrize("settings", [{"image_mean": [float("nan")] * 3}, {"rescale_factor": 1e36}], ids=str)
 def test_pixels_that_would_give_nan_fail_alone(engine, seeing, settings):
-    """The tower encodes a step's pictures together."""
+    """The tower encodes a step's images together."""
     rng = np.random.default_rng(int("image_mean" in settings) + 6)
     bad = {"prompt": IMAGE, "multi_modal_data": {"image": noise(rng, 64, 64)}, "mm_processor_kwargs": settings}
     engine.llm.add_request("bad", bad, greedy(2))
@@ -134,6 +136,7 @@ def test_pixels_that_would_give_nan_fail_alone(engine, seeing, settings):
 
 def test_without_the_tower_nothing_of_it_is_loaded(seeing):
     engine = Engine(seeing.folder, language_model_only=True)
-    assert engine.runner.weights.vision is engine.runner.caches.encoder_cache is None
+    assert engine.runner.weights.vision is None
+    assert engine.runner.caches.encoder_cache is None
     request = " oak fern", [], greedy(3)
     assert error(seeing, request, run(engine, request)[0]) < FLOAT32_LIMIT

@@ -14,7 +14,8 @@ from tests.proxy import FOR_PREFILL
 from tests.small import VOCAB
 from vllm_ironwood.specs.chip import GIB
 
-NAN, INFINITE = VOCAB - 1, VOCAB - 2
+NAN = VOCAB - 1
+INFINITE = VOCAB - 2
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +85,10 @@ def test_a_prompt_fails_each_time_and_those_that_share_its_start_are_right(engin
 def test_a_prompt_that_is_stopped_before_it_fails_leaves_nothing_wrong_in_the_caches(
     engine, checkpoint, rng, clean, how
 ):
-    """The step that holds the token is launched, and has not ended. The second case's chunk ends at a snapshot."""
+    """The step that holds the token is launched, and has not ended. The second case's chunk ends at a checkpoint."""
     prompt = [*tokens(rng, clean), NAN, *tokens(rng, 292 - clean)]
-    name, (rank,) = engine.add(prompt, greedy(3)), engine.ranks
+    name = engine.add(prompt, greedy(3))
+    (rank,) = engine.ranks
     while not rank.running or rank.running[0].num_computed_tokens <= clean:
         engine.step()
     if how == "aborted":
@@ -100,7 +102,8 @@ def test_a_prompt_that_is_stopped_before_it_fails_leaves_nothing_wrong_in_the_ca
 
 
 def test_requests_that_wait_for_a_failing_prompt_or_arrive_during_it_get_no_text_from_it(engine, checkpoint, rng):
-    prompt, names = [*tokens(rng, 200), NAN, *tokens(rng, 70)], []
+    prompt = [*tokens(rng, 200), NAN, *tokens(rng, 70)]
+    names = []
     for _ in range(6):
         names += [engine.add(prompt, greedy(2)), engine.add(prompt[:190], greedy(2))]
         engine.step()
@@ -139,11 +142,11 @@ def test_an_answer_that_reaches_such_a_token_fails_there_and_its_neighbours_go_o
 
 
 def spoil_drafts(engine, *requests):
-    """Each row's drafts hold a bad token, at each place in turn."""
+    """Each request's drafts hold a bad token, at each place in turn."""
     places = itertools.cycle([(1, NAN), (2, INFINITE), (3, NAN)][: engine.runner.deployment.drafts])
 
-    def spoil(_, row):
-        place, row[place] = next(places)
+    def spoil(_, inputs):
+        place, inputs[place] = next(places)
 
     with after_each_draft(engine, spoil):
         return engine.generate(*requests)

@@ -35,7 +35,8 @@ def test_one_host_is_described_and_ordered_as_libtpu_lists_it():
 @pytest.mark.compiler
 @pytest.mark.parametrize("topology", ["tpu7x:2x2x1", "tpu7x:2x2x2", "tpu7x:2x4x4", "v6e:2x4"])
 def test_a_described_slice_has_the_devices_that_libtpu_gives_it(topology):
-    described, real = describe_slice(topology), compile_only_devices(topology)
+    described = describe_slice(topology)
+    real = compile_only_devices(topology)
     assert sorted(places(described)) == sorted(places(real))
     assert {(device.platform, device.device_kind) for device in described} == {(real[0].platform, real[0].device_kind)}
 

@@ -7,7 +7,9 @@ from vllm_ironwood.runner.device.sampling.bad_words import BadWords
 def test_the_flags_ban_just_what_would_complete_a_word_whether_stepped_or_resumed():
     rng = np.random.default_rng(0)
     words = [rng.integers(3, size=length).tolist() for length in (2, 3, 3, 4, 5)]
-    output, stepped, bans = [], BadWords.of(words, output=[], capacity=17), 0
+    output = []
+    stepped = BadWords.of(words, output=[], capacity=17)
+    bans = 0
     for token in rng.integers(3, size=40).tolist():
         output.append(token)
         stepped = stepped.after(jnp.array([[token]]), sampled=True)

@@ -4,6 +4,7 @@ import queue
 import threading
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from tests.engines import Engine
@@ -16,7 +17,8 @@ PATIENCE_SECONDS = 60  # tells a hang from a slow machine
 
 
 def test_the_log_counts_the_programs_and_names_one_that_takes_long(monkeypatch):
-    lines, may_end = queue.Queue(), threading.Event()
+    lines = queue.Queue()
+    may_end = threading.Event()
     monkeypatch.setattr(logging.getLogger("vllm.ironwood"), "info", lambda text, *values: lines.put(text % values))
     monkeypatch.setattr(compiler, "REPORT_SECONDS", 0.01)
     cache = SimpleNamespace(get=lambda name, lower: lower(), compiled=["quick", "slow"])
@@ -31,6 +33,13 @@ def test_the_log_counts_the_programs_and_names_one_that_takes_long(monkeypatch):
         may_end.set()
         assert compiling.wait() == {"quick": 1, "slow": True}
     wait_for("2 of 2 programs are ready. Compiled slow in ")
+
+
+def test_without_a_cache_every_program_is_compiled_and_timed():
+    programs = {"double": lambda: jax.jit(lambda x: 2 * x).lower(0), "negate": lambda: jax.jit(lambda x: -x).lower(0)}
+    with Compilation(None, programs) as compiling:
+        assert {name: program(3) for name, program in compiling.wait().items()} == {"double": 6, "negate": -3}
+    assert compiling.seconds.keys() == programs.keys()
 
 
 def test_a_program_that_fails_to_compile_stops_the_weights_from_loading(monkeypatch):

@@ -34,7 +34,8 @@ def start(served, tmp_path):
     """Plays a server's start. Returns whether the program was compiled, having checked that it is right."""
 
     def start(folder=tmp_path, **changes):
-        cache, mesh = ProgramCache(folder, **served | changes), (served | changes)["mesh"]
+        cache = ProgramCache(folder, **served | changes)
+        mesh = (served | changes)["mesh"]
         x = jax.device_put(np.arange(8.0), NamedSharding(mesh, PartitionSpec("dp")))
         assert cache.get("total", lambda: jax.jit(lambda x: {"sum": x.sum()}).lower(x))(x) == {"sum": 28}
         return bool(cache.compiled)
@@ -120,4 +121,5 @@ def test_a_cpu_machine_has_the_toolchain_that_jax_sets_up_on_a_tpu_host(monkeypa
     monkeypatch.setattr(cloud_tpu_init, "config", mock.MagicMock())
     monkeypatch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False)
     on_the_host = toolchain_after(cloud_tpu_init.cloud_tpu_init)
-    assert toolchain_after(lambda: compile_only_devices("tpu7x:2x2x1")) == on_the_host != toolchain_after(lambda: None)
+    assert toolchain_after(lambda: compile_only_devices("tpu7x:2x2x1")) == on_the_host
+    assert toolchain_after(lambda: None) != on_the_host

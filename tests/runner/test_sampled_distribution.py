@@ -14,7 +14,8 @@ from vllm_ironwood.runner.device.sampling.sample import choose
 from vllm_ironwood.runner.device.sampling.top import top_logits
 from vllm_ironwood.runner.plan import Sampling
 
-VOCAB, DRAWS = 1024, 4000
+VOCAB = 1024
+DRAWS = 4000
 LOGITS = np.random.default_rng(0).normal(scale=2.5, size=VOCAB).astype(np.float32)
 
 
@@ -51,7 +52,8 @@ def true_distribution(temperature=1.0, top_k=VOCAB, top_p=1.0, min_p=0.0):
 
 
 def chance_of_so_poor_a_fit(drawn, probabilities):
-    expected, counts = len(drawn) * probabilities, np.bincount(drawn, minlength=VOCAB)
+    expected = len(drawn) * probabilities
+    counts = np.bincount(drawn, minlength=VOCAB)
     rare = expected < 5
     pooled = [np.append(values[~rare], values[rare].sum()) for values in (counts, expected)]
     return stats.chisquare(*(values[pooled[1] > 0] for values in pooled)).pvalue
@@ -73,7 +75,8 @@ def chance_of_so_poor_a_fit(drawn, probabilities):
     ids=str,
 )
 def test_tokens_are_drawn_from_the_filtered_distribution(style):
-    drawn, probabilities = draw([Sampling(seed=seed, **style) for seed in range(DRAWS)]), true_distribution(**style)
+    drawn = draw([Sampling(seed=seed, **style) for seed in range(DRAWS)])
+    probabilities = true_distribution(**style)
     assert set(np.flatnonzero(DRAWS * probabilities > 12)) <= set(drawn) <= set(np.flatnonzero(probabilities))
     assert chance_of_so_poor_a_fit(drawn, probabilities) > 0.001
 
