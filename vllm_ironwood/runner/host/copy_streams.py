@@ -73,7 +73,7 @@ class ToHost(CopyStream):
 class ToDevices(CopyStream):
     def __init__(self, kind: Kind, shapes: Shapes, program: Callable) -> None:
         super().__init__(kind, shapes, program)
-        zeros = {name: np.zeros(spec.shape, jnp.dtype(spec.dtype)) for name, spec in kind.shard.copies()}
+        zeros = {name: np.zeros(spec.shape, jnp.dtype(spec.dtype)) for name, spec in kind.shard.items()}
         self._blank = [jax.device_put(zeros, device) for device in shapes.mesh.devices.flat]
 
     def advance(self, caches: Caches) -> Caches:
@@ -101,7 +101,7 @@ class ToDevices(CopyStream):
 
 def _shard_on(device: jax.Device, block: ShardedBlock) -> ShardedBlock:
     return {
-        name: next(s.data for s in array.addressable_shards if s.device == device) for name, array in block.copies()
+        name: next(s.data for s in array.addressable_shards if s.device == device) for name, array in block.items()
     }
 
 
