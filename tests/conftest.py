@@ -1,9 +1,12 @@
 import atexit
+import gc
+import operator
 import os
 import shutil
 import sys
 import tempfile
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -31,22 +34,35 @@ if not HAS_COMPILER:  # the flags would reach libtpu too
     quick_compiles = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
     os.environ["XLA_FLAGS"] = f"{quick_compiles} {os.environ.get('XLA_FLAGS', '')}"
 
+# Importing and tracing make millions of objects that stay, and at the default of 700 the collector keeps visiting them.
+gc.set_threshold(50_000)
+
 NO_COMPILER = "libtpu, the TPU compiler, is not installed"
+# These start first, so that a run ends on short groups of tests and neither worker waits long for the other.
+SLOW_FOLDERS = ("engine", "server", "doctor", "demo", "model", "kernels", "compile")
 
 
 def pytest_addoption(parser):
     parser.addoption("--accept-hashes", action="store_true", help="for `make test-compiler`: record what compiles")
 
 
+def pytest_configure(config):
+    # xdist would start the groups with the most tests first, but the slowest groups have few.
+    config.option.loadscopereorder = False
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    order = {folder: index for index, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
     without_compiler = pytest.mark.skipif(not HAS_COMPILER, reason=NO_COMPILER)
     for item in items:
         if item.get_closest_marker("compiler"):
             item.add_marker(without_compiler)
         # Tests that share an engine or a compiled program go to one worker.
+        folder = item.path.parent.name
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group("engine" if item.path.parent.name == "engine" else item.path.stem))
+            item.add_marker(pytest.mark.xdist_group(folder if folder == "engine" else f"{folder}/{item.path.stem}"))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -58,6 +74,31 @@ def pytest_terminal_summary(terminalreporter):
             f"Skipped {count} of the tests because {NO_COMPILER}. `make test-compiler` installs it and runs them.",
             yellow=True,
         )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _inspect_model_classes_in_this_process():
+    """vLLM inspects each model class in a new process, which imports vLLM again, only to keep CUDA out of this one.
+
+    Our text class still goes that way, which shows that a new process can import the module of all our classes.
+    """
+    if "vllm" not in sys.modules:
+        yield
+        return
+    from vllm.model_executor.models import registry
+
+    from vllm_ironwood.plugin import MODEL_CLASSES
+
+    inspect = registry._LazyRegisteredModel.inspect_model_cls
+
+    def inspect_here(model):
+        if model.class_name == MODEL_CLASSES["Qwen3_5MoeForCausalLM"]:
+            return inspect(model)
+        with mock.patch.object(registry, "_run_in_subprocess", operator.call):
+            return inspect(model)
+
+    with mock.patch.object(registry._LazyRegisteredModel, "inspect_model_cls", inspect_here):
+        yield
 
 
 @pytest.fixture(autouse=True)

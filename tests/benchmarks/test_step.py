@@ -10,7 +10,7 @@ from tests.compile.flagship_decode import compiled_decode
 from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.step import decode_step_bytes
 
-pytestmark = [pytest.mark.compiler, pytest.mark.xdist_group("test_flagship")]  # which compiles the same step
+pytestmark = [pytest.mark.compiler, pytest.mark.xdist_group("compile/test_flagship")]  # it compiles the same step
 
 
 def test_the_arithmetic_agrees_with_the_compiler_on_the_bytes_that_a_step_moves():
