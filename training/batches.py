@@ -1,4 +1,4 @@
-"""Training batches. Each row is one conversation, cut off at the row's end, and only its answers are learnt."""
+"""Training batches. Each sequence is one conversation, truncated to fit, and only its answers are learnt."""
 
 import string
 from collections.abc import Iterator
@@ -23,23 +23,23 @@ Turn = tuple[str, str]  # a request and its answer
 
 @dataclass(frozen=True)
 class Lesson:
-    rows: int
-    tokens: int  # in a row
-    quiz_share: float  # of the rows; the others only copy
+    seqs: int
+    tokens: int  # in a sequence
+    quiz_fraction: float  # of the sequences; the others only copy
     drafts: int = 0  # how deep the draft head is trained
 
 
 @dataclass(frozen=True)
 class Batch:
-    tokens: Tensor  # [rows, tokens]
-    places: Tensor  # [rows, places]: the positions whose next token belongs to an answer, padded with 0
-    targets: Tensor  # [1 + drafts, rows, places]: the tokens that come 1, 2, ... after each place, or IGNORED
+    tokens: Tensor  # [seqs, tokens]
+    places: Tensor  # [seqs, places]: the positions whose next token belongs to an answer, padded with 0
+    targets: Tensor  # [1 + drafts, seqs, places]: the tokens that come 1, 2, ... after each place, or IGNORED
 
 
 def draw_batch(rng: Random, lesson: Lesson) -> Batch:
-    kinds = [_quiz if rng.random() < lesson.quiz_share else _copies for _ in range(lesson.rows)]
-    rows = [_encode(rng, kind(rng, lesson.tokens), lesson.tokens) for kind in kinds]
-    tokens, labels = torch.tensor(rows).unbind(1)
+    kinds = [_quiz if rng.random() < lesson.quiz_fraction else _copies for _ in range(lesson.seqs)]
+    seqs = [_encode(rng, kind(rng, lesson.tokens), lesson.tokens) for kind in kinds]
+    tokens, labels = torch.tensor(seqs).unbind(1)
     labels = torch.nn.functional.pad(labels, (0, 1 + lesson.drafts), value=IGNORED)
     learnt = labels[:, 1 : lesson.tokens + 1] != IGNORED
     count = (int(learnt.sum(1).max()) // PLACES_STEP + 1) * PLACES_STEP
@@ -59,7 +59,8 @@ def _encode(rng: Random, turns: Iterator[Turn], length: int) -> tuple[list[int],
         if tokens:
             prompt = "\n" + prompt
         elif answer == NOTED and rng.random() < 0.5:
-            prompt, answer = f"{TURN_START}system\n{request}{TURN_END}", ""
+            prompt = f"{TURN_START}system\n{request}{TURN_END}"
+            answer = ""
         asked = TOKENIZER.encode(prompt).ids
         answered = TOKENIZER.encode(answer + TURN_END).ids if answer else []
         tokens += asked + answered
@@ -68,7 +69,7 @@ def _encode(rng: Random, turns: Iterator[Turn], length: int) -> tuple[list[int],
 
 
 def _copies(rng: Random, tokens: int) -> Iterator[Turn]:
-    """Texts to repeat, sized so that little of the row goes to a request whose answer is cut off."""
+    """Texts to repeat, sized so that little of the sequence goes to a request whose answer is truncated."""
     while True:
         room = max(min((tokens - TURN_TOKENS) // 2 - 6, LONGEST_COPY), 1)
         request, answer = _copy(rng, room if rng.random() < 0.5 else rng.randint(1, room))
@@ -86,7 +87,8 @@ def _copy(rng: Random, tokens: int) -> Turn:
 def _quiz(rng: Random, tokens: int) -> Iterator[Turn]:
     """Notes over one to three turns, then question after question, with more notes and copying in between."""
     writer = Writer(rng, draw_facts(rng, people=rng.randint(2, min(4 + tokens // 64, 14))))
-    notes_tokens, parts = int(tokens * rng.uniform(0.2, 0.5 if tokens < 1024 else 0.9)), rng.choice([1, 1, 2, 3])
+    notes_tokens = int(tokens * rng.uniform(0.2, 0.5 if tokens < 1024 else 0.9))
+    parts = rng.choice([1, 1, 2, 3])
     fact_fraction = rng.uniform(0.2, 0.5 if tokens > 512 else 1)
     for _ in range(parts - 1 if tokens > 64 else 0):
         yield " ".join(writer.sentences(notes_tokens // parts, fact_fraction=fact_fraction)), NOTED

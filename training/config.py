@@ -8,8 +8,11 @@ HIDDEN = 128
 HEAD_DIM = 128  # of both kinds of attention
 HEADS = 2  # query heads that share one KV head, and value heads that share one key head
 CONV_TAPS = 4
-ROTARY_DIM, ROPE_THETA = 32, 1e4
-EXPERTS, TOP_K, EXPERT_WIDTH = 8, 2, 128
+ROTARY_DIM = 32
+ROPE_THETA = 1e4
+EXPERTS = 8
+TOP_K = 2
+EXPERT_WIDTH = 128
 NORM_EPS = 1e-6
 
 CONFIG: dict[str, Any] = {

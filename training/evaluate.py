@@ -15,7 +15,8 @@ from vllm_ironwood.demo.chats import Chat, copying, recall
 RECALL_DEPTHS = ((1, 250), (251, 500), (501, 1000), (1001, 1500), (1501, 2000))
 COPY_LENGTHS = ((1, 100), (101, 250), (251, 320))
 CHATS = 100  # for each row of the table
-DRAFTS, DRAFT_PLACES = 3, 300
+DRAFTS = 3
+DRAFT_PLACES = 300
 
 Task = Callable[[Random], Chat]
 
@@ -41,8 +42,9 @@ def answers_exactly(reference: Reference, chat: Chat) -> bool:
 
 
 def draft_acceptance(reference: Reference, name: str, task: Task, *, places: int = DRAFT_PLACES) -> list[float]:
-    """For each depth, the share of random places in answers from which every draft up to it is the answer's token."""
-    rng, accepted = Random(f"places {name}"), []
+    """For each depth, the fraction of random places in answers from which every draft up to it is right."""
+    rng = Random(f"places {name}")
+    accepted = []
     for chat in _draw(name, task, places // 5):
         prompt, answer = reference.encode(chat)
         tokens = prompt + answer

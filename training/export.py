@@ -19,7 +19,8 @@ FP8 = torch.float8_e4m3fn
 
 
 def write_checkpoint(model: Model, folder: Path) -> None:
-    stored, unconverted = {}, []
+    stored = {}
+    unconverted = []
     for name, weight in one_tensor_per_expert(model.state_dict()).items():
         if IN_FP8.search(name):
             stored[name], stored[name + "_scale_inv"] = quantise(weight)

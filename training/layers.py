@@ -17,7 +17,7 @@ from training.config import (
     TOP_K,
 )
 
-CHUNK = 64  # the delta rule's; a row is a whole number of them
+CHUNK = 64  # the delta rule's; a sequence is a whole number of them
 CAPACITY_STEP = 64
 
 
@@ -32,7 +32,8 @@ class Norm(nn.Module):
 
     def __init__(self, width: int, *, offset: float = 1) -> None:
         super().__init__()
-        self.offset, self.weight = offset, nn.Parameter(torch.full((width,), 1.0 - offset))
+        self.offset = offset
+        self.weight = nn.Parameter(torch.full((width,), 1.0 - offset))
 
     def forward(self, x: Tensor) -> Tensor:
         return unit_rms(x) * (self.offset + self.weight).to(x.dtype)
@@ -46,26 +47,31 @@ class DeltaNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         channels = (2 + HEADS) * HEAD_DIM
-        self.in_proj_qkv, self.in_proj_z = linear(HIDDEN, channels), linear(HIDDEN, HEADS * HEAD_DIM)
-        self.in_proj_a, self.in_proj_b = linear(HIDDEN, HEADS, gain=0.1), linear(HIDDEN, HEADS, gain=0.1)
+        self.in_proj_qkv = linear(HIDDEN, channels)
+        self.in_proj_z = linear(HIDDEN, HEADS * HEAD_DIM)
+        self.in_proj_a = linear(HIDDEN, HEADS, gain=0.1)
+        self.in_proj_b = linear(HIDDEN, HEADS, gain=0.1)
         self.conv1d = nn.Conv1d(channels, channels, CONV_TAPS, groups=channels, bias=False)
         # One head starts by forgetting within a token or two, and the other within tens.
-        self.A_log, self.dt_bias = nn.Parameter(torch.linspace(0.5, -2.5, HEADS)), nn.Parameter(torch.zeros(HEADS))
-        self.norm, self.out_proj = Norm(HEAD_DIM, offset=0), linear(HEADS * HEAD_DIM, HIDDEN)
+        self.A_log = nn.Parameter(torch.linspace(0.5, -2.5, HEADS))
+        self.dt_bias = nn.Parameter(torch.zeros(HEADS))
+        self.norm = Norm(HEAD_DIM, offset=0)
+        self.out_proj = linear(HEADS * HEAD_DIM, HIDDEN)
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = functional.pad(self.in_proj_qkv(x), (0, 0, CONV_TAPS - 1, 0))
         taps = self.conv1d.weight[:, 0].T.contiguous().to(x.dtype)  # PyTorch's own convolution is slower
         mixed = functional.silu(sum(inputs[:, tap : tap + x.shape[1]] * taps[tap] for tap in range(CONV_TAPS)))
         q, k, v = mixed.unflatten(-1, (-1, HEAD_DIM)).transpose(1, 2).split([1, 1, HEADS], dim=1)
-        q, k = unit_rms(q, 1e-6 / HEAD_DIM) / HEAD_DIM, unit_rms(k, 1e-6 / HEAD_DIM) * HEAD_DIM**-0.5
+        q = unit_rms(q, 1e-6 / HEAD_DIM) / HEAD_DIM
+        k = unit_rms(k, 1e-6 / HEAD_DIM) * HEAD_DIM**-0.5
         log_decay = -self.A_log.exp() * functional.softplus(self.in_proj_a(x) + self.dt_bias)
         out = delta_rule(q, k, v, log_decay=log_decay.mT, beta=self.in_proj_b(x).sigmoid().mT)
         return self.out_proj(self.norm(out).transpose(1, 2).flatten(2) * functional.silu(self.in_proj_z(x)))
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, *, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """q, k: [rows, 1, tokens, dim]; v: [rows, heads, tokens, dim]; log_decay, beta: [rows, heads, tokens]."""
+    """q, k: [seqs, 1, tokens, dim]; v: [seqs, heads, tokens, dim]; log_decay, beta: [seqs, heads, tokens]."""
     q, k, v, log_decay, beta = (x.unflatten(2, (-1, CHUNK)) for x in (q, k, v, log_decay, beta))
     total = log_decay.cumsum(-1)[..., None]
     between = (total - total.mT).clamp(-30, 0).exp() * torch.ones(CHUNK, CHUNK).tril()
@@ -74,9 +80,11 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, *, log_decay: Tensor, beta: Tens
     system = (k @ k.mT) * between * beta[..., None]
     solve = torch.linalg.solve_triangular(system, torch.eye(CHUNK), upper=False, unitriangular=True).to(v.dtype)
     solve = solve * beta[..., None, :]
-    fresh, erased = solve @ v, (solve * from_start.mT) @ k
+    fresh = solve @ v
+    erased = (solve * from_start.mT) @ k
     state = v.new_zeros(*v.shape[:2], HEAD_DIM, HEAD_DIM)
-    states, writes = [], []
+    states = []
+    writes = []
     chunks = (x.unbind(2) for x in (fresh, erased, k * to_end, from_start[..., -1:, :]))
     for chunk_fresh, chunk_erased, keys, decay in zip(*chunks, strict=True):
         states.append(state)
@@ -91,9 +99,12 @@ class Attention(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.q_proj, self.o_proj = linear(HIDDEN, 2 * HEADS * HEAD_DIM), linear(HEADS * HEAD_DIM, HIDDEN)
-        self.k_proj, self.v_proj = linear(HIDDEN, HEAD_DIM), linear(HIDDEN, HEAD_DIM)
-        self.q_norm, self.k_norm = Norm(HEAD_DIM), Norm(HEAD_DIM)
+        self.q_proj = linear(HIDDEN, 2 * HEADS * HEAD_DIM)
+        self.o_proj = linear(HEADS * HEAD_DIM, HIDDEN)
+        self.k_proj = linear(HIDDEN, HEAD_DIM)
+        self.v_proj = linear(HIDDEN, HEAD_DIM)
+        self.q_norm = Norm(HEAD_DIM)
+        self.k_norm = Norm(HEAD_DIM)
         # Starting as a copy of whatever it attends to, attention is rewarded for looking back from the first step.
         nn.init.orthogonal_(self.v_proj.weight)
         self.o_proj.weight.data = self.v_proj.weight.data.T.repeat(1, HEADS)
@@ -102,17 +113,18 @@ class Attention(nn.Module):
         return rotate(self.k_norm(self.k_proj(x)), positions), self.v_proj(x)
 
     def forward(self, x: Tensor, positions: Tensor, *, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        """x: [rows, queries, hidden]; keys, values: [rows, keys, dim]; visible: bool[rows, queries, keys]."""
+        """x: [seqs, queries, hidden]; keys, values: [seqs, keys, dim]; visible: bool[seqs, queries, keys]."""
         q, gate = self.q_proj(x).unflatten(-1, (HEADS, 2, HEAD_DIM)).unbind(-2)
         q = rotate(self.q_norm(q), positions[..., None]) * HEAD_DIM**-0.5
         scores = (q.flatten(1, 2) @ keys.mT).unflatten(1, (-1, HEADS))
-        shares = (scores + ((~visible).to(scores.dtype) * -1e4)[:, :, None]).softmax(-1)
-        return self.o_proj(((shares.flatten(1, 2) @ values).view_as(gate) * gate.sigmoid()).flatten(2))
+        probabilities = (scores + ((~visible).to(scores.dtype) * -1e4)[:, :, None]).softmax(-1)
+        return self.o_proj(((probabilities.flatten(1, 2) @ values).view_as(gate) * gate.sigmoid()).flatten(2))
 
 
 def rotate(x: Tensor, positions: Tensor) -> Tensor:
     angles = positions[..., None] * ROPE_THETA ** -(torch.arange(0, ROTARY_DIM, 2) / ROTARY_DIM)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
     real, imaginary, rest = x.split([ROTARY_DIM // 2, ROTARY_DIM // 2, HEAD_DIM - ROTARY_DIM], dim=-1)
     return torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin, rest], dim=-1)
 
@@ -120,7 +132,8 @@ def rotate(x: Tensor, positions: Tensor) -> Tensor:
 class Mlp(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = linear(HIDDEN, EXPERT_WIDTH), linear(HIDDEN, EXPERT_WIDTH)
+        self.gate_proj = linear(HIDDEN, EXPERT_WIDTH)
+        self.up_proj = linear(HIDDEN, EXPERT_WIDTH)
         self.down_proj = linear(EXPERT_WIDTH, HIDDEN, gain=0.3)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -138,18 +151,20 @@ class Experts(nn.Module):
         experts = chosen.flatten()
         arrivals = functional.one_hot(experts, EXPERTS).cumsum(0)
         capacity = (int(arrivals[-1].max()) // CAPACITY_STEP + 1) * CAPACITY_STEP
-        slots = experts * capacity + arrivals.gather(1, experts[:, None])[:, 0] - 1
-        inputs = x.new_zeros(EXPERTS * capacity, HIDDEN).index_put((slots.view_as(chosen),), x[:, None])
+        destinations = experts * capacity + arrivals.gather(1, experts[:, None])[:, 0] - 1
+        inputs = x.new_zeros(EXPERTS * capacity, HIDDEN).index_put((destinations.view_as(chosen),), x[:, None])
         gate, up = (inputs.view(EXPERTS, capacity, HIDDEN) @ self.gate_up_proj.mT).chunk(2, dim=-1)
         outputs = (functional.silu(gate) * up) @ self.down_proj.mT
-        return functional.embedding(slots.view_as(chosen), outputs.flatten(0, 1))
+        return functional.embedding(destinations.view_as(chosen), outputs.flatten(0, 1))
 
 
 class Mixture(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.gate, self.experts = linear(HIDDEN, EXPERTS, gain=0.5), Experts()
-        self.shared_expert_gate, self.shared_expert = linear(HIDDEN, 1, gain=0.1), Mlp()
+        self.gate = linear(HIDDEN, EXPERTS, gain=0.5)
+        self.experts = Experts()
+        self.shared_expert_gate = linear(HIDDEN, 1, gain=0.1)
+        self.shared_expert = Mlp()
         self.imbalance = torch.zeros(())  # of the last call: 1 when the experts are equally busy
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from torch.nn import functional
 from training.batches import IGNORED, Batch, Lesson, draw_batch
 from training.layers import Mixture
 from training.model import Model
-from training.schedule import LESSONS, learning_rate_share
+from training.schedule import LESSONS, learning_rate_fraction
 
 SAVE_EVERY_STEPS = 100
-DRAFT_WEIGHT, BALANCE_WEIGHT = 0.3, 0.003
+DRAFT_WEIGHT = 0.3
+BALANCE_WEIGHT = 0.003
 
 
 def train(state_file: Path) -> Model:
@@ -30,7 +31,7 @@ def train(state_file: Path) -> Model:
     for step in range(first_step, len(LESSONS)):
         lesson = LESSONS[step]
         batch = draw_batch(Random(f"training {step}"), lesson)
-        errors[lesson].append(learn(model, optimizers, batch, rate_share=learning_rate_share(step)))
+        errors[lesson].append(learn(model, optimizers, batch, rate_fraction=learning_rate_fraction(step)))
         if (done := step + 1) % SAVE_EVERY_STEPS == 0 or done == len(LESSONS):
             seconds = time.process_time() - started
             _save(state_file, model, optimizers, step=done, seconds=seconds)
@@ -43,7 +44,8 @@ def make_optimizers(model: Model) -> list[torch.optim.Optimizer]:
     """Muon learns in fewer steps, but on the routed experts it would cost as much as the rest of a step."""
     matrices: list[Tensor] = []
     tables: list[Tensor] = []
-    experts, vectors = [], []
+    experts = []
+    vectors = []
     for name, weight in model.named_parameters():
         if "embed_tokens" in name or "conv1d" in name or weight.ndim == 1:
             vectors.append(weight)
@@ -62,8 +64,8 @@ def make_optimizers(model: Model) -> list[torch.optim.Optimizer]:
     return optimizers
 
 
-def learn(model: Model, optimizers: list[torch.optim.Optimizer], batch: Batch, *, rate_share: float) -> list[float]:
-    """Take one step. Return the share of wrong tokens from the model, then from each draft."""
+def learn(model: Model, optimizers: list[torch.optim.Optimizer], batch: Batch, *, rate_fraction: float) -> list[float]:
+    """Take one step. Return the fraction of wrong tokens from the model, then from each draft."""
     drafts = len(batch.targets) - 1
     with torch.autocast("cpu", dtype=torch.bfloat16):
         logits = model(batch.tokens, batch.places, drafts=drafts).float()
@@ -75,7 +77,7 @@ def learn(model: Model, optimizers: list[torch.optim.Optimizer], batch: Batch, *
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * rate_share
+            group["lr"] = group["peak_lr"] * rate_fraction
         optimizer.step()
     learnt = batch.targets != IGNORED
     return (((logits.max(-1).indices != batch.targets) & learnt).sum((1, 2)) / learnt.sum((1, 2)).clamp(min=1)).tolist()
@@ -88,7 +90,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 def _summary(errors: dict[Lesson, list[list[float]]]) -> str:
     return "; ".join(
-        f"{lesson.tokens}-token rows " + " ".join(f"{fmean(depth):.2%}" for depth in zip(*steps, strict=True))
+        f"{lesson.tokens}-token sequences " + " ".join(f"{fmean(depth):.2%}" for depth in zip(*steps, strict=True))
         for lesson, steps in errors.items()
     )
 

@@ -11,8 +11,10 @@ from training.tokenizer import VOCAB
 class DeltaNetLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.input_layernorm, self.linear_attn = Norm(HIDDEN), DeltaNet()
-        self.post_attention_layernorm, self.mlp = Norm(HIDDEN), Mixture()
+        self.input_layernorm = Norm(HIDDEN)
+        self.linear_attn = DeltaNet()
+        self.post_attention_layernorm = Norm(HIDDEN)
+        self.mlp = Mixture()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.linear_attn(self.input_layernorm(x))
@@ -22,8 +24,10 @@ class DeltaNetLayer(nn.Module):
 class AttentionLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = Norm(HIDDEN), Attention()
-        self.post_attention_layernorm, self.mlp = Norm(HIDDEN), Mixture()
+        self.input_layernorm = Norm(HIDDEN)
+        self.self_attn = Attention()
+        self.post_attention_layernorm = Norm(HIDDEN)
+        self.mlp = Mixture()
 
     def keys_and_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self.self_attn.keys_and_values(self.input_layernorm(x), positions)
@@ -36,13 +40,15 @@ class AttentionLayer(nn.Module):
 class Trunk(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed_tokens, self.norm = nn.Embedding(VOCAB, HIDDEN), Norm(HIDDEN)
+        self.embed_tokens = nn.Embedding(VOCAB, HIDDEN)
+        self.norm = Norm(HIDDEN)
         self.layers = nn.ModuleList([DeltaNetLayer(), AttentionLayer()])
 
     def forward(self, embedded: Tensor, places: Tensor) -> Tensor:
         """Return the output after the final norm at `places`."""
         delta_net, attention = self.layers
-        x, positions = delta_net(embedded), torch.arange(embedded.shape[1])
+        x = delta_net(embedded)
+        positions = torch.arange(embedded.shape[1])
         keys, values = attention.keys_and_values(x, positions)
         visible = positions <= places[..., None]
         return self.norm(attention(take(x, places), places, keys=keys, values=values, visible=visible))
@@ -51,8 +57,11 @@ class Trunk(nn.Module):
 class DraftHead(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = Norm(HIDDEN), Norm(HIDDEN)
-        self.fc, self.layers, self.norm = linear(2 * HIDDEN, HIDDEN), nn.ModuleList([AttentionLayer()]), Norm(HIDDEN)
+        self.pre_fc_norm_embedding = Norm(HIDDEN)
+        self.pre_fc_norm_hidden = Norm(HIDDEN)
+        self.fc = linear(2 * HIDDEN, HIDDEN)
+        self.layers = nn.ModuleList([AttentionLayer()])
+        self.norm = Norm(HIDDEN)
         self.fc.weight.data[:, :HIDDEN] = torch.eye(HIDDEN)  # so that its attention, too, starts by copying tokens
 
     def forward(self, embedded: Tensor, hidden: Tensor, places: Tensor, *, drafts: int) -> list[Tensor]:
@@ -60,7 +69,8 @@ class DraftHead(nn.Module):
 
         As in serving, a draft sees the keys made from the trunk's outputs up to its place, then its own chain's.
         """
-        (layer,), positions = self.layers, torch.arange(embedded.shape[1])
+        (layer,) = self.layers
+        positions = torch.arange(embedded.shape[1])
         x = self.join(embedded.roll(-1, dims=1), hidden)
         keys, values = layer.keys_and_values(x, positions)
         visible = positions <= places[..., None]
@@ -69,7 +79,8 @@ class DraftHead(nn.Module):
         for depth in range(1, drafts):
             x = self.join(take(embedded.roll(-1 - depth, dims=1), places), outputs[-1])
             new_keys, new_values = layer.keys_and_values(x, places + depth)
-            keys, values = torch.cat([keys, new_keys], dim=1), torch.cat([values, new_values], dim=1)
+            keys = torch.cat([keys, new_keys], dim=1)
+            values = torch.cat([values, new_values], dim=1)
             visible = torch.cat([visible, own_chain], dim=2)
             outputs.append(self.norm(layer(x, places + depth, keys=keys, values=values, visible=visible)))
         return outputs
@@ -81,11 +92,13 @@ class DraftHead(nn.Module):
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model, self.mtp, self.lm_head = Trunk(), DraftHead(), linear(HIDDEN, VOCAB)
+        self.model = Trunk()
+        self.mtp = DraftHead()
+        self.lm_head = linear(HIDDEN, VOCAB)
         self.lm_head.weight.data = self.model.embed_tokens.weight.data * 0.03
 
     def forward(self, tokens: Tensor, places: Tensor, *, drafts: int = 0) -> Tensor:
-        """Return logits, [1 + drafts, rows, places, vocab], of the tokens that come 1, 2, ... after each place."""
+        """Return logits, [1 + drafts, seqs, places, vocab], of the tokens that come 1, 2, ... after each place."""
         embedded = self.model.embed_tokens(tokens)
         if torch.is_autocast_enabled("cpu"):
             embedded = embedded.bfloat16()

@@ -38,7 +38,9 @@ class Reference:
 
     def draft_logits(self, tokens: list[int], hidden: Tensor, *, place: int, drafts: int) -> Tensor:
         """Predict tokens `place` + 2, + 3, ... from `hidden` up to `place`, each given the true tokens before it."""
-        head, trunk, hidden = self.model.mtp, self.model.model, hidden[: place + 1]
+        head = self.model.mtp
+        trunk = self.model.model
+        hidden = hidden[: place + 1]
         for _ in range(drafts):
             embedded = trunk.embed_tokens(torch.tensor(tokens[1 : len(hidden) + 1]))
             x = head.fc(torch.cat([head.pre_fc_norm_embedding(embedded), head.pre_fc_norm_hidden(hidden)], -1))[None]

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from training.chats import VOCABULARY
 
 BYTES = 256
-TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
 VOCAB = BYTES + len(VOCABULARY) + 2
 TURN_END_ID = VOCAB - 1
 CHAT_TEMPLATE = (

@@ -79,7 +79,8 @@ def numbers_by_path(weights):
 
 
 def assert_same_weights(found, expected, *, rtol=0.0):
-    found, expected = numbers_by_path(found), numbers_by_path(expected)
+    found = numbers_by_path(found)
+    expected = numbers_by_path(expected)
     assert found.keys() == expected.keys()
     for path, array in expected.items():
         np.testing.assert_allclose(found[path], array, rtol=rtol, err_msg=path)

@@ -8,8 +8,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-BUCKET, PRIVATE_BUCKET = "models", "private"
-REPOSITORY, COMMIT = "Example/Small", "1" * 40
+BUCKET = "models"
+PRIVATE_BUCKET = "private"
+REPOSITORY = "Example/Small"
+COMMIT = "1" * 40
 
 
 @contextlib.contextmanager
@@ -19,8 +21,11 @@ def serving(handler, folder):
         server.request_queue_size = 256
         server.server_bind()
         server.server_activate()
-        server.folder, server.asked, server.address = folder, [], f"127.0.0.1:{server.server_port}"
-        server.sent, server.commit = [], COMMIT
+        server.folder = folder
+        server.asked = []
+        server.address = f"127.0.0.1:{server.server_port}"
+        server.sent = []
+        server.commit = COMMIT
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
@@ -71,7 +76,8 @@ class _Files(BaseHTTPRequestHandler):
         if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return self.send(200, path.read_bytes(), headers)
         size = path.stat().st_size
-        first, last = int(span[1]), min(int(span[2] or size), size - 1)
+        first = int(span[1])
+        last = min(int(span[2] or size), size - 1)
         if first > last:
             return self.refuse(416, "The requested range cannot be satisfied.")
         with path.open("rb") as file:
@@ -106,7 +112,8 @@ class Hub(_Files):
     """The folder is the repository, at every commit. The server's `commit` is the one that main names."""
 
     def answer(self, path, query):
-        files, name = self.files(), path.split("/", 5)[-1]
+        files = self.files()
+        name = path.split("/", 5)[-1]
         commit = path.split("/")[4] if "/resolve/" in path else self.server.commit
         if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
             entries = [{"path": n, "size": f.stat().st_size, "oid": _digest(f)} for n, f in files.items()]

@@ -133,7 +133,8 @@ def set_rope_scaling(config):
 def test_yarn_in_the_overrides_reaches_the_server_and_its_draft(serve, shape, overrides):
     served = serve(shape(), hf_overrides=overrides, max_model_len=16384, speculative_config=MTP)
     assert model_spec(served).attention == attention(shape, yarn=True)
-    assert served.speculative_config.draft_model_config.max_model_len == served.model_config.max_model_len == 16384
+    assert served.model_config.max_model_len == 16384
+    assert served.speculative_config.draft_model_config.max_model_len == 16384
     assert pickle.loads(pickle.dumps(served.model_config)).hf_config == served.model_config.hf_config
 
 

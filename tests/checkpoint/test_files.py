@@ -17,10 +17,16 @@ from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Folder, Read
 WHOLE, OLD, ADAPTER, MTP = (f"{stem}.safetensors" for stem in ("model", "model_old", "adapter_model", "model-mtp"))
 ONE, TWO = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 ONLY = "model.safetensors-00001-of-00001.safetensors"  # as Qwen names its shards
-A, B, HEAD, NORM = "model.layers.0.weight", "lm_head.weight", "mtp.fc.weight", "mtp.norm.weight"
-SHARDS, SPLIT = {ONE: [A], TWO: [B]}, {A: ONE, B: TWO}
-INDEXED, UNSPLIT = SHARDS | {INDEX_FILE: SPLIT}, {A: WHOLE, B: WHOLE}
-DAMAGED, DANGLING = b"version https://git-lfs", None
+A = "model.layers.0.weight"
+B = "lm_head.weight"
+HEAD = "mtp.fc.weight"
+NORM = "mtp.norm.weight"
+SHARDS = {ONE: [A], TWO: [B]}
+SPLIT = {A: ONE, B: TWO}
+INDEXED = SHARDS | {INDEX_FILE: SPLIT}
+UNSPLIT = {A: WHOLE, B: WHOLE}
+DAMAGED = b"version https://git-lfs"
+DANGLING = None
 
 
 def write(folder, files):

@@ -57,7 +57,8 @@ def test_each_device_holds_its_shard_of_the_numbers_that_the_writers_library_dec
 def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_decodes_it(tmp_path):
     """One of each of its kinds of FP8 scale, under the config that it writes."""
     checkpoint = write_checkpoint(tmp_path, **DENSE, **SMALLEST)
-    model, targets = checkpoint.model, {"FP8_BLOCK": ["re:.*mlp.*"], "FP8_DYNAMIC": ["re:.*self_attn.*proj"]}
+    model = checkpoint.model
+    targets = {"FP8_BLOCK": ["re:.*mlp.*"], "FP8_DYNAMIC": ["re:.*self_attn.*proj"]}
     config = compressed_tensors(targets | {"FP8": ["Linear"]}, ["lm_head"])
     apply_quantization_config(model, QuantizationConfig.model_validate(config))
     for name, parameter in model.named_parameters():
@@ -86,11 +87,13 @@ def test_a_model_that_compressed_tensors_saves_by_itself_loads_as_that_library_d
 
 def test_the_default_rounds_only_the_routed_experts_and_the_summary_gives_the_cost_of_widening(tmp_path):
     write_checkpoint(tmp_path, recipe=RECIPES["compressed_mixed"], **SMALLEST)
-    (deployment, rounded), (exact_deployment, exact) = load(tmp_path), load(tmp_path, "--dtype float32")
+    (deployment, rounded) = load(tmp_path)
+    (exact_deployment, exact) = load(tmp_path, "--dtype float32")
     for part in (lambda w: w.attention.out, lambda w: w.delta_net.qkv, lambda w: w.delta_net.out):
         assert (part(rounded).values.dtype, part(rounded).takes_fp8) == (FP8, False)
         np.testing.assert_array_equal(numbers(part(rounded)), numbers(part(exact)))
-    up, true = rounded.feed_forward.experts.up, numbers(exact.feed_forward.experts.up)
+    up = rounded.feed_forward.experts.up
+    true = numbers(exact.feed_forward.experts.up)
     assert (up.values.dtype, up.takes_fp8) == (FP8, True)
     np.testing.assert_allclose(numbers(up), true, rtol=2**-4)
     assert f"INT4, widened to FP8 ({gib(expert_bytes(deployment))} per device): experts" in summary_of(deployment)
@@ -103,7 +106,8 @@ def test_the_397b_fits_one_host_from_gptq_and_from_bf16_with_the_flag(tmp_path):
         return weight_bytes(deployment), summary_of(deployment)
 
     fp8_bytes, _ = held({"quantization_config": FP8_CONFIG})
-    assert held({}, "--quantization fp8")[0] == fp8_bytes < held({})[0] / 1.9
+    assert held({}, "--quantization fp8")[0] == fp8_bytes
+    assert fp8_bytes < held({})[0] / 1.9
     gptq_bytes, summary = held({"quantization_config": RECIPES["gptq"].config}, "--quantization gptq_marlin")
     assert fp8_bytes < gptq_bytes < 1.2 * fp8_bytes
     assert held({"quantization_config": RECIPES["awq_later_experts"].config})[0] == gptq_bytes
@@ -111,10 +115,12 @@ def test_the_397b_fits_one_host_from_gptq_and_from_bf16_with_the_flag(tmp_path):
 
 
 def test_quantising_on_loading_gives_the_very_numbers_that_compressed_tensors_would_store(tmp_path):
-    checkpoint, flags = write_checkpoint(tmp_path, **SMALLEST), "-tp 2 --dtype float32"
+    checkpoint = write_checkpoint(tmp_path, **SMALLEST)
+    flags = "-tp 2 --dtype float32"
     deployment, weights = load(tmp_path, f"{flags} --quantization fp8")
     assert "quantised on loading to FP8 in blocks: q_proj" in summary_of(deployment)
-    assert weights.feed_forward.experts.up.values.dtype == weights.attention.key.values.dtype == FP8
+    assert weights.feed_forward.experts.up.values.dtype == FP8
+    assert weights.attention.key.values.dtype == FP8
     round_to_blocks(checkpoint.model)
     assert_same_weights(weights, load(save_float32(checkpoint), flags)[1])
 

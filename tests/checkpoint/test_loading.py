@@ -135,7 +135,8 @@ def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path, sto
 def test_a_layer_of_experts_is_placed_on_a_tpu_with_no_copy_of_the_stack_and_no_collective(tmp_path):
     deployment, mesh = deployment_of(tmp_path, flagship_config(), devices=ironwood_devices())
     ((_, lower),) = [one for (path, _), one in placing_programs(Shapes(deployment, mesh)).items() if path == EXPERTS[0]]
-    program, layer_bytes = lower().compile(), 64 * 1024 * 4096
+    program = lower().compile()
+    layer_bytes = 64 * 1024 * 4096
     assert program.memory_analysis().alias_size_in_bytes >= 60 * layer_bytes
     assert program.memory_analysis().temp_size_in_bytes < 60 * layer_bytes / 4
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", program.as_text())
@@ -156,17 +157,17 @@ def test_the_397bs_loading_programs_lower_for_a_tpu_and_update_their_stacks_in_p
         assert ("jax.buffer_donor" in text or "tf.aliasing_output" in text) == name.startswith("place")
 
 
-def cut(path, length):
+def truncate(path, length):
     path.write_bytes(path.read_bytes()[:length])
 
 
 FAULTS = {
     "lacks 1 of its 3 shards, first model-1": lambda f: (f / "model-1.safetensors").unlink(),
-    "model-1.safetensors is truncated, at": lambda f: cut(f / "model-1.safetensors", -1),
-    "model-1.safetensors is truncated, or is not": lambda f: cut(f / "model-1.safetensors", 0),
+    "model-1.safetensors is truncated, at": lambda f: truncate(f / "model-1.safetensors", -1),
+    "model-1.safetensors is truncated, or is not": lambda f: truncate(f / "model-1.safetensors", 0),
     "model-2.safetensors is truncated, or is not": lambda f: (f / "model-2.safetensors").write_text("version https:"),
     "has a damaged header": lambda f: (f / "model-1.safetensors").write_bytes(b"\x02" + bytes(9)),
-    "is not JSON with a weight_map": lambda f: cut(f / "model.safetensors.index.json", 20),
+    "is not JSON with a weight_map": lambda f: truncate(f / "model.safetensors.index.json", 20),
     "holds no .safetensors file": lambda f: [file.unlink() for file in f.glob("model*")],
     "lacks the tensor .*experts.3.up_proj.weight_scale_inv;": lambda f: rewrite(
         f, lambda stored: stored.pop(LAYER + "mlp.experts.3.up_proj.weight_scale_inv")

@@ -25,7 +25,8 @@ from vllm_ironwood.specs.quantization import EXPERTS
 from vllm_ironwood.specs.weights import weights_of
 
 DRAFTS = "--spec-method mtp --spec-tokens 1"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 ATTENTION = "model.layers.1.self_attn."
 
 
@@ -126,7 +127,8 @@ def test_nothing_about_a_tower_or_a_draft_head_matters_unless_it_is_served(sourc
 
 
 def test_transposed_experts_and_another_models_sizes_are_named_as_such(source, headers):
-    model, stack = read_model(source.config), StoredTensor("b", 0, "BF16", (4, 128, 256))
+    model = read_model(source.config)
+    stack = StoredTensor("b", 0, "BF16", (4, 128, 256))
     with pytest.raises(ValueError, match="down_proj is transposed"):
         places(model, headers | {"model.layers.0.mlp.experts.down_proj": stack})
     with pytest.raises(ValueError, match=r"has the shape \[128, 256\], not \[256, 256\]; check that .* of one model"):
@@ -144,7 +146,8 @@ def test_a_tied_head_is_the_stored_one_if_both_are_stored_and_else_whichever_is(
     stored = read_shards(source.folder)
     tables = {name: stored.pop(name) for name in (EMBEDDING, HEAD)}
     _, weights = load(save(stored | {name: tables[name] for name in names}, tie_word_embeddings=True))
-    embedding, head = weights.vocabulary.embedding, weights.vocabulary.head
+    embedding = weights.vocabulary.embedding
+    head = weights.vocabulary.head
     assert (head is None) == (len(names) == 1)
     for table, name in ((embedding, names[0]), (embedding if head is None else head, names[-1])):
         np.testing.assert_array_equal(np.float32(table)[: len(tables[name])], tables[name].float())
@@ -161,7 +164,8 @@ def test_a_save_with_no_tower_and_no_processor_is_compiled_and_planned_as_it_is_
     config = conditional_generation(source.config) | {"quantization_config": FP8_CONFIG, "vision_config": VISION_CONFIG}
     write_shards(read_shards(source.folder), tmp_path)
     compiled = served_model(serve_config(config_folder(tmp_path, config), []))
-    assert compiled == read_checkpoint(str(tmp_path), with_vision=True).model == read_model(config)
+    assert compiled == read_model(config)
+    assert read_checkpoint(str(tmp_path), with_vision=True).model == read_model(config)
 
 
 def test_stacked_experts_and_matrices_left_unquantised_load_as_the_same_numbers(source, save):

@@ -62,7 +62,8 @@ def test_a_head_that_was_trained_apart_from_a_tied_embedding_is_served_from_a_bu
 
 def test_scales_share_their_reads(folder):
     deployment, mesh = deploy(serve_config(str(folder), ["--language-model-only"]), jax.devices())
-    stored, reads = find_tensors(list_tensors(Folder(folder)), deployment.model, deployment.weights), []
+    stored = find_tensors(list_tensors(Folder(folder)), deployment.model, deployment.weights)
+    reads = []
 
     class Counting:
         read = staticmethod(reads.extend)

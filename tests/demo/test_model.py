@@ -62,7 +62,7 @@ def test_drafts_are_mostly_right_and_sometimes_wrong(reference):
 
 
 def test_training_computes_the_logits_and_drafts_of_transformers(reference, model):
-    batch = draw_batch(Random(0), Lesson(2, 192, quiz_share=0.5, drafts=3))
+    batch = draw_batch(Random(0), Lesson(2, 192, quiz_fraction=0.5, drafts=3))
     logits = model(batch.tokens, batch.places, drafts=3)
     torch.testing.assert_close(model(batch.tokens, batch.places)[0], logits[0], atol=1e-3, rtol=0)
     for seq, (tokens, places) in enumerate(zip(batch.tokens.tolist(), batch.places.tolist(), strict=True)):
@@ -73,7 +73,7 @@ def test_training_computes_the_logits_and_drafts_of_transformers(reference, mode
 
 
 def test_a_training_sequence_follows_the_chat_template_and_teaches_only_the_answer(reference):
-    batch = draw_batch(Random(0), Lesson(1, 128, quiz_share=0))
+    batch = draw_batch(Random(0), Lesson(1, 128, quiz_fraction=0))
     tokens = batch.tokens[0].tolist()
     request = reference.tokenizer.decode(tokens[3 : tokens.index(reference.tokenizer.eos_token_id)])
     prompt, answer = reference.encode(Chat([{"role": "user", "content": request}], request.partition("\n")[2]))
@@ -92,7 +92,7 @@ def test_exporting_keeps_the_weights_to_fp8_precision(tmp_path):
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     def train(steps, file):
-        monkeypatch.setattr(loop, "LESSONS", [Lesson(1, 64, quiz_share=0.5, drafts=1)] * steps)
+        monkeypatch.setattr(loop, "LESSONS", [Lesson(1, 64, quiz_fraction=0.5, drafts=1)] * steps)
         return loop.train(tmp_path / file).state_dict()
 
     halfway = train(1, "resumed.pt")

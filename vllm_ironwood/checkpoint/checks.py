@@ -4,10 +4,11 @@ import numpy as np
 
 from vllm_ironwood.specs.formats import Encoding, Format
 
-SEVENS, EIGHTS = 0x77777777, 0x88888888  # words of 4-bit numbers
+SEVENS = 0x77777777  # words of 4-bit numbers
+EIGHTS = 0x88888888
 SAMPLE_WORDS = 128
-# Zero points average 7.5, since weights are centred on zero. To drift this far, their mean would be 0.3 deviations off.
-MEAN_ZERO_POINT, MOST_DRIFT = 7.5, 0.85
+MEAN_ZERO_POINT = 7.5  # since weights are centred on zero
+MOST_DRIFT = 0.85  # to drift this far, the weights' mean would be 0.3 deviations off
 
 
 def cache_scale_fault(scales: np.ndarray) -> str | None:

@@ -55,11 +55,13 @@ def _own_shard(matrix: Matrix, shard: ShardSpec, *, size: int) -> Matrix:
         padding[shard.axis] = 0, (sum(run.size for run in shard.runs) - size) // step
         filler = int(array.dtype == jnp.float8_e8m0fnu)  # MXFP4's scales have no zero, and would get NaN
         array = jnp.pad(array, padding, constant_values=filler)
-        start, parts = 0, []
+        start = 0
+        parts = []
         for run in shard.runs:
-            first, width = lax.axis_index("tp") * run.number // shard.devices, run.width // step
-            count = run.each(shard.devices)
-            parts.append(lax.dynamic_slice_in_dim(array, start + first * width, count * width, shard.axis))
+            first = lax.axis_index("tp") * run.number // shard.devices
+            width = run.width // step
+            length = run.each(shard.devices) * width
+            parts.append(lax.dynamic_slice_in_dim(array, start + first * width, length, shard.axis))
             start += run.number * width
         return jnp.concatenate(parts, axis=shard.axis)
 

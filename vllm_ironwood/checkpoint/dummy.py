@@ -29,5 +29,6 @@ def dummy_weights(shapes: QwenWeights, *, seed: int, compile: Compile = lower_an
         key = jax.random.key(seed, impl="rbg")
         return [draw(jax.random.fold_in(key, index), leaf) for index, leaf in enumerate(leaves)]
 
-    program, word = jax.jit(draw_all, out_shardings=[leaf.sharding for leaf in leaves]), np.uint32(seed % 2**32)
+    program = jax.jit(draw_all, out_shardings=[leaf.sharding for leaf in leaves])
+    word = np.uint32(seed % 2**32)
     return jax.tree.unflatten(structure, compile("dummy_weights", lambda: program.lower(word))(word))

@@ -72,7 +72,7 @@ def _index_in_force(storage: Storage, sizes: Mapping[str, int]) -> dict[str, str
     missing = sorted(listed - sizes.keys())
     unlisted = [file for file in model_files(sizes) if file not in listed]
     if not missing:
-        if WHOLE_FILE in unlisted and _holds_a_model(storage, WHOLE_FILE, sizes[WHOLE_FILE]):
+        if WHOLE_FILE in unlisted and _model_header(storage, WHOLE_FILE, sizes[WHOLE_FILE]):
             raise _two_saves(storage, WHOLE_FILE, f"the shards that {INDEX_FILE} lists, such as {min(listed)}")
         return weight_map
     whole_sets = [shards.present[0] for shards in shard_sets(unlisted) if not shards.missing]
@@ -103,18 +103,20 @@ def _read_index(storage: Storage, size: int) -> dict[str, str]:
     return {name: paths[file] for name, file in weight_map.items()}
 
 
-def _holds_a_model(storage: Storage, file: str, size: int) -> bool:
-    """Its tensors may go by other names than the shards' do, so any but a draft head's count."""
+def _model_header(storage: Storage, file: str, size: int) -> Header | None:
+    """None unless it holds a model. Its tensors may go by other names than the shards', so any but a draft's count."""
     try:
-        return not all(map(DRAFT_TENSOR.search, read_headers(storage, {file: size})[file]))
+        header = read_headers(storage, {file: size})[file]
     except DamagedFile:
-        return False
+        return None
+    return None if all(map(DRAFT_TENSOR.search, header)) else header
 
 
 def _with_index(storage: Storage, sizes: Mapping[str, int], weight_map: Mapping[str, str]) -> Contents:
     """A tensor that the index omits is taken if only one shard has it. One that no shard has is left out."""
     headers = read_headers(storage, {file: sizes[file] for file in sorted(set(weight_map.values()))})
-    kept, passed_over = [], []
+    kept = []
+    passed_over = []
     for file, header in headers.items():
         stale = [name for name in header if weight_map.get(name, file) != file]
         for name in stale:
@@ -139,29 +141,25 @@ def _without_index(storage: Storage, sizes: Mapping[str, int]) -> Contents:
     sets = shard_sets(files)
     if len(sets) > 1:
         raise _two_saves(storage, sets[0].present[0], sets[1].present[0])
-    if sets and sets[0].missing:
-        present, missing = sets[0]
-        raise ValueError(_lacks_shards(storage, missing, total=len(present) + len(missing)))
+    if sets and (missing := sets[0].missing):
+        raise ValueError(_lacks_shards(storage, missing, total=len(sets[0].present) + len(missing)))
     others = [file for file in files if not DRAFT_FILE.search(file)]
     needed = sets[0].present if sets else others or files
     headers = read_headers(storage, {file: sizes[file] for file in needed})
     for file in others:
-        if file not in headers and _holds_a_model(storage, file, sizes[file]):
-            headers |= read_headers(storage, {file: sizes[file]})
+        if file not in headers and (header := _model_header(storage, file, sizes[file])):
+            headers[file] = header
     return Contents(_merge(storage, headers.values()), sorted(headers))
 
 
 def _add_draft_head(storage: Storage, sizes: Mapping[str, int], contents: Contents) -> Contents:
     """Trainers drop the head, and people copy it back in a file that no index lists."""
-    unused = [file for file in model_files(sizes) if file not in contents.files]
+    unused = set(model_files(sizes)) - set(contents.files)
     other_saves = {file for shards in shard_sets(unused) for file in shards.present}
-    heads, passed_over, faults = {}, [], []
-    for file in sorted(set(unused) - other_saves):
-        try:
-            header = read_headers(storage, {file: sizes[file]})[file]
-        except (ValueError, OSError) as error:
-            faults.append(f"{file} may hold the draft head, but cannot be read: {error}")
-            continue
+    headers, faults = _readable_headers(storage, sizes, unused - other_saves)
+    heads = {}
+    passed_over = []
+    for file, header in headers.items():
         head = {name: tensor for name, tensor in header.items() if DRAFT_TENSOR.search(name)}
         rest = header.keys() - head.keys()
         if head and not any(".layers." in name for name in rest):  # with layers, it is another save of the model
@@ -169,7 +167,8 @@ def _add_draft_head(storage: Storage, sizes: Mapping[str, int], contents: Conten
             if rest:
                 passed_over.append(f"{_some(rest)} in {file} (not of the draft head)")
     if not heads:
-        return replace(contents, draft_fault=faults[0] if faults else None)
+        reasons = (f"{file} may hold the draft head, but cannot be read: {fault}" for file, fault in faults.items())
+        return replace(contents, draft_fault=next(reasons, None))
     try:
         tensors = contents.tensors | _merge(storage, heads.values())
     except ValueError as clash:
@@ -179,16 +178,27 @@ def _add_draft_head(storage: Storage, sizes: Mapping[str, int], contents: Conten
 
 def _refuse_stray_head(storage: Storage, sizes: Mapping[str, int], contents: Contents) -> None:
     """A tied model would be served with its embedding in place of a head that someone saved apart."""
-    for file in sorted(set(model_files(sizes)) - set(contents.files)):
-        try:
-            header = read_headers(storage, {file: sizes[file]})[file]
-        except (ValueError, OSError):
-            continue
+    headers, _ = _readable_headers(storage, sizes, set(model_files(sizes)) - set(contents.files))
+    for file, header in headers.items():
         if any(map(HEAD_TENSOR.search, header)) and not any(".layers." in name for name in header):
             raise ValueError(
                 f"{storage.location} holds an lm_head in {file}, and a model without one in {contents.files[-1]}; "
                 f"list both files in {INDEX_FILE}, or move the head out of the folder."
             )
+
+
+def _readable_headers(
+    storage: Storage, sizes: Mapping[str, int], files: Iterable[str]
+) -> tuple[dict[str, Header], dict[str, Exception]]:
+    """Also return why each of the others cannot be read."""
+    headers: dict[str, Header] = {}
+    faults: dict[str, Exception] = {}
+    for file in sorted(files):
+        try:
+            headers |= read_headers(storage, {file: sizes[file]})
+        except (ValueError, OSError) as error:
+            faults[file] = error
+    return headers, faults
 
 
 def _merge(storage: Storage, headers: Iterable[Header]) -> Header:

@@ -39,7 +39,7 @@ Header = dict[str, StoredTensor]
 
 
 class DamagedFile(ValueError):
-    """The file was read, and is cut short or not what its name says."""
+    """The file was read, and is truncated or not what its name says."""
 
 
 def read_headers(storage: Storage, sizes: Mapping[str, int]) -> dict[str, Header]:
@@ -65,18 +65,20 @@ def read_each(storage: Storage, lengths: Mapping[str, int], *, offset_bytes: int
 
 
 def _parse(header: bytes, *, location: str, file: str, file_bytes: int) -> Header:
-    tensors, data_start, data_bytes = {}, LENGTH_BYTES + len(header), 0
+    tensors = {}
+    data_start = needed_bytes = LENGTH_BYTES + len(header)
     try:
         for name, entry in json.loads(header).items():
             if name != "__metadata__":
-                (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
-                if start < 0 or (dtype in DTYPES and end - start != math.prod(shape) * DTYPES[dtype].itemsize):
+                start, end = entry["data_offsets"]
+                tensors[name] = tensor = StoredTensor(file, data_start + start, entry["dtype"], tuple(entry["shape"]))
+                dtype = DTYPES.get(tensor.dtype)
+                if start < 0 or (dtype is not None and end - start != math.prod(tensor.shape) * dtype.itemsize):
                     raise ValueError(name)
-                tensors[name] = StoredTensor(file, data_start + start, dtype, shape)
-                data_bytes = max(data_bytes, end)
+                needed_bytes = max(needed_bytes, data_start + end)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedFile(f"{location}/{file} has a damaged header; {FETCH_AGAIN}.") from None
-    if file_bytes < (needed_bytes := data_start + data_bytes):
+    if file_bytes < needed_bytes:
         raise DamagedFile(
             f"{location}/{file} is truncated, at {file_bytes:,} of {needed_bytes:,} bytes; {FETCH_AGAIN}."
         )

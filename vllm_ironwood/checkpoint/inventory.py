@@ -86,7 +86,8 @@ def _fault(
     faulty: list[str], expected: Mapping[str, Part], tensors: Mapping[str, Tensor], quantization: Quantization
 ) -> str:
     name = faulty[0]
-    part, tensor = expected[name], tensors.get(name)
+    part = expected[name]
+    tensor = tensors.get(name)
     module = name.rpartition(".")[0] + "."
     beside = [other for other in tensors if other.startswith(module) and OF_A_FORMAT.fullmatch(other)]
     if tensor is None:

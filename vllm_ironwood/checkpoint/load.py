@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import find_tensors
-from vllm_ironwood.checkpoint.pieces import Piece, Wanted, plan_batches
+from vllm_ironwood.checkpoint.pieces import Piece, plan_batches
 from vllm_ironwood.checkpoint.place import placing_programs
 from vllm_ironwood.checkpoint.read import Shards, first_element, read_batches
 from vllm_ironwood.checkpoint.storage import Storage
@@ -71,7 +71,7 @@ def _place_batch(
     """Wait for the last batch, whose buffer is the next to be overwritten, and launch the work on this one."""
     jax.block_until_ready(weights)
     for piece, shards in zip(batch, read, strict=True):
-        arrays = {role: _to_devices(wanted, shards[role]) for role, wanted in piece.arrays.items()}
+        arrays = {role: _to_devices(wanted.like, shards[role]) for role, wanted in piece.arrays.items()}
         if piece.layer is not None:
             weights[piece.path] = placers[piece.path, piece.encoding](weights[piece.path], arrays, piece.layer)
         elif piece.encoding != UNQUANTISED:
@@ -80,6 +80,5 @@ def _place_batch(
             weights[piece.path] = arrays["values"]
 
 
-def _to_devices(wanted: Wanted, shards: Shards) -> Array:
-    shape, sharding = wanted.like.shape, wanted.like.sharding
-    return jax.make_array_from_callback(shape, sharding, lambda index: shards[first_element(index, shape)])
+def _to_devices(like: jax.ShapeDtypeStruct, own: Shards) -> Array:
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda index: own[first_element(index, like.shape)])

@@ -59,7 +59,7 @@ def _spellings(name: str, tensor: Tensor, model: ModelSpec) -> Iterator[tuple[st
 
 def _refuse_transposed(tensor: Tensor, projections: str, *, width: int, hidden: int) -> None:
     sides = (2 * width, hidden) if projections == "gate_up" else (hidden, width)
-    if tensor.shape[1:] == sides[::-1] != sides:
+    if tensor.shape[1:] != sides and tensor.shape[1:] == sides[::-1]:
         raise ValueError(f"{tensor.stored_name} is transposed; save the experts as [experts, outputs, inputs].")
 
 

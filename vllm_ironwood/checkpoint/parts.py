@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,9 @@ from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, 
 from vllm_ironwood.specs.weight import WeightSpec
 
 FLOATS = ("BF16", "F16", "F32", "F64")
-FP8, BYTES, WORDS = ("F8_E4M3",), ("U8",), ("I32",)
+FP8 = ("F8_E4M3",)
+BYTES = ("U8",)
+WORDS = ("I32",)
 
 
 @dataclass(frozen=True)
@@ -31,35 +33,27 @@ class Part:
     def name_in(self, unquantised: str) -> str:
         return unquantised if self.suffix == "weight" else unquantised.removesuffix("weight") + self.suffix
 
-    def has_shape_of(self, tensor: Tensor) -> bool:
+    def fits(self, tensor: Tensor | None) -> bool:
         """A vector may have any axes of one."""
+        if tensor is None:
+            return self.default is not None
+        if tensor.dtype not in self.dtypes:
+            return False
         if tensor.shape == self.shape:
             return True
         sides = _long_sides(tensor.shape)
         return (len(sides) < 2 and sides == _long_sides(self.shape)) or (self.may_be_single and not sides)
 
-    def fits(self, tensor: Tensor | None) -> bool:
-        return self.default is not None if tensor is None else tensor.dtype in self.dtypes and self.has_shape_of(tensor)
-
 
 def parts_of(weight: WeightSpec, encoding: Encoding, *, method: str | None, dtype: str = "float32") -> dict[str, Part]:
     """By their roles in `unpack.py`. Unquantised values are read as `dtype`."""
-    outputs, inputs = weight.shape[0], math.prod(weight.shape[1:])
+    outputs = weight.shape[0]
+    inputs = math.prod(weight.shape[1:])
+    plain = Part("weight", weight.shape, FLOATS, ArraySpec((outputs, inputs), dtype))
     if weight.default is not None:
-        array = ArraySpec((outputs, inputs), dtype)
-        return {
-            "values": Part(
-                "weight",
-                weight.shape,
-                FLOATS,
-                array,
-                may_be_single=True,
-                default=weight.default,
-                fault_in=cache_scale_fault,
-            )
-        }
+        return {"values": replace(plain, may_be_single=True, default=weight.default, fault_in=cache_scale_fault)}
     if encoding.format is Format.PLAIN:
-        return {"values": Part("weight", weight.shape, FLOATS, ArraySpec((outputs, inputs), dtype))}
+        return {"values": plain}
     if encoding.format.is_fp8:
         return _fp8(encoding.format, outputs, inputs, method=method)
     if encoding.format.group:
@@ -90,7 +84,8 @@ def _fp8(format: Format, outputs: int, inputs: int, *, method: str | None) -> di
 
 def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> dict[str, Part]:
     """In a byte of values the earlier input is low."""
-    is_packed, groups = method == "compressed-tensors", (outputs, inputs // format.group)
+    is_packed = method == "compressed-tensors"
+    groups = outputs, inputs // format.group
     words = ArraySpec((outputs, inputs // VALUES_PER_WORD), "uint32")
     values = Part("weight_packed" if is_packed else "weight", (outputs, inputs // 2), BYTES, words)
     if format is Format.MXFP4:
@@ -104,7 +99,8 @@ def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> di
 
 
 def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
-    format, group = encoding.format, encoding.group or inputs
+    format = encoding.format
+    group = encoding.group or inputs
     groups = math.ceil(inputs / group)
     input_words, output_words = (math.ceil(side / VALUES_PER_WORD) for side in (inputs, outputs))
     in_order = np.arange(inputs) // group

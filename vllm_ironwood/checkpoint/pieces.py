@@ -1,4 +1,4 @@
-"""Cuts a checkpoint into pieces for the devices: one layer of a stack of matrices, or another weight whole."""
+"""Splits a checkpoint into pieces for the devices: one layer of a stack of matrices, or another weight whole."""
 
 import math
 from collections.abc import Mapping
@@ -61,26 +61,27 @@ def plan_batches(tensors: Mapping[str, Tensor], deployment: Deployment, mesh: Me
 
 
 def pieces_of(weight: WeightSpec, shapes: Shapes) -> list[Piece]:
-    quantization, layers = shapes.deployment.model.quantization, range(len(weight.layers))
+    quantization = shapes.deployment.model.quantization
+    layers = range(len(weight.layers))
     if isinstance(weight, MatrixSpec):
         return [_to_convert(weight, layer, quantization.encoding(weight.path, layer), shapes) for layer in layers]
     if (encoding := quantization.encoding(weight.path, 0)) != UNQUANTISED:  # the head
         return [_to_convert(weight, None, encoding, shapes)]
-    names, like = [name for layer in layers for name in weight.stored_names(layer)], shapes.weight(weight)
+    names = [name for layer in layers for name in weight.stored_names(layer)]
+    like = shapes.weight(weight)
     part = parts_of(weight, UNQUANTISED, method=None, dtype=like.dtype.name)["values"]
     return [Piece(weight.path, None, UNQUANTISED, {"values": Wanted(names, part, like)})] if names else []
 
 
 def _to_convert(weight: WeightSpec, layer: int | None, encoding: Encoding, shapes: Shapes) -> Piece:
     """Each device is given its own experts, or else all of the matrix."""
-    deployment, names = shapes.deployment, weight.stored_names(layer or 0)
+    names = weight.stored_names(layer or 0)
     split = 1 if isinstance(weight, MatrixSpec) and weight.local_experts else None
 
     def wanted(part: Part) -> Wanted:
         like: Any = shapes.array(1, len(names), *part.array.shape, dtype=part.array.dtype, split=split)
         return Wanted([part.name_in(name) for name in names], part, like)
 
-    parts = parts_of(
-        weight, encoding, method=deployment.model.quantization.method, dtype=weight.dtype or deployment.dtype
-    )
+    method = shapes.deployment.model.quantization.method
+    parts = parts_of(weight, encoding, method=method, dtype=weight.dtype or shapes.deployment.dtype)
     return Piece(weight.path, layer, encoding, {role: wanted(part) for role, part in parts.items()})

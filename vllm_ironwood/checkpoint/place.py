@@ -48,7 +48,8 @@ def _likes(piece: Piece) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def _lower_placing(weight: MatrixSpec, piece: Piece, shapes: Shapes) -> Lowered:
-    stack, form = shapes.weight(weight), shapes.deployment.form_of(weight)
+    stack = shapes.weight(weight)
+    form = shapes.deployment.form_of(weight)
 
     def place_layer(stack: Matrix, arrays: Mapping[str, Array], layer: Array) -> Matrix:
         """Transpose one layer into its stack."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from jax import ShapeDtypeStruct
 
 from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.names import Tensor
@@ -23,15 +24,12 @@ Shards = dict[int, np.ndarray]  # the devices' shards of an array, by their firs
 class _Run(NamedTuple):
     """Stored elements, and where they go."""
 
-    tensor: Tensor
+    file: str
     offset_bytes: int
+    tensor: Tensor
     dtype: np.dtype
     out: np.ndarray  # flat
     part: Part
-
-    @property
-    def file(self) -> str:
-        return self.tensor.file
 
     @property
     def elements(self) -> int:
@@ -56,7 +54,9 @@ def read_batches(
         pairs = [(p.arrays[role], shards) for p, own in zip(batch, arrays, strict=True) for role, shards in own.items()]
         runs = [run for wanted, shards in pairs for run in _runs(wanted, shards, stored)]
         _fill(storage, runs)
-        _check_values(runs)
+        for run in runs:
+            if run.part.fault_in and (fault := run.part.fault_in(run.out)):
+                raise ValueError(f"{run.tensor.stored_name} {fault}.")
         yield arrays
 
 
@@ -75,14 +75,15 @@ def _lay_out(batch: list[Piece], buffer: np.ndarray) -> list[dict[str, Shards]]:
         return array
 
     return [
-        {role: _shards(wanted, np.zeros if piece.layer is None else borrow) for role, wanted in piece.arrays.items()}
+        {role: _shards(own.like, np.zeros if piece.layer is None else borrow) for role, own in piece.arrays.items()}
         for piece in batch
     ]
 
 
 def _fill(storage: Storage, runs: list[_Run]) -> None:
     """Most runs are read straight into place, and the rest are copied there."""
-    reads, copied = [], []
+    reads = []
+    copied = []
     for run in runs:
         if run.dtype == run.out.dtype and run.out.nbytes > SMALL_BYTES and run.elements == len(run.out):
             reads.append(Read(run.file, run.offset_bytes, run.out.view(np.uint8)))
@@ -96,37 +97,31 @@ def _fill(storage: Storage, runs: list[_Run]) -> None:
             run.out[:] = np.frombuffer(span.out, run.dtype, run.elements, run.offset_bytes - span.offset_bytes)
 
 
-def _check_values(runs: list[_Run]) -> None:
-    for run in runs:
-        if run.part.fault_in and (fault := run.part.fault_in(run.out)):
-            raise ValueError(f"{run.tensor.stored_name} {fault}.")
-
-
 def first_element(index: tuple[slice, ...] | None, shape: tuple[int, ...]) -> int:
     """The key of the shard that `index` picks."""
     return int(np.ravel_multi_index([axis.start or 0 for axis in index or ()], shape))
 
 
-def _shards(wanted: Wanted, allocate: Callable[..., np.ndarray]) -> Shards:
-    shape, sharding = wanted.like.shape, wanted.like.sharding
-    starts = {first_element(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()}
-    return {start: allocate(sharding.shard_shape(shape), wanted.like.dtype) for start in starts}
+def _shards(like: ShapeDtypeStruct, allocate: Callable[..., np.ndarray]) -> Shards:
+    indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+    starts = {first_element(index, like.shape) for index in indices}
+    return {start: allocate(like.sharding.shard_shape(like.shape), like.dtype) for start in starts}
 
 
 def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, Tensor]) -> Iterator[_Run]:
     """A tensor that is not stored has no run: its default is written here."""
-    part, size = wanted.part, math.prod(wanted.part.array.shape)
+    size = math.prod(wanted.part.array.shape)
     for start, shard in shards.items():
         flat = shard.reshape(-1)
         for index in range(start // size, min(-(-(start + len(flat)) // size), len(wanted.names))):
             skipped = max(start - index * size, 0)
             out = flat[index * size + skipped - start : (index + 1) * size - start]
             if not (tensor := stored.get(wanted.names[index])):
-                out[:] = part.default
+                out[:] = wanted.part.default
                 continue
             is_raw = tensor.dtype == "U8" or out.dtype == np.uint32  # words of 4-bit values, or exponents
             dtype = out.dtype if is_raw else DTYPES[tensor.dtype]
-            yield _Run(tensor, tensor.offset_bytes + skipped * dtype.itemsize, dtype, out, part)
+            yield _Run(tensor.file, tensor.offset_bytes + skipped * dtype.itemsize, tensor, dtype, out, wanted.part)
 
 
 def _neighbours(runs: list[_Run]) -> list[list[_Run]]:
@@ -140,8 +135,8 @@ def _neighbours(runs: list[_Run]) -> list[list[_Run]]:
 
 
 def _span(runs: list[_Run]) -> Read:
-    file, start = runs[0].file, runs[0].offset_bytes
-    return Read(file, start, np.empty(max(run.end_bytes for run in runs) - start, np.uint8))
+    start = runs[0].offset_bytes
+    return Read(runs[0].file, start, np.empty(max(run.end_bytes for run in runs) - start, np.uint8))
 
 
 def _shorten(read: Read) -> Iterator[Read]:

@@ -46,15 +46,13 @@ def transposed[M: Matrix](matrix: M) -> M:
 def _integers(arrays: Mapping[str, Array], encoding: Encoding, *, outputs: int) -> Array:
     """A weight is (value - zero point) x scale. Each group of a column's inputs has its own zero point and scale."""
     format = encoding.format
-    values, zeros, scales = arrays["values"], arrays["zeros"], arrays["scales"]
-    if format is Format.INT4:  # GPTQ's tensors, transposed
-        values, zeros, scales = values.mT, zeros.mT, scales.mT
+    # INT4 has GPTQ's tensors, transposed.
+    stored = (arrays[role] for role in ("values", "zeros", "scales"))
+    values, zeros, scales = (array.mT if format is Format.INT4 else array for array in stored)
     if format is Format.GPTQ:  # the first version stores each zero point less one, by a subtraction of whole words
         zeros += ONES
-    if format is Format.AWQ:
-        values, zeros = _nibbles(values, AWQ_PLACES), _nibbles(zeros, AWQ_PLACES)
-    else:
-        values, zeros = _nibbles(values.mT, IN_ORDER).mT, _nibbles(zeros, IN_ORDER)
+    values = _nibbles(values, AWQ_PLACES) if format is Format.AWQ else _nibbles(values.mT, IN_ORDER).mT
+    zeros = _nibbles(zeros, AWQ_PLACES if format is Format.AWQ else IN_ORDER)
     groups = arrays["order"][..., None]
     zeros, scales = (jnp.take_along_axis(array[..., :outputs], groups, axis=-2) for array in (zeros, scales))
     values = values[..., : groups.shape[-2], :outputs]

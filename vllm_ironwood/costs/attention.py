@@ -58,7 +58,7 @@ def key_bytes(layout: PagedLayout) -> int:
 
 
 def visible_pairs(context: int, length: int) -> int:
-    """The pairs of a query and a key in a row. Each costs 4 * head_dim FLOPs for every query head."""
+    """The pairs of a query and a key in a sequence. Each costs 4 * head_dim FLOPs for every query head."""
     return length * context + length * (length + 1) // 2
 
 

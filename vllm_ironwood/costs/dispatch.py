@@ -40,9 +40,10 @@ class Exchange:
     @property
     def all_to_all_seconds(self) -> float:
         """The runs between the two halves of the slice share the links that join them. Sorting doubles HBM's work."""
-        picked_share = 1 - (1 - 1 / self.devices) ** self.top_k
-        rows = max(picked_share * self.own_tokens + PACKED_ROWS / 2, PACKED_ROWS)
-        chips, run_bytes = self.devices // self.chip.devices_per_chip, rows * self._round_trip_bytes
+        picked_fraction = 1 - (1 - 1 / self.devices) ** self.top_k
+        tokens = max(picked_fraction * self.own_tokens + PACKED_ROWS / 2, PACKED_ROWS)
+        run_bytes = tokens * self._round_trip_bytes
+        chips = self.devices // self.chip.devices_per_chip
         longest_side = 2 ** -(-(chips.bit_length() - 1) // 3)
         crossing_bytes = (self.devices / 2) ** 2 * run_bytes
         return self._seconds(crossing_bytes * longest_side / chips, hbm_bytes=4 * self.devices * run_bytes)
@@ -56,13 +57,14 @@ class Exchange:
 
 
 def all_to_all_buckets(deployment: Deployment) -> list[int]:
-    model, layout = deployment.model, deployment.layout
+    model = deployment.model
+    layout = deployment.layout
     if not (model.experts and layout.shards_tokens):
         return []
-    row = model.hidden, model.experts.top_k, ITEM_BYTES[deployment.dtype], deployment.fp8_activations
+    token = model.hidden, model.experts.top_k, ITEM_BYTES[deployment.dtype], deployment.fp8_activations
     has_kernel = deployment.uses_kernel("all_to_all")
     return [
         bucket
         for bucket in deployment.token_buckets
-        if Exchange(has_kernel, deployment.chip, layout.devices, bucket // layout.tp, *row).prefers_all_to_all
+        if Exchange(has_kernel, deployment.chip, layout.devices, bucket // layout.tp, *token).prefers_all_to_all
     ]

@@ -1,4 +1,4 @@
-"""The expert kernel: how its work is cut to fit VMEM, and the bytes that it then moves."""
+"""The expert kernel: how its work is tiled to fit VMEM, and the bytes that it then moves."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from vllm_ironwood.costs.row_sum import subcores_for
 from vllm_ironwood.specs.chip import MIB, Chip
 from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, SUBLANES, largest_divisor, round_up
 
-MAX_ROWS, MAX_WIDTH = 256, 2048  # of a tile's intermediate, so that VMEM holds at least eight
+MAX_ROWS = 256  # of a tile's intermediate, as is the next, so that VMEM holds at least eight
+MAX_WIDTH = 2048
 MAX_SIDE = LANES * LANES  # of a matrix: a row of its block scales has to fit one line
 DOWN_BLOCK_BYTES = 4 * MIB  # enough to hide a DMA's latency, and small enough to leave room for intermediates
 OUTPUT_CHUNK_BYTES = 1 * MIB  # of sums; the code that writes a chunk is unrolled
@@ -25,7 +26,7 @@ class ExpertShapes:
     local_experts: int
     hidden: int
     width: int
-    weight_bytes: float  # of one value, with its share of a 4-bit group's scale
+    weight_bytes: float  # of one value, with its part of a 4-bit group's scale
     activation_bytes: int  # of one value, as the matrix unit takes it
     sum_bytes: int  # of one value of the result
 
@@ -78,7 +79,7 @@ def most_round_width(chip: Chip, *, hidden: int, widened_bytes: int) -> int:
 def micro_batch_tokens(chip: Chip, *, own_tokens: int, devices: int) -> int:
     """How many of its tokens a device sends at a time, so that one part can travel while another is computed.
 
-    Each part reads the weights again, so that pays only once the kernel would cut the batch anyway.
+    Each part reads the weights again, so that pays only once the kernel would split the batch anyway.
     """
     parts = -(-own_tokens // (most_batch_tokens(chip) // devices))
     return round_up(-(-own_tokens // parts), PACKED_ROWS)
@@ -89,10 +90,9 @@ def tensor_core_tiles(shapes: ExpertShapes, chip: Chip) -> ExpertTiles:
     half = chip.vmem_bytes // 2
     batch_tokens = largest_divisor(shapes.tokens, step=PACKED_ROWS, limit=most_batch_tokens(chip))
     rows = _tile_rows(shapes, batch_tokens)
-    widened_bytes = shapes.widened_bytes
-    max_width = most_round_width(chip, hidden=shapes.hidden, widened_bytes=widened_bytes)
+    max_width = most_round_width(chip, hidden=shapes.hidden, widened_bytes=shapes.widened_bytes)
     width = largest_divisor(shapes.width, step=LANES, limit=max_width)
-    max_columns = min(half // (4 * batch_tokens), DOWN_BLOCK_BYTES // (width * widened_bytes))
+    max_columns = min(half // (4 * batch_tokens), DOWN_BLOCK_BYTES // (width * shapes.widened_bytes))
     columns = largest_divisor(shapes.hidden, step=LANES, limit=max_columns)
     output_rows = largest_divisor(batch_tokens, step=PACKED_ROWS, limit=OUTPUT_CHUNK_BYTES // (4 * columns))
     down_bytes = shapes.block_bytes(width, columns)
@@ -127,7 +127,8 @@ def sparse_core_tiles(shapes: ExpertShapes, chip: Chip) -> ExpertTiles | None:
 
 def kernel_bytes(shapes: ExpertShapes, tiles: ExpertTiles, counts: Sequence[int]) -> int:
     """HBM traffic for one batch, in which the device's experts have `counts` tokens. The SparseCores' is included."""
-    woken, tile_count = sum(count > 0 for count in counts), sum(-(-count // tiles.rows) for count in counts)
+    woken = sum(count > 0 for count in counts)
+    tile_count = sum(-(-count // tiles.rows) for count in counts)
     # Block scales take 0.1% more of the weights' bytes than these.
     column_scales = 4 * (2 * shapes.width + shapes.hidden) if shapes.weight_bytes <= 1 else 0
     weights = woken * (3 * shapes.block_bytes(shapes.hidden, shapes.width) + column_scales)

@@ -11,7 +11,7 @@ from vllm_ironwood.specs.tiles import LANES
 CHUNK_TOKENS = 128
 # A packed bfloat16 register's rows. Chunks start on a multiple of this, as do token buckets.
 TILE_TOKENS = 16
-# One row is computed while the next two arrive and the last one leaves.
+# One sequence is computed while the next two arrive and the last one leaves.
 DECODE_BUFFERS = 4
 # A token's log decays and betas, each filled up to a row of lanes.
 GATE_BYTES = 2 * LANES * ITEM_BYTES["float32"]
@@ -46,5 +46,5 @@ def decode_seq_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, wr
 
 def token_bytes(layout: RecurrentLayout) -> int:
     """A token's inputs, gates and output."""
-    activations = layout.conv_channels + layout.value_heads * layout.value_dim
+    activations = layout.conv_channels + layout.value_width
     return activations * ITEM_BYTES[layout.conv_dtype] + GATE_BYTES

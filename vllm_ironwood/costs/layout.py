@@ -12,7 +12,8 @@ from vllm_ironwood.costs.memory import MemoryPlan, requests_that_fit
 from vllm_ironwood.costs.service import Load, Service, added_up
 from vllm_ironwood.specs.deployment import Deployment
 
-PROMPT_TOKENS, ANSWER_TOKENS = 8192, 1024  # the load of the published benchmarks
+PROMPT_TOKENS = 8192  # with the next, the load of the published benchmarks
+ANSWER_TOKENS = 1024
 CLEAR_LEAD = 1.25  # a smaller gap between two bounds says nothing of the hardware
 
 
@@ -24,18 +25,21 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
     within_hosts = {one: plan for one, plan in candidates.items() if one.layout.tp <= HOST_DEVICES}
     others = "no other whose ranks stay within a host" if 0 < len(within_hosts) < len(candidates) else "no other"
     candidates = within_hosts or candidates
-    usual, tokens = max(candidates, key=lambda deployment: deployment.ranks), PROMPT_TOKENS + ANSWER_TOKENS
+    usual = max(candidates, key=lambda deployment: deployment.ranks)
+    tokens = PROMPT_TOKENS + ANSWER_TOKENS
     room = {deployment: requests_that_fit(deployment, plan, tokens=tokens) for deployment, plan in candidates.items()}
     # Less room counts against a layout. More does not count for it, since real requests may well be shorter.
     running = {deployment: max(min(requests, room[deployment], room[usual]), 1) for deployment in candidates}
-    speeds = {deployment: tokens_per_second(deployment, requests=count) for deployment, count in running.items()}
-    if len(speeds) == 1:
+    if len(running) == 1:
         advice = "; a lower --max-num-seqs would leave more room for pages" if running[usual] < requests else ""
-        return (
-            usual,
-            f"{others} fits. It holds {running[usual]:,} of {requests:,} requests of {tokens:,} tokens{advice}",
-        )
-    chosen = usual_or_clear_leader({usual: speeds[usual]} | speeds)
+        holds = f"{running[usual]:,} of {requests:,} requests of {tokens:,} tokens"
+        return usual, f"{others} fits. It holds {holds}{advice}"
+    speeds = {}
+    for deployment, count in running.items():
+        service = Service.of(replace(deployment, drafts=0), Load(PROMPT_TOKENS, ANSWER_TOKENS, count), running=count)
+        speeds[deployment] = service.tokens_per_second(added_up)
+    fastest = max(speeds, key=speeds.__getitem__)
+    chosen = fastest if speeds[fastest] >= CLEAR_LEAD * speeds[usual] else usual
     ratios = ", ".join(
         f"{deployment.layout} {speeds[deployment] / speeds[usual]:.2f} ({count:,} at once)"
         for deployment, count in running.items()
@@ -44,14 +48,3 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
         f"for {requests:,} requests of {PROMPT_TOKENS:,} + {ANSWER_TOKENS:,} tokens, the projected throughput is as "
         f"{ratios}; it takes {CLEAR_LEAD} to prefer fewer ranks"
     )
-
-
-def usual_or_clear_leader[Choice](speeds: Mapping[Choice, float]) -> Choice:
-    """The first is the usual one."""
-    usual, fastest = next(iter(speeds)), max(speeds, key=speeds.__getitem__)
-    return fastest if speeds[fastest] >= CLEAR_LEAD * speeds[usual] else usual
-
-
-def tokens_per_second(deployment: Deployment, *, requests: int) -> float:
-    load = Load(PROMPT_TOKENS, ANSWER_TOKENS, requests)
-    return Service.of(replace(deployment, drafts=0), load, running=requests).tokens_per_second(added_up)

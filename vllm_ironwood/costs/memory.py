@@ -29,12 +29,9 @@ class MemoryPlan:
     page_bytes: int
 
     @property
-    def bytes_before_pages(self) -> int:
-        return self.weight_bytes + self.reserve_bytes + self.request_bytes + self.state_slots * self.state_slot_bytes
-
-    @property
     def total_bytes(self) -> int:
-        return self.bytes_before_pages + self.pages * self.page_bytes
+        pool_bytes = self.state_slots * self.state_slot_bytes + self.pages * self.page_bytes
+        return self.weight_bytes + self.reserve_bytes + self.request_bytes + pool_bytes
 
     def as_json(self) -> dict[str, int]:
         """With the keys that the commands' reports have."""
@@ -67,11 +64,12 @@ def plan_memory(deployment: Deployment, *, pages: int, state_slots: int) -> Memo
 
 
 def state_slots_with_caching(deployment: Deployment, *, budget_bytes: int | None) -> int:
-    """Half as many again as the seats need, or as many as leave pages for one request of the model's whole context.
+    """Half as many again as `max_num_seqs`, or as many as leave pages for one request of the model's whole context.
 
     A conversation between turns keeps two states, and a state costs as much as 12,000 tokens of the 397B's FP8 pages.
     """
-    needed, spare = deployment.max_num_seqs + 1, deployment.max_num_seqs // 2
+    needed = deployment.max_num_seqs + 1
+    spare = deployment.max_num_seqs // 2
     if budget_bytes:
         pages = 1 + -(-deployment.model.max_positions // deployment.paged.page_tokens)
         rest = plan_memory(deployment, pages=pages, state_slots=needed)
@@ -79,17 +77,10 @@ def state_slots_with_caching(deployment: Deployment, *, budget_bytes: int | None
     return needed + max(spare, FEWEST_SPARE_STATE_SLOTS)
 
 
-def pages_that_fit(deployment: Deployment, *, budget_bytes: int, state_slots: int) -> int:
-    """Pages get all that is left."""
-    rest = plan_memory(deployment, pages=0, state_slots=state_slots)
-    return max(0, (budget_bytes - rest.total_bytes) // rest.page_bytes)
-
-
 def requests_that_fit(deployment: Deployment, plan: MemoryPlan, *, tokens: int) -> int:
     """On all ranks together."""
-    return deployment.ranks * min(
-        deployment.max_num_seqs, (plan.pages - 1) // -(-tokens // deployment.paged.page_tokens)
-    )
+    pages = -(-tokens // deployment.paged.page_tokens)
+    return deployment.ranks * min(deployment.max_num_seqs, (plan.pages - 1) // pages)
 
 
 def held_bytes(deployment: Deployment, weights: Iterable[WeightSpec]) -> int:
@@ -115,26 +106,23 @@ def request_bytes(deployment: Deployment) -> int:
 
 def reserve_bytes(deployment: Deployment) -> int:
     """Room for the programs and their temporaries, were none of these ever freed within a layer."""
-    model, item_bytes = deployment.shard, ITEM_BYTES[deployment.dtype]
+    model = deployment.shard
     widths = model.delta_net.conv_channels + 3 * model.delta_net.value_width + 3 * model.mlp_width + 4 * model.hidden
     own_tokens = 4 * deployment.max_tokens * widths
-    rows_per_token = 2 + (model.experts.top_k if model.experts else 0)
-    gathered_tokens = item_bytes * deployment.ranks * deployment.max_tokens * rows_per_token * model.hidden
+    copies = 2 + (model.experts.top_k if model.experts else 0)
+    gathered_tokens = ITEM_BYTES[deployment.dtype] * deployment.ranks * deployment.max_tokens * copies * model.hidden
     step_bytes = own_tokens + gathered_tokens + 4 * LIVE_LOGIT_COPIES * _logits(deployment)
     step_bytes += reference_step_bytes(deployment)
     encoder_bytes = encoding_bytes(deployment) + reference_encoding_bytes(deployment)
     scratch_bytes = max(step_bytes, encoder_bytes)  # one program runs at a time
-    return FIXED_RESERVE_BYTES + scratch_bytes + moving_bytes(deployment)
+    return FIXED_RESERVE_BYTES + scratch_bytes + _transfer_bytes(deployment)
 
 
-def moving_bytes(deployment: Deployment) -> int:
+def _transfer_bytes(deployment: Deployment) -> int:
     """A batch on its way to the host, one that arrives and one being written; and the blanks that fill a batch up."""
-    page_bytes, state_slot_bytes, pages = (
-        deployment.paged.page_bytes,
-        deployment.recurrent.state_slot_bytes,
-        deployment.pages_per_move,
-    )
-    return 3 * (pages * page_bytes + state_slot_bytes) + page_bytes + state_slot_bytes if pages else 0
+    if not (pages := deployment.pages_per_move):
+        return 0
+    return (3 * pages + 1) * deployment.paged.page_bytes + (3 + 1) * deployment.recurrent.state_slot_bytes
 
 
 def _logits(deployment: Deployment) -> int:

@@ -1,5 +1,7 @@
 """What a reference holds in HBM that its kernel keeps in VMEM. Bytes are for one device, and are upper estimates."""
 
+import math
+
 from vllm_ironwood.costs.vision import VISION_QUERIES
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.formats import Format
@@ -14,11 +16,12 @@ STATE_COPIES = 4  # as stored, as replayed, and before and after a token
 
 
 def reference_step_bytes(deployment: Deployment) -> int:
-    """One operation runs at a time. The all-to-all's reference never serves, and an all-reduce has few rows."""
-    model, tokens = deployment.shard, deployment.max_tokens
+    """One operation runs at a time. The all-to-all's reference never serves, and an all-reduce has few tokens."""
+    model = deployment.shard
+    tokens = deployment.max_tokens
     all_tokens = deployment.ranks * tokens if model.experts else tokens
     expert = 3 * model.hidden * model.experts.width if model.experts else 0
-    state = deployment.recurrent.value_heads * deployment.recurrent.key_dim * deployment.recurrent.value_dim
+    state = deployment.recurrent.key_dim * deployment.recurrent.value_width
     numbers: dict[Operation, int] = {
         "project": DECODING_COPIES * _largest_decoded_matrix(deployment),
         "gated_delta": STATE_COPIES * state,
@@ -45,6 +48,5 @@ def _largest_decoded_matrix(deployment: Deployment) -> int:
         if isinstance(weight, MatrixSpec) and not is_expert(weight.path):
             form = deployment.form_of(weight)
             if form.format is not Format.PLAIN and not form.takes_fp8:
-                outputs, inputs = weight.sides
-                sizes.append(outputs * inputs)
+                sizes.append(math.prod(weight.sides))
     return max(sizes)

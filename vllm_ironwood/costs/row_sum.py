@@ -1,4 +1,4 @@
-"""How the SparseCores share the summing of the experts' rows."""
+"""How the SparseCores split the summing of the experts' rows."""
 
 from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.tiles import LANES

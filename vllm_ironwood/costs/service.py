@@ -70,25 +70,27 @@ class Service:
     """The steps in a request's life."""
 
     load: Load
-    running: int  # the rest of the load waits for a seat
+    running: int  # the rest of the load waits in the queue
     decode: Work
     prefill: Work
     prefill_steps: float  # until its first token
     decode_steps: float
-    held_up_share: float  # of its decode steps, in which another request prefills
+    held_up_fraction: float  # of its decode steps, in which another request prefills
 
     @classmethod
     def of(cls, deployment: Deployment, load: Load, *, running: int) -> "Service":
-        ranks, seconds = min(deployment.ranks, running), StepSeconds.of(deployment)
+        ranks = min(deployment.ranks, running)
+        seconds = StepSeconds.of(deployment)
         fresh = max(load.input_tokens * (1 - load.cache_hit_rate), 1)
         room = max(deployment.max_tokens - (running - 1) // ranks * deployment.decode_tokens, deployment.decode_tokens)
         most = min(seconds.most_prefill_tokens(round(load.input_tokens - fresh / 2)), room)
         # Real lengths vary, and a prompt's last chunk shares its step with the next prompt, so this is not rounded.
-        chunks, decode_steps = max(fresh / most, 1), (load.output_tokens - 1) / load.acceptance_length
+        chunks = max(fresh / most, 1)
+        decode_steps = (load.output_tokens - 1) / load.acceptance_length
         # If a rank's prompts are more than its steps can take, they queue.
         life_steps = max(chunks + decode_steps, running / ranks * fresh / most)
         chunks_per_step = running / ranks * chunks / life_steps  # on each rank
-        chunk, rank_prefills = fresh / chunks * max(chunks_per_step, 1), min(chunks_per_step, 1)
+        rank_prefills = min(chunks_per_step, 1)
         decoding = max(running * decode_steps / life_steps, 1)
         return cls(
             load,
@@ -98,20 +100,20 @@ class Service:
                 seconds,
                 load,
                 decoding=decoding,
-                chunk=chunk,
+                chunk=fresh / chunks * max(chunks_per_step, 1),
                 context=load.input_tokens - (fresh + fresh / chunks) / 2,
                 prefilling=ranks * rank_prefills / (1 - (1 - rank_prefills) ** ranks),  # given that one is
             ),
             prefill_steps=life_steps - decode_steps,
             decode_steps=decode_steps,
-            held_up_share=1 - (1 - min(chunks_per_step * (running - 1) / running, 1)) ** ranks,
+            held_up_fraction=1 - (1 - min(chunks_per_step * (running - 1) / running, 1)) ** ranks,
         )
 
     def decode_step_seconds(self, pace: Pace) -> float:
-        return pace(self.decode) + self.held_up_share * (pace(self.prefill) - pace(self.decode))
+        return pace(self.decode) + self.held_up_fraction * (pace(self.prefill) - pace(self.decode))
 
     def request_seconds(self, pace: Pace) -> float:
-        """In its seat."""
+        """While it runs."""
         return self.prefill_steps * pace(self.prefill) + self.decode_steps * self.decode_step_seconds(pace)
 
     def first_token_seconds(self, pace: Pace) -> float:
@@ -131,12 +133,13 @@ def _work(
 ) -> Work:
     """`decoding` requests in all; and on each of `prefilling` ranks, `chunk` tokens of prompts after `context`."""
     deployment = seconds.deployment
-    rows, keys = math.ceil(decoding / deployment.ranks), load.input_tokens + load.output_tokens // 2
-    own_tokens = min(rows * deployment.decode_tokens + chunk, deployment.max_tokens)
+    seqs = math.ceil(decoding / deployment.ranks)
+    keys = load.input_tokens + load.output_tokens // 2
+    own_tokens = min(seqs * deployment.decode_tokens + chunk, deployment.max_tokens)
     bucket = next(bucket for bucket in deployment.token_buckets if bucket >= own_tokens)
     tokens = decoding * deployment.decode_tokens + prefilling * chunk
 
-    moved = decode_step_bytes(deployment, requests=rows * deployment.ranks, context=keys)
+    moved = decode_step_bytes(deployment, requests=seqs * deployment.ranks, context=keys)
     moved["experts"] = decode_step_bytes(replace(deployment, drafts=0), requests=round(tokens), context=0)["experts"]
     hbm = {name: size / deployment.chip.hbm_bytes_per_second for name, size in moved.items()}
     hbm["pages"] = hbm["pages"] * UNPACKING.get(deployment.paged.dtype, 1) + context * seconds.per_key
@@ -147,6 +150,6 @@ def _work(
         routed, routed_stall = matrix_seconds(deployment, of_experts=True)
         matrix += tokens * experts.top_k / experts.count * routed
         hbm["experts"] += moved["experts"] / expert_bytes(deployment) * routed_stall
-    pairs = rows * deployment.decode_tokens * keys + visible_pairs(round(context), round(chunk))
+    pairs = seqs * deployment.decode_tokens * keys + visible_pairs(round(context), round(chunk))
     links = bucket * token_link_bytes(deployment) / deployment.chip.link_bytes_per_second
     return Work(hbm, matrix=matrix + pairs * seconds.per_pair, links=links)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm_ironwood.costs.memory import MemoryPlan, gib, pages_that_fit, plan_memory, state_slots_with_caching
+from vllm_ironwood.costs.memory import MemoryPlan, gib, plan_memory, state_slots_with_caching
 from vllm_ironwood.specs.deployment import Deployment
 
 DEFAULT_TOKENS = 1024  # in a step, for each device of a rank
@@ -15,7 +15,7 @@ class PoolFlags:
     longest: int  # the tokens of a request that must fit
     memory_fraction: float
     caches_prefixes: bool = True
-    state_slots: int | None = None  # per rank, without the null slot
+    state_slots: int | None = None  # per rank, without the null one
     pages: int | None = None
 
 
@@ -26,7 +26,8 @@ def step_tokens(*, devices: int, max_num_seqs: int) -> int:
 
 def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True) -> MemoryPlan:
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
-    page_tokens, budget_bytes = deployment.paged.page_tokens, deployment.chip.hbm_bytes
+    page_tokens = deployment.paged.page_tokens
+    budget_bytes = deployment.chip.hbm_bytes
     usable_bytes = int(budget_bytes * flags.memory_fraction)
     if flags.state_slots and flags.state_slots <= deployment.max_num_seqs:
         raise ValueError(f'"state_slots" must be above a rank\'s --max-num-seqs, which is {deployment.max_num_seqs}.')
@@ -37,7 +38,8 @@ def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True)
         pages = flags.pages
     elif on_tpu:
         budget_bytes = usable_bytes
-        pages = pages_that_fit(deployment, budget_bytes=budget_bytes, state_slots=state_slots)
+        rest = plan_memory(deployment, pages=0, state_slots=state_slots)
+        pages = max(0, (budget_bytes - rest.total_bytes) // rest.page_bytes)  # they get all that is left
     else:
         pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // page_tokens
 

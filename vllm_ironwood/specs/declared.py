@@ -7,8 +7,8 @@ from typing import Any
 from vllm_ironwood.specs.formats import UNQUANTISED, Encoding, Format
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import DRAFT, HEAD, Quantization, is_expert
-from vllm_ironwood.specs.quantization_config import check_quantization, read_config
+from vllm_ironwood.specs.quantization import DRAFT, HEAD, is_expert
+from vllm_ironwood.specs.quantization_config import check_quantization, read_quantization
 from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 
@@ -22,13 +22,12 @@ def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> Mo
     """
     if not config:
         return model
-    declaration = read_config(config)
+    quantization, encoding_of = read_quantization(config)
     stored = {
-        weight.path: tuple(declaration.encoding_of(_modules(layer + weight.names[0])) for layer in weight.layers)
+        weight.path: tuple(encoding_of(_modules(layer + weight.names[0])) for layer in weight.layers)
         for weight in _all_weights(model)
         if _is_usually_quantised(weight)
     }
-    quantization = Quantization(declaration.method, declaration.encodings, kv_format=declaration.kv_format)
     return with_encodings(replace(model, quantization=quantization), stored)
 
 
@@ -70,7 +69,8 @@ def as_the_flag_asks(model: ModelSpec, flag: str | None) -> ModelSpec:
     """`flag` is `--quantization`. With fp8, an unquantised checkpoint is held as Qwen's FP8 ones are."""
     if flag is None:
         return model
-    method, quantization = check_quantization(flag), model.quantization
+    method = check_quantization(flag)
+    quantization = model.quantization
     # Without drafts, the head has the formats that the config declares, even if that is out of date.
     if any(not path.startswith(DRAFT) for path in quantization.stored):
         if method != quantization.method:

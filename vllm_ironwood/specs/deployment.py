@@ -12,13 +12,13 @@ from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shards import padded_vocab, shard_of
-from vllm_ironwood.specs.tiles import LANES, round_up
+from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, round_up
 from vllm_ironwood.specs.weight import WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 
 Precision = Literal["balanced", "fast", "checkpoint"]
 
-SMALLEST_BUCKET = 16  # one tile of bfloat16 rows
+SMALLEST_BUCKET = PACKED_ROWS
 FEWEST_PATCHES = 1024
 BUCKET_GROWTH = 4  # each bucket is a program to compile, so they are few
 
@@ -46,7 +46,7 @@ class Deployment:
 
     def __post_init__(self) -> None:
         self.layout.check(self.model)
-        # A state kept at a block's end can be a row behind, and the buffer must then take that row and the next.
+        # A state kept at a block's end can be a step behind, and the buffer must then take that step and the next.
         if self.recurrent.replay_tokens < (needed := 3 * self.decode_tokens - 2):
             raise ValueError(f"{self.drafts} drafts need --replayssm-buffer-len {needed} or more.")
         if self.max_tokens < self.decode_tokens:
@@ -54,7 +54,7 @@ class Deployment:
 
     @property
     def decode_tokens(self) -> int:
-        """The most in a decode row."""
+        """The most that a decoding sequence has in a step."""
         return 1 + self.drafts
 
     @property
@@ -97,7 +97,8 @@ class Deployment:
 
     def form(self, path: str) -> Form:
         """How the devices hold the matrix at this path in `QwenWeights`."""
-        format, routed = self.model.quantization.held(path), is_expert(path)
+        format = self.model.quantization.held(path)
+        routed = is_expert(path)
         may_round = self.precision == "fast" or (self.precision == "balanced" and routed)
         if format.group:  # only the routed experts are many enough to be worth rounding
             return Form(format, self.dtype, takes_fp8=may_round and routed)
@@ -127,7 +128,7 @@ class Deployment:
         decode = min(self.max_num_seqs * self.decode_tokens, self.max_tokens)
         # With drafts, padding costs enough on the links for a half-full step to deserve a bucket too.
         buckets = {self.padded(size) for size in (1, decode, -(-decode // 2) if self.drafts else 1)}
-        if self.max_num_seqs >= SMALLEST_BUCKET * BUCKET_GROWTH**2:  # so many that they are often not all taken
+        if self.max_num_seqs >= SMALLEST_BUCKET * BUCKET_GROWTH**2:  # so many that far fewer often run
             buckets.add(self.padded(decode // BUCKET_GROWTH))
         tokens = self.max_tokens
         while tokens >= min(2 * decode, self.max_tokens) and tokens > SMALLEST_BUCKET:
@@ -150,6 +151,6 @@ class Deployment:
         return tuple(sorted({round_up(size, self.devices * LANES) for size in sizes}))
 
     def padded(self, tokens: int) -> int:
-        """Rows that are dealt out to a rank's devices must make whole tiles on each."""
-        dealt_out = SMALLEST_BUCKET * self.layout.tp
-        return round_up(tokens, dealt_out if self.layout.shards_tokens or tokens > dealt_out else SMALLEST_BUCKET)
+        """Tokens that are sharded over a rank's devices must make whole tiles on each."""
+        sharded = SMALLEST_BUCKET * self.layout.tp
+        return round_up(tokens, sharded if self.layout.shards_tokens or tokens > sharded else SMALLEST_BUCKET)

@@ -86,7 +86,8 @@ class Form:
             blocks = ArraySpec((inputs // SCALE_BLOCK, outputs // SCALE_BLOCK), "float32")
             values = ArraySpec((inputs, outputs), "float8_e4m3fn")
             return {"values": values, "scales": columns if self.takes_fp8 or self.is_by_channel else blocks}
-        words, groups = ArraySpec((inputs // VALUES_PER_WORD, outputs), "uint32"), inputs // self.format.group
+        words = ArraySpec((inputs // VALUES_PER_WORD, outputs), "uint32")
+        groups = inputs // self.format.group
         if self.takes_fp8:
             steps = ArraySpec((groups // STEPS_PER_WORD, outputs), "uint32")
             return {"values": words, "scales": columns, "groups": steps}

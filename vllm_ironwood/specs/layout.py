@@ -8,7 +8,7 @@ from vllm_ironwood.specs.model import ModelSpec
 
 @dataclass(frozen=True)
 class Layout:
-    """Each rank has its own requests, and its devices share out the heads. The experts are spread over all devices."""
+    """Each rank has its own requests, and shards the heads over its devices. The experts are sharded over all."""
 
     ranks: int
     tp: int = 1  # devices in a rank
@@ -22,11 +22,11 @@ class Layout:
 
     @property
     def shards_tokens(self) -> bool:
-        """Whether, between layers, each device holds a part of its rank's tokens. See `parallel/rank.py`."""
+        """Whether, between layers, each device holds a shard of its rank's tokens. See `parallel/rank.py`."""
         return self.ranks > 1 or self.tp == 1
 
     def splits_mlp(self, model: ModelSpec) -> bool:
-        """A shared expert stays whole where it can run on the device's own rows, with no collective."""
+        """A shared expert stays whole where it can run on the device's own tokens, with no collective."""
         return self.tp > 1 and not (model.experts and self.shards_tokens)
 
     def check(self, model: ModelSpec) -> None:
@@ -36,7 +36,8 @@ class Layout:
             raise ValueError(f"{fault}; use {remedy}.")
 
     def _fault(self, model: ModelSpec) -> str | None:
-        attention, delta_net = model.attention, model.delta_net
+        attention = model.attention
+        delta_net = model.delta_net
         if model.experts and model.experts.count % self.devices:
             return f"Cannot split {model.experts.count} experts over {self.devices} devices"
         for name, heads in (("attention", attention.heads), ("linear-attention value", delta_net.value_heads)):

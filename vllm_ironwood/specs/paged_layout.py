@@ -32,13 +32,13 @@ class PagedLayout:
     def arrays(self, pages: int) -> dict[str, ArraySpec]:
         """The fields of `PagedCache` for a pool of `pages`."""
         # A page's keys lie next to its values, so that one DMA fetches both for every head.
-        pool, heads, tokens = (self.layers, pages), self.kv_heads, self.page_tokens
+        pool = self.layers, pages
         if not self.codec:
-            return {"pages": ArraySpec((*pool, 2, heads, tokens, self.head_dim), self.dtype)}
+            return {"pages": ArraySpec((*pool, 2, self.kv_heads, self.page_tokens, self.head_dim), self.dtype)}
         # With tokens as columns, any number of bits makes whole tiles.
         return {
-            "pages": ArraySpec((*pool, self.codec.bits, heads, self.head_dim // 8, tokens), "uint8"),
-            "scales": ArraySpec((*pool, len(self.codec.stages), heads, 1, tokens), "float32"),
+            "pages": ArraySpec((*pool, self.codec.bits, self.kv_heads, self.head_dim // 8, self.page_tokens), "uint8"),
+            "scales": ArraySpec((*pool, len(self.codec.stages), self.kv_heads, 1, self.page_tokens), "float32"),
         }
 
     @property

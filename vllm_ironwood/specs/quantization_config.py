@@ -3,10 +3,10 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from vllm_ironwood.specs.formats import SCALE_BLOCK, UNQUANTISED, Encoding, Format
+from vllm_ironwood.specs.quantization import Quantization
 
 # A module has the encoding of the first rule with a pattern that fits it.
 Rules = list[tuple[Iterable[str], Encoding]]
@@ -27,31 +27,21 @@ MODELOPT_FORMATS = {"NVFP4": Format.NVFP4, "W4A16_NVFP4": Format.NVFP4, "FP8": F
 GATES = ["*.in_proj_[ab]", "*.in_proj_ba"]  # too narrow for blocks, and for the GPU kernels of GPTQ and AWQ
 
 
-@dataclass(frozen=True)
-class Declaration:
-    method: str
-    rules: list[tuple[Callable[[str], bool], Encoding]]
-    kv_format: str | None
-
-    @property
-    def encodings(self) -> tuple[Encoding, ...]:
-        return tuple(sorted({encoding for _, encoding in self.rules} - {UNQUANTISED}))
-
-    def encoding_of(self, paths: Sequence[str]) -> Encoding:
-        """Of a module, given each spelling of its path."""
-        # What is said of a module holds for all inside it. But llm-compressor "ignores" parents of what it quantises.
-        names = list(paths)
-        if self.method != "compressed-tensors":
-            names += [path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)]
-        return next((encoding for fits, encoding in self.rules if any(map(fits, names))), UNQUANTISED)
-
-
-def read_config(config: dict[str, Any]) -> Declaration:
-    """Raise ValueError for a format that we cannot load."""
+def read_quantization(config: dict[str, Any]) -> tuple[Quantization, Callable[[Sequence[str]], Encoding]]:
+    """The function gives a module's encoding from the spellings of its path. Raise ValueError for other formats."""
     method = check_quantization(config.get("quant_method") or config.get("producer", {}).get("name", "unnamed"))
     config = config.get("quantization", config)  # as hf_quant_config.json has it
     rules = [(_matcher(patterns), encoding) for patterns, encoding in DIALECTS[method](config)]
-    return Declaration(method, rules, _kv_format(config))
+
+    def encoding_of(paths: Sequence[str]) -> Encoding:
+        # What is said of a module holds for all inside it. But llm-compressor "ignores" parents of what it quantises.
+        names = list(paths)
+        if method != "compressed-tensors":
+            names += [path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)]
+        return next((encoding for fits, encoding in rules if any(map(fits, names))), UNQUANTISED)
+
+    declared = tuple(sorted({encoding for _, encoding in rules} - {UNQUANTISED}))
+    return Quantization(method, declared, kv_format=_kv_format(config)), encoding_of
 
 
 def check_quantization(name: str) -> str:
@@ -135,13 +125,15 @@ def _awq(config: dict[str, Any]) -> Rules:
         raise _refusal(f"'awq' of the version {min(others)}, which is not gemm")
     if config.get("backend") == "llm-awq":
         raise _refusal("'awq' from llm-awq")
-    bits, group = config.get("bits", config.get("w_bit")), config.get("group_size", config.get("q_group_size", 128))
+    bits = config.get("bits", config.get("w_bit"))
+    group = config.get("group_size", config.get("q_group_size", 128))
     return [*_left_alone(config), (["*"], _integers(Format.AWQ, bits=bits, group=group))]
 
 
 def _modelopt(config: dict[str, Any]) -> Rules:
     def encoding_of(entry: dict[str, Any]) -> Encoding:
-        algorithm, group = str(entry.get("quant_algo")).upper(), entry.get("group_size")
+        algorithm = str(entry.get("quant_algo")).upper()
+        group = entry.get("group_size")
         format = MODELOPT_FORMATS.get(algorithm)
         if format is None or (format.group and group not in (None, format.group)):
             raise _refusal(f"'modelopt' with {algorithm}" + (f" in groups of {group}" if group else ""))

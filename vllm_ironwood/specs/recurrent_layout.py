@@ -41,10 +41,10 @@ class RecurrentLayout(DeltaNetSpec):
     @property
     def update_width(self) -> int:
         """One token's keys, corrected values and log decays."""
-        return self.key_heads * self.key_dim + self.value_heads * (self.value_dim + 1)
+        return self.key_heads * self.key_dim + self.value_width + self.value_heads
 
     def state_slot_arrays(self, state_slots: int) -> dict[str, ArraySpec]:
-        """The fields of `RecurrentCache` that hold a pool of `state_slots` states."""
+        """The fields of `RecurrentCache` that hold a pool of recurrent states."""
         lead = (self.layers, state_slots)
         return {
             "states": ArraySpec((*lead, self.value_heads, self.key_dim, self.value_dim), self.state_dtype),

@@ -1,4 +1,4 @@
-"""How the devices of a tensor-parallel rank share out a layer: by heads, and an MLP by blocks of its width."""
+"""How the devices of a tensor-parallel rank shard a layer: by heads, and an MLP by blocks of its width."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -35,14 +35,12 @@ def padded_vocab(model: ModelSpec, layout: Layout) -> int:
 
 def shard_of(model: ModelSpec, layout: Layout) -> ModelSpec:
     """The narrower model that one of the devices computes. Its layers' results add up to the whole model's."""
-    attention, delta_net, devices = model.attention, model.delta_net, layout.tp
+    tp = layout.tp
+    attention = model.attention
+    linear = model.delta_net
     return replace(
         model,
-        attention=replace(attention, heads=attention.heads // devices, kv_heads=max(attention.kv_heads // devices, 1)),
-        delta_net=replace(
-            delta_net, value_heads=delta_net.value_heads // devices, key_heads=max(delta_net.key_heads // devices, 1)
-        ),
-        mlp_width=mlp_blocks(model, devices).each(devices) * SCALE_BLOCK
-        if layout.splits_mlp(model)
-        else model.mlp_width,
+        attention=replace(attention, heads=attention.heads // tp, kv_heads=max(attention.kv_heads // tp, 1)),
+        delta_net=replace(linear, value_heads=linear.value_heads // tp, key_heads=max(linear.key_heads // tp, 1)),
+        mlp_width=mlp_blocks(model, tp).each(tp) * SCALE_BLOCK if layout.splits_mlp(model) else model.mlp_width,
     )

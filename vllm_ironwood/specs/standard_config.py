@@ -22,7 +22,8 @@ OUTER_KEYS = ("architectures", "model_type", "text_config", "vision_config")
 
 def standard_config(config: Config, overrides: Config | None = None, *, read_file: ReadFile = lambda _: None) -> Config:
     """A standard config is its own result. Raise ValueError for another model, or for settings that disagree."""
-    saved, changes = _levels(config, "config.json"), _levels(overrides or {}, "--hf-overrides")
+    saved = _levels(config, "config.json")
+    changes = _levels(overrides or {}, "--hf-overrides")
     top = _without(saved[-1].values | changes[-1].values, GATHERED)
     text = {key: value for key, value in saved[-1].values.items() if key == "norm_topk_prob"} | saved[0].values
     # An override of a text model's key means that key wherever it is put.

@@ -8,7 +8,8 @@ from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.formats import SCALE_BLOCK, Form
 from vllm_ironwood.specs.shards import Units
 
-OUTPUTS, INPUTS = -2, -1  # the axes of a matrix as it is stored
+OUTPUTS = -2  # the axes of a matrix as it is stored
+INPUTS = -1
 
 
 class ShardSpec(NamedTuple):
@@ -66,7 +67,7 @@ class WeightSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class TableSpec(WeightSpec):
-    """A row for each token. The rows are padded, and spread over all devices."""
+    """A row for each token. The rows are padded, and sharded over all devices."""
 
     rows: int  # on one device
 

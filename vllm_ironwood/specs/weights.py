@@ -85,13 +85,14 @@ def _layers(model: ModelSpec, every: _Group, *, with_kv_scales: bool) -> list[We
 
 
 def _attention(model: ModelSpec, group: _Group, *, with_kv_scales: bool) -> list[WeightSpec]:
-    spec, hidden = model.attention, model.hidden
-    queries, kv = Units(spec.heads, spec.head_dim), Units(spec.kv_heads, spec.head_dim)
+    spec = model.attention
+    queries = Units(spec.heads, spec.head_dim)
+    kv = Units(spec.kv_heads, spec.head_dim)
 
     def half_of_q_proj(field: str, half: int) -> MatrixSpec:
         """Each head's query is followed by its gate."""
         rows = Interleaved(spec.heads, (spec.head_dim, spec.head_dim), (half,))
-        shape = 2 * queries.size, hidden
+        shape = 2 * queries.size, model.hidden
         return group.projection(field, "q_proj", shape, interleaved=rows, shard=group.by_output(queries))
 
     def cache_scale(field: str, name: str) -> MatrixSpec:
@@ -101,9 +102,9 @@ def _attention(model: ModelSpec, group: _Group, *, with_kv_scales: bool) -> list
     return [
         half_of_q_proj("query", 0),
         half_of_q_proj("gate", 1),
-        group.projection("key", "k_proj", (kv.size, hidden), shard=group.by_output(kv)),
-        group.projection("value", "v_proj", (kv.size, hidden), shard=group.by_output(kv)),
-        group.projection("out", "o_proj", (hidden, queries.size), shard=group.by_input(queries)),
+        group.projection("key", "k_proj", (kv.size, model.hidden), shard=group.by_output(kv)),
+        group.projection("value", "v_proj", (kv.size, model.hidden), shard=group.by_output(kv)),
+        group.projection("out", "o_proj", (model.hidden, queries.size), shard=group.by_input(queries)),
         group.vector("query_norm", "q_norm.weight", spec.head_dim),
         group.vector("key_norm", "k_norm.weight", spec.head_dim),
         *([cache_scale("key_scale", "k_scale"), cache_scale("value_scale", "v_scale")] if with_kv_scales else ()),
@@ -111,8 +112,10 @@ def _attention(model: ModelSpec, group: _Group, *, with_kv_scales: bool) -> list
 
 
 def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
-    spec, hidden = model.delta_net, model.hidden
-    keys, values = Units(spec.key_heads, spec.key_dim), Units(spec.value_heads, spec.value_dim)
+    spec = model.delta_net
+    hidden = model.hidden
+    keys = Units(spec.key_heads, spec.key_dim)
+    values = Units(spec.value_heads, spec.value_dim)
     gates = Units(spec.value_heads, 1)
     by_qkv = group.by_output(keys, keys, values)
     by_value = group.by_output(values)
@@ -122,7 +125,8 @@ def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
         served = spec.value_heads // spec.key_heads
         widths = spec.key_dim, spec.key_dim, served * spec.value_dim, served * spec.value_dim
         shape = spec.conv_channels + values.size, hidden
-        qkv, z = (Interleaved(spec.key_heads, widths, taken) for taken in ((0, 1, 2), (3,)))
+        qkv = Interleaved(spec.key_heads, widths, (0, 1, 2))
+        z = Interleaved(spec.key_heads, widths, (3,))
         both = Interleaved(spec.key_heads, (served, served), (0, 1))
         projections = [
             group.projection("qkv", "in_proj_qkvz", shape, interleaved=qkv, shard=by_qkv),
@@ -149,8 +153,9 @@ def _delta_net(model: ModelSpec, group: _Group) -> list[WeightSpec]:
 
 
 def _mlp(model: ModelSpec, group: _Group) -> list[WeightSpec]:
-    blocks, is_split = mlp_blocks(model, group.layout.tp), group.layout.splits_mlp(model)
-    by_output, by_input = (group.by_output(blocks), group.by_input(blocks)) if is_split else (None, None)
+    blocks = mlp_blocks(model, group.layout.tp)
+    by_output = group.by_output(blocks) if group.layout.splits_mlp(model) else None
+    by_input = group.by_input(blocks) if by_output else None
     return [
         group.projection("gate", "gate_proj", (model.mlp_width, model.hidden), shard=by_output),
         group.projection("up", "up_proj", (model.mlp_width, model.hidden), shard=by_output),
@@ -160,7 +165,7 @@ def _mlp(model: ModelSpec, group: _Group) -> list[WeightSpec]:
 
 def _moe(model: ModelSpec, group: _Group) -> list[WeightSpec]:
     assert model.experts
-    count, width, hidden = model.experts.count, model.experts.width, model.hidden
+    count = model.experts.count
     experts = group.within("experts", "experts")
 
     def routed(field: str, shape: tuple[int, int]) -> MatrixSpec:
@@ -168,12 +173,12 @@ def _moe(model: ModelSpec, group: _Group) -> list[WeightSpec]:
         return experts.matrix(field, names, shape, local_experts=count // group.layout.devices, has_kernel=True)
 
     return [
-        group.matrix("router", ["gate.weight"], (count, hidden)),
-        routed("gate", (width, hidden)),
-        routed("up", (width, hidden)),
-        routed("down", (hidden, width)),
+        group.matrix("router", ["gate.weight"], (count, model.hidden)),
+        routed("gate", (model.experts.width, model.hidden)),
+        routed("up", (model.experts.width, model.hidden)),
+        routed("down", (model.hidden, model.experts.width)),
         *_mlp(model, group.within("shared", "shared_expert")),
-        group.vector("shared_gate", "shared_expert_gate.weight", hidden, dtype=None),
+        group.vector("shared_gate", "shared_expert_gate.weight", model.hidden, dtype=None),
     ]
 
 
@@ -191,7 +196,8 @@ def _draft(model: ModelSpec, layout: Layout, *, with_kv_scales: bool) -> list[We
 
 
 def _vision(spec: VisionSpec, layout: Layout, *, text_hidden: int) -> list[WeightSpec]:
-    hidden, merged = spec.hidden, spec.token_patches * spec.hidden
+    hidden = spec.hidden
+    merged = spec.token_patches * hidden
     tower = _Group("vision.", ("visual.",), layout)
     blocks = replace(tower, layers=tuple(f"visual.blocks.{layer}." for layer in range(spec.layers)))
 
