@@ -100,9 +100,7 @@ class ToDevices(CopyStream):
 
 
 def _shard_on(device: jax.Device, block: ShardedBlock) -> ShardedBlock:
-    return {
-        name: next(s.data for s in array.addressable_shards if s.device == device) for name, array in block.items()
-    }
+    return {name: next(s.data for s in array.addressable_shards if s.device == device) for name, array in block.items()}
 
 
 def _assemble(shape: Any, *shards: jax.Array) -> jax.Array:
