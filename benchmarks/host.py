@@ -6,7 +6,6 @@ Ours is the scheduler of 8 ranks, the plan, the packed batch and the outputs. Th
 with one pool, and is charged only for `schedule` and `update_from_output`. Both keep two steps in flight.
 """
 
-import dataclasses
 import gc
 import itertools
 import random
@@ -18,11 +17,8 @@ import numpy as np
 from tabulate import tabulate
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
-from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from tests.plugin.loop import MAX_MODEL_LEN, RANKS, Loop, build, configure, make_request, sample_ones
-from vllm_ironwood.plugin.cache.pools import STATES
+from tests.plugin.loop import RANKS, Loop, build, configure, make_request, sample_ones, with_stock_states
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.scheduling.steps import PendingOutputs, plan_of
 from vllm_ironwood.runner.host.packing import pack
@@ -44,10 +40,9 @@ def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
 
     def work(schedules: Any) -> Any:
         plan = plan_of(schedules, seeds, page_tokens=deployment.paged.page_tokens)
-        for request in plan.admitted:
-            table.admit(request)
-        table.order_snapshots(plan.snapshots)
+        table.update(plan)
         step = pack(table, plan)
+        table.advance(step.req_indices, step.tokens)
         tokens = np.where(step.batch.samples, 1, NOT_SAMPLED)
         return PendingOutputs(schedules, PendingResult(step, np.zeros_like(tokens), [tokens], [], {})).get_output()
 
@@ -56,16 +51,7 @@ def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
 
 def stock(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
     config, _, cache = configure(requests, pages=12 * requests, tokens=16 * requests, flags=flags)
-    caching = config.cache_config.enable_prefix_caching
-    states = cache.kv_cache_groups[STATES].kv_cache_specs
-    block_size = config.cache_config.block_size if caching else MAX_MODEL_LEN
-    layers = {
-        name: MambaManager.layer_config(dataclasses.replace(spec, block_size=block_size), enable_prefix_caching=caching)
-        for name, spec in states.items()
-    }
-    cache.kv_cache_groups[STATES] = KVCacheGroup.from_layers(layers)
-    cache.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
-    scheduler = build(AsyncScheduler, config, cache)
+    scheduler = build(AsyncScheduler, config, with_stock_states(config, cache))
     return config, Loop(scheduler, lambda schedule: sample_ones(scheduler, schedule), work_is_timed=False)
 
 

@@ -15,6 +15,7 @@ from vllm.config import KVTransferConfig
 from vllm.sampling_params import RequestOutputKind
 
 from tests.oracle import FLOAT32_LIMIT
+from tests.plugin.stand_ins import holds_nothing
 
 HOST_BYTES = 8 << 20  # of an engine that offloads
 
@@ -143,5 +144,4 @@ class Engine:
     def assert_nothing_is_held(self):
         assert not self.runner.table.req_idx_of
         for rank in self.ranks:
-            for manager in rank.kv_cache_manager.coordinator.single_type_managers:
-                assert manager.block_pool.get_usage() == 0
+            assert holds_nothing(rank)

@@ -174,7 +174,7 @@ def test_a_request_that_has_to_wait_renews_its_lease(linked, monkeypatch, rng):
     prompt = tokens(rng, 20)
     scheduler = linked.core.scheduler
     linked.add(prompt, with_params(prefill(linked, prompt).kv_transfer_params, 2))
-    (lease,) = linked.worker.courier.outbox._leases
+    (lease,) = linked.worker.connector.offers._leases
     first_end = lease.ends
     lease.last_end = first_end + 1e-3
     for rank in linked.ranks:
@@ -188,7 +188,7 @@ def test_a_request_that_has_to_wait_renews_its_lease(linked, monkeypatch, rng):
 
 
 def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_freed(linked, errors, monkeypatch, rng):
-    change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.3)
+    change_settings(monkeypatch, linked.worker.connector.offers, lease_seconds=0.3)
     prompt = tokens(rng, 20)
     before = losses(linked)
     output = decode(linked, [*prompt[:-1], prompt[-1] ^ 1], prefill(linked, prompt).kv_transfer_params)
@@ -198,7 +198,7 @@ def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_
 
 
 def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, monkeypatch, rng):
-    monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "float8_e4m3fn")
+    monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "float8_e4m3fn")
     prompt = tokens(rng, 20)
     before = losses(linked)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
@@ -223,7 +223,7 @@ def test_a_prompt_counts_as_a_hit_only_if_it_arrives(linked, monkeypatch, rng, o
     assert first.num_cached_tokens == 256
     set_policy(linked, monkeypatch, recomputes=outcome == "is recomputed")
     if outcome != "arrives":
-        monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "another")
+        monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "another")
     before = hits(linked)
     output = decode(linked, prompt, first.kv_transfer_params)
     assert (output.outputs[0].finish_reason == "error") == (outcome == "fails")
@@ -234,7 +234,7 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
     prompt = tokens(rng, 270)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
     params = prefill(linked, prompt).kv_transfer_params
-    monkeypatch.setitem(linked.worker.courier.collector._facts, "--kv-cache-dtype", "another")
+    monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "another")
     before = hits(linked)
     assert decode(linked, prompt, params).outputs[0].finish_reason == "error"
     assert Hits(*hits(linked) - before) == Hits()
@@ -243,7 +243,7 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
 @pytest.fixture
 def pulled(linked, monkeypatch):
     """The blocks of each transfer that the decode server pulls. JAX fills their arrays as the bytes come in."""
-    transport = linked.worker.courier.collector._transport
+    transport = linked.worker.connector.collector._transport
     transfers = []
 
     def connect(address, server=transport._server):
@@ -353,7 +353,7 @@ def test_bad_params_are_refused_with_the_remedy(linked, params, message):
     ],
 )
 def test_a_decode_server_collects_only_from_its_peers(linked, errors, monkeypatch, rng, peers, host, is_refused):
-    change_settings(monkeypatch, linked.worker.courier.outbox, lease_seconds=0.1 if is_refused else 30)
+    change_settings(monkeypatch, linked.worker.connector.offers, lease_seconds=0.1 if is_refused else 30)
     scheduler = linked.core.scheduler
     prompt = tokens(rng, 9)
     monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, peers=peers))

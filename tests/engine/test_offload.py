@@ -39,7 +39,7 @@ def test_host_memory_stays_within_its_size_and_the_oldest_prefix_goes_first(link
     prompts = [tokens(rng, 129) for _ in range(fit + 1)]
     for prompt in prompts:
         linked.generate((prompt, greedy(1)))
-        held = sum(array.nbytes for block in linked.worker.courier.host_blocks.values() for array in block.values())
+        held = sum(array.nbytes for block in linked.worker.connector.host_blocks.values() for array in block.values())
         assert 0 < held <= HOST_BYTES
         assert linked.metric("ironwood_host_cache_bytes") == held
     linked.fill_caches_with_nan()
@@ -65,5 +65,5 @@ def test_a_reset_of_the_connector_empties_host_memory(linked, checkpoint, rng):
     hit(linked, checkpoint, prompt)
     assert linked.llm.reset_prefix_cache(reset_connector=True)
     linked.drain()
-    assert not linked.worker.courier.host_blocks
+    assert not linked.worker.connector.host_blocks
     assert hit(linked, checkpoint, prompt) == 0

@@ -97,7 +97,7 @@ def test_a_key_that_comes_back_at_another_size_gives_up_its_rows_first(engine):
 
     engine.llm.reset_encoder_cache()
     for name, mm_items in (("a", [mm_item("camera", 300)] * 2), ("b", [mm_item("other", 200), mm_item("camera", 64)])):
-        requests = [NewRequest(f"{name}{r}", r, [0] * 300, 300, 1, Sampling(), mm_items=mm_items) for r in (0, 1)]
+        requests = [NewRequest(f"{name}{r}", r, [0] * 300, 300, Sampling(), mm_items=mm_items) for r in (0, 1)]
         runner.update(StepPlan(admitted=requests, to_encode={r.id: [0] if name == "a" else [0, 1] for r in requests}))
     assert runner.table.encoder_cache._is_free.sum() == 2 * (320 - 264)
     runner.update(StepPlan(released=list(runner.table.req_idx_of)))

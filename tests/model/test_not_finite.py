@@ -61,7 +61,7 @@ def rng():
 
 
 def assert_all_is_finite(engine):
-    host = list(engine.worker.courier.host_blocks.values()) if engine.worker.courier else []
+    host = list(engine.worker.connector.host_blocks.values()) if engine.worker.connector else []
     for array in jax.tree.leaves((engine.runner.caches.pages, engine.runner.caches.states, host)):
         assert np.isfinite(np.asarray(array)).all()
 
@@ -123,7 +123,7 @@ def test_a_fault_that_does_not_recur_leaves_nothing_behind(engine, checkpoint, r
     for_prefill = {"extra_args": {"kv_transfer_params": dict(FOR_PREFILL)}}
 
     assert reasons(engine.generate((prompt, greedy(1, **for_prefill)))) == ["error"]
-    assert not engine.worker.courier.outbox._leases
+    assert not engine.worker.connector.offers._leases
     monkeypatch.setattr(engine.runner, "weights", replace(engine.runner.weights, vocabulary=vocabulary))
     assert_right(checkpoint, engine.generate((prompt, greedy(3))))
 

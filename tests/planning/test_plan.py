@@ -218,7 +218,7 @@ def test_a_cheaper_option_that_misses_a_goal_ties_only_within_the_error_and_is_n
     found = plan("--precision fast --kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
     assert [sizes["data_parallel_size"] for sizes in found["leading_layouts"]] == [4, 2]
     assert layout_of(found["recommended"]) == Layout(2, 4)
-    assert "meets the goals, or cheaper. That leaves aside options in which requests wait for a seat." in found["tie"]
+    assert "meets the goals, or cheaper. That leaves aside options in which requests wait in the queue." in found["tie"]
 
 
 @pytest.mark.parametrize(("miss", "ties"), [(1.32, True), (1.34, False)])

@@ -17,7 +17,7 @@ from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.plugin.transfer.handover.facts import difference, facts_of
-from vllm_ironwood.plugin.transfer.handover.outbox import listen
+from vllm_ironwood.plugin.transfer.handover.offers import listen
 from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 

@@ -13,7 +13,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.plugin.indexer import Indexer
 from tests.plugin.loop import Loop, build, configure, make_request, sample_ones
-from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs
 from vllm_ironwood.plugin.transfer.orders import Report, Restore
@@ -50,11 +50,10 @@ class Server:
         """Each holder, and number of blocks, from which the request could go on."""
         hashes, found = request.block_hashes[: request.num_prompt_tokens // PAGE], set()
         for holder, rank in enumerate(self.scheduler.ranks):
-            pools = [manager.block_pool for manager in rank.kv_cache_manager.coordinator.single_type_managers]
             for blocks, block_hash in enumerate(hashes, start=1):
-                if not pools[PAGES].get_cached_block(block_hash, [PAGES]):
+                if not rank.kv_cache_manager.block_pool.get_cached_block(block_hash, [PAGES]):
                     break
-                if pools[STATES].get_cached_block(block_hash, [STATES]):
+                if rank.states.pool.find(block_hash):
                     found.add((holder, blocks))
         if host := self.scheduler.host_index:
             found |= {

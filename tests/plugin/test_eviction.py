@@ -3,12 +3,10 @@
 import functools
 import itertools
 import random
-from dataclasses import replace
 
 import pytest
 
 from tests.plugin.loop import build, configure, make_request, sample_ones
-from vllm_ironwood.plugin.cache.pools import STATES, StatePool
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 
 SLOTS = 24
@@ -22,9 +20,7 @@ LOADS = {
 
 @functools.cache
 def configured():
-    config, deployment, cache = configure(4, pages=3000, tokens=2048, flags="--block-size 128")
-    pool = StatePool.config(slots=SLOTS + 1, deployment=deployment)
-    cache.kv_cache_groups[STATES] = replace(cache.kv_cache_groups[STATES], manager_config=pool)
+    config, _, cache = configure(4, pages=3000, tokens=2048, flags="--block-size 128", state_slots=SLOTS + 1)
     return config, cache
 
 

@@ -7,21 +7,19 @@ import json
 import random
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
 from tests.plugin.loop import Loop, build, configure, make_request
-from tests.plugin.stand_ins import PAGE, Devices, next_prompt
-from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from tests.plugin.stand_ins import PAGE, Devices, holds_nothing, next_prompt
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
-from vllm_ironwood.plugin.transfer.courier import Courier
 from vllm_ironwood.plugin.transfer.offload.host_index import Stored, prefix_of
 from vllm_ironwood.plugin.transfer.orders import Lost
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.specs.chip import GIB
 
@@ -29,24 +27,25 @@ HOST_GIB = 3
 
 
 class Worker:
-    """It is also the courier's mover, outbox and collector."""
+    """It is also the connector's mover, offers and collector."""
 
     def __init__(self, deployment, settings, rng):
         self.rng, self.ranks = rng, [Devices(deployment, rng) for _ in range(deployment.ranks)]
         self.delayed, self.offers, self.counts = [], [], Counter()
-        self.courier = Courier(self, settings)
-        self.courier.outbox = self.courier.collector = self
+        self.connector = WorkerConnector(self, settings)
+        self.connector.offers = self.connector.collector = self
 
     def step(self, schedules):
         due, self.delayed = self.delayed, []
         for action in due:
             (action if self.rng.random() < 0.3 else lambda action=action: self.delayed.append(action))()
-        self.courier.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
-        reports, outputs = self.courier.report(len(self.ranks)), []
+        self.connector.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
+        reports, outputs = self.connector.report(len(self.ranks)), []
         self.counts.update(reports[0].kv_connector_stats.data)
         for devices, schedule in zip(self.ranks, schedules.ranks, strict=True):
-            own = {name: order for name, order in schedules.snapshots.items() if name in schedule.num_scheduled_tokens}
-            outputs.append(devices.run(RankSchedules.of([schedule], [own])))
+            orders = schedules.state_orders.items()
+            own = {name: order for name, order in orders if name in schedule.num_scheduled_tokens}
+            outputs.append(devices.run(RankSchedules.of([(schedule, own)])))
         return RankOutputs(req_ids=[], ranks=outputs).with_reports(reports)
 
     def later(self, action):
@@ -54,16 +53,16 @@ class Worker:
         self.delayed.append(lambda: done.set_result(action()))
         return done
 
-    def read(self, places):
-        devices = self.ranks[places.rank]
-        texts = lambda: [*(devices.pages[page] for page in places.pages), devices.slots[places.state_slot]]  # noqa: E731
+    def read(self, ids):
+        devices = self.ranks[ids.rank]
+        texts = lambda: [*(devices.pages[page] for page in ids.pages), devices.slots[ids.state_slot]]  # noqa: E731
         return self.later(lambda: [{"text": np.array(text)} for text in texts()])
 
-    def write(self, places, parcel):
+    def write(self, ids, blocks):
         def write():
-            *pages, self.ranks[places.rank].slots[places.state_slot] = (block["text"].tolist() for block in parcel)
-            self.ranks[places.rank].pages.update(zip(places.pages, pages, strict=True))
-            return parcel
+            *pages, self.ranks[ids.rank].slots[ids.state_slot] = (block["text"].tolist() for block in blocks)
+            self.ranks[ids.rank].pages.update(zip(ids.pages, pages, strict=True))
+            return blocks
 
         return self.later(write)
 
@@ -88,10 +87,14 @@ class Worker:
 
         def deliver(read):
             sent.set_result(read.result())
-            self.write(job.places, read.result()).add_done_callback(lambda write: received.set_result(write.result()))
+            self.write(job.block_ids, read.result()).add_done_callback(
+                lambda write: received.set_result(write.result())
+            )
 
         if offer and self.rng.random() < 0.8:
-            self.read(offer.places._replace(pages=offer.places.pages[job.first_page :])).add_done_callback(deliver)
+            self.read(offer.block_ids._replace(pages=offer.block_ids.pages[job.first_page :])).add_done_callback(
+                deliver
+            )
         else:
             sent.set_exception(Lost("not_sent", ""))
             self.later(lambda: received.set_exception(Lost("not_received", "It was lost.")))
@@ -113,9 +116,7 @@ class Worker:
 def test_every_load_brings_its_own_tokens_every_request_ends_and_no_block_leaks(policy, slots, flags):
     transfer = {"kv_connector": "IronwoodConnector", "kv_role": "kv_both", "kv_load_failure_policy": policy}
     flags += f" -dp 2 --block-size {PAGE} --kv-transfer-config '{json.dumps(transfer)}'"
-    config, deployment, cache = configure(4, pages=12, tokens=200, flags=flags)
-    states = cache.kv_cache_groups[STATES]
-    cache.kv_cache_groups[STATES] = replace(states, manager_config=StatePool.config(slots=slots, deployment=deployment))
+    config, deployment, cache = configure(4, pages=12, tokens=200, flags=flags, state_slots=slots)
     scheduler, rng = build(DataParallelScheduler, config, cache), random.Random(slots)
     worker, requests, announced = Worker(deployment, ConnectorSettings.of(config), rng), [], set()
     sizes, errors = list(map(block_bytes, kinds_of(deployment))), []
@@ -151,14 +152,13 @@ def test_every_load_brings_its_own_tokens_every_request_ends_and_no_block_leaks(
         if rng.random() < 0.02 and requests:
             scheduler.finish_requests(rng.choice(requests[-6:]).request_id, RequestStatus.FINISHED_ABORTED)
         loop.step()
-        assert sum(sizes[key.is_state] for key in worker.courier.host_blocks) <= HOST_GIB * GIB
+        assert sum(sizes[key.is_state] for key in worker.connector.host_blocks) <= HOST_GIB * GIB
         if step > 2500 and not scheduler.has_requests():
             break
     assert all(request.is_finished() for request in requests)
     assert not scheduler.has_requests()
-    for rank in scheduler.ranks:
-        assert all(own.block_pool.get_usage() == 0 for own in rank.kv_cache_manager.coordinator.single_type_managers)
-    assert announced == worker.courier.host_blocks.keys()
+    assert all(map(holds_nothing, scheduler.ranks))
+    assert announced == worker.connector.host_blocks.keys()
     assert worker.counts["cache_moves/received"] > 20
     assert worker.counts["cache_moves/restored"] > 10 or not scheduler.host_index
     assert worker.counts["cache_losses/not_received"] > 5

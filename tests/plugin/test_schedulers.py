@@ -1,21 +1,18 @@
 """The schedulers alone, with no devices behind them."""
 
-import dataclasses
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from vllm import SamplingParams
-from vllm.sampling_params import RepetitionDetectionParams
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request, RequestStatus
 
 from tests.plugin.loop import Loop, build, configure, make_request, sample_ones
+from tests.plugin.stand_ins import logprobs_of
 from vllm_ironwood.costs.step import StepSeconds
-from vllm_ironwood.plugin.cache.pools import STATES, StatePool
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
@@ -23,89 +20,10 @@ from vllm_ironwood.plugin.scheduling.stats import merge_outputs
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs
 
 UNCACHED = "--no-enable-prefix-caching"
-EOS, STOP = 7, 8
-SAMPLINGS = [
-    {},
-    {"ignore_eos": True},
-    {"stop_token_ids": [STOP]},
-    {"logprobs": 0},
-    {"repetition_detection": RepetitionDetectionParams(max_pattern_size=1, min_count=7)},
-]
 
 
-def request(name, prompt_tokens, max_tokens, sampling=(), **options):
-    params = SamplingParams(max_tokens=max_tokens, **dict(sampling))
-    params.update_from_generation_config({}, EOS)
-    return Request(name, [1] * prompt_tokens, params, None, arrival_time=0.0, **options)
-
-
-def logprobs_of(outputs, index):
-    """As an API server finds them."""
-    return outputs.packed_logprobs.slice_request(index).logprobs.ravel().tolist() if outputs.packed_logprobs else []
-
-
-def decisions(scheduler_class, seed, flags):
-    """What the scheduler tells the worker and the clients at each step of a random load on a starved pool."""
-    config, _, cache = configure(6, pages=7, tokens=200, flags=f"--block-size 128 {UNCACHED} {flags}")
-    scheduler, rng, told = build(scheduler_class, config, cache), random.Random(seed), []
-    scheduler.max_model_len, answered = 400, []
-
-    def work(schedule):
-        running = schedule.scheduled_cached_reqs
-        new_blocks = {name: ids for name, ids in zip(running.req_ids, running.new_block_ids, strict=True) if ids}
-        new = [(new.req_id, new.block_ids, len(new.prefill_token_ids)) for new in schedule.scheduled_new_reqs]
-        told.append((schedule.num_scheduled_tokens, new, new_blocks, schedule.preempted_req_ids))
-        output = sample_ones(scheduler, schedule)
-        for tokens in filter(None, output.sampled_token_ids):
-            tokens[:] = rng.choices([1, 2, EOS, STOP], [200, 200, 1, 2])
-        numbered = np.repeat([int(name) for name in output.req_ids], 4)[:, None]
-        output.logprobs = LogprobsLists(numbered, numbered, numbered, range(0, len(numbered), 4))
-        return output
-
-    def update(schedule, output):
-        rows = [
-            (
-                client,
-                out.request_id,
-                out.new_token_ids,
-                out.finish_reason,
-                out.stop_reason,
-                out.trace_headers,
-                logprobs_of(outputs, index),
-                out.prefill_stats,
-                [event.type for event in out.events or ()],
-            )
-            for client, outputs in merge_outputs([scheduler.update_from_output(schedule, output)]).items()
-            for index, out in enumerate(outputs.outputs)
-        ]
-        answered.append(sorted(rows))
-
-    loop = Loop(SimpleNamespace(schedule=scheduler.schedule, update_from_output=update), work, work_is_timed=False)
-    for step in range(5000):
-        if rng.random() < 0.04:
-            options = {"priority": step % 3, "client_index": step % 2, "trace_headers": {"id": step}}
-            sizes = rng.randint(2, 300), rng.randint(1, 200)  # unlike vLLM, we pad no lone token with drafts
-            scheduler.add_request(request(str(step), *sizes, rng.choice(SAMPLINGS), **options))
-        if rng.random() < 0.01 and scheduler.requests:
-            scheduler.finish_requests(rng.choice(sorted(scheduler.requests)), RequestStatus.FINISHED_ABORTED)
-        loop.step()
-    return told, answered
-
-
-@pytest.mark.parametrize(
-    ("seed", "flags"),
-    [
-        (0, ""),
-        (1, "--scheduling-policy priority --no-scheduler-reserve-full-isl"),
-        (2, "--spec-method mtp --spec-tokens 3"),
-    ],
-)
-def test_the_rank_scheduler_decides_as_the_stock_one_does(seed, flags):
-    told, answered = decisions(AsyncScheduler, seed, flags)
-    assert sum(len(preempted) for *_, preempted in told) > 5
-    ends = {row[3:5] for rows in answered for row in rows}
-    assert len(ends) == 5  # none, and by length, EOS, a stop token and repetition
-    assert decisions(AsyncRankScheduler, seed, flags) == (told, answered)
+def request(name, prompt_tokens, max_tokens, **options):
+    return Request(name, [1] * prompt_tokens, SamplingParams(max_tokens=max_tokens), None, arrival_time=0.0, **options)
 
 
 def test_each_output_keeps_its_logprobs_when_the_ranks_outputs_are_merged():
@@ -131,18 +49,19 @@ def test_each_output_keeps_its_logprobs_when_the_ranks_outputs_are_merged():
     }
 
 
-def test_a_request_waits_for_a_state_slot_though_pages_and_seats_are_free():
-    config, deployment, cache = configure(6, pages=50, tokens=200, flags=UNCACHED)
-    states = cache.kv_cache_groups[STATES]
-    cache.kv_cache_groups[STATES] = dataclasses.replace(
-        states, manager_config=StatePool.config(slots=3, deployment=deployment)
-    )
+def test_a_request_waits_for_a_state_slot_though_pages_and_request_indices_are_free():
+    config, _, cache = configure(6, pages=50, tokens=200, flags=UNCACHED, state_slots=3)
     scheduler = build(AsyncRankScheduler, config, cache)
+
+    def admitted():
+        schedule, orders = scheduler.plan(False, someone_decodes=False)
+        return [(new.req_id, new.block_ids[PAGES], orders[new.req_id].own_slot) for new in schedule.scheduled_new_reqs]
+
     for name in "abc":
         scheduler.add_request(request(name, 5, 5))
-    assert [new.block_ids for new in scheduler.schedule().scheduled_new_reqs] == [([1], [1]), ([2], [2])]
+    assert admitted() == [("a", [1], 1), ("b", [2], 2)]
     scheduler.finish_requests("b", RequestStatus.FINISHED_ABORTED)
-    assert [(new.req_id, new.block_ids[STATES]) for new in scheduler.schedule().scheduled_new_reqs] == [("c", [2])]
+    assert admitted() == [("c", [2], 2)]
 
 
 def test_streamed_input_fails_its_own_request_with_the_remedy():
@@ -179,7 +98,7 @@ def test_a_burst_that_shares_a_long_prefix_spreads_and_computes_it_once_on_each_
 def test_a_decode_gets_every_step_though_it_was_admitted_behind_a_long_prefill():
     config, _, cache = configure(8, pages=99, tokens=1024)
     scheduler = build(AsyncRankScheduler, config, cache)
-    for name, prompt in [("long", [1] * 8000), ("branch", [1] * 256 + [2]), ("short", [3] * 10)]:
+    for name, prompt in [("long", [1] * 8000), ("follower", [1] * 256 + [2]), ("short", [3] * 10)]:
         scheduler.add_request(make_request(config, name, prompt, 20))
     for step in range(6):
         schedule, _ = scheduler.plan(False, someone_decodes=step > 0)

@@ -31,6 +31,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ironwood import plugin
+from vllm_ironwood.plugin.internals.scheduler import HookedScheduler
 from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(plugin.__file__).parent.rglob("*.py")}
@@ -141,7 +142,7 @@ OWNERS = {
     "limits": SchedulerConfig,
     "request": Request,
     "prefill_stats": PrefillStats,
-    "pool": BlockPool,
+    "_pages": BlockPool,
     "schedule": SchedulerOutput,
     "rest": SchedulerOutput,
     "stats": SchedulerStats,
@@ -223,4 +224,5 @@ def test_the_rank_scheduler_overwrites_the_attributes_that_it_means_to_and_no_ot
         max_num_encoder_input_tokens encoder_cache_manager model_uses_mrope kv_cache_manager
         need_mamba_block_aligned_split defer_block_free _spec_decode_step_blocks
     """
-    assert attributes_of(RankScheduler) & attributes_of(Scheduler) == set(overwritten.split())
+    ours = attributes_of(RankScheduler) | attributes_of(HookedScheduler)
+    assert ours & attributes_of(Scheduler) == set(overwritten.split())

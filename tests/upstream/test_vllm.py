@@ -11,9 +11,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_ironwood.plugin.cache.allocator import QuickAllocator
-from vllm_ironwood.plugin.cache.pools import SlotPool, StatePool, TwoPools
+from vllm_ironwood.plugin.cache.pools import StateGroup
 from vllm_ironwood.plugin.config.quantization import LoadedByUs
+from vllm_ironwood.plugin.internals.cache_config import TwoGroups
+from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
+from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
+from vllm_ironwood.plugin.internals.scheduler import HookedScheduler
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
@@ -22,12 +25,13 @@ from vllm_ironwood.plugin.transfer.connector import IronwoodConnector
 from vllm_ironwood.plugin.transfer.metrics import Prometheus
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
 from vllm_ironwood.plugin.worker.worker import IronwoodWorker
+from vllm_ironwood.state_cache import request
 
 # vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
 OUR_OWN = """
-    _fail _take_failures _get_new_block _owner _move_caches _offer_prompts plan use_host_memory device_count
-    reach pages_before_load _never_called request_finished_all_groups
-    _check_kernels holds_blocks
+    _fail _take_failures _owner _move_caches plan expected_hit long_prefill_threshold allocate device_count
+    attach look_up _never_called request_finished_all_groups _check_kernels holds_blocks
+    choose_hit chunk_tokens must_wait
 """
 
 
@@ -36,16 +40,18 @@ OUR_OWN = """
     [
         (IronwoodWorker, Worker),  # vLLM calls some of a worker's methods by name, without declaring them
         (DataParallelScheduler, Scheduler),
-        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoPools, SlotPool, StatePool, JaxProfiler)),
+        *((ours, ours.__base__) for ours in (IronwoodPlatform, TwoGroups, StateGroup, JaxProfiler)),
         (LoadedByUs, LoadedByUs.__base__),
-        *((ours, ours.__base__) for ours in (PendingOutputs, RankScheduler, AsyncRankScheduler)),
-        (QuickAllocator, KVCacheManager),
+        *((ours, ours.__base__) for ours in (PendingOutputs, FastAsyncScheduler, AsyncRankScheduler)),
+        (RankScheduler, Scheduler),
+        (HookedScheduler, Scheduler),
+        (PagesAndStates, KVCacheManager),
         (IronwoodConnector, IronwoodConnector.__mro__[1]),
         (Prometheus, Prometheus.__base__),
     ],
 )
 def test_each_of_our_methods_overrides_one_of_vllms_with_the_same_parameters(ours, theirs):
-    assert not inspect.isabstract(ours)
+    assert not inspect.isabstract(RankScheduler if ours is HookedScheduler else ours)
     methods = [name for name in vars(ours) if inspect.isroutine(getattr(ours, name)) and not name.startswith("__")]
     for name in set(methods) - set(OUR_OWN.split()):
         own, stock = (inspect.signature(getattr(cls, name)).parameters for cls in (ours, theirs))
@@ -60,7 +66,9 @@ def test_a_request_has_the_counts_that_we_read_and_advance():
         is_prefill_chunk shared_prefix_boundary block_hashes structured_output_request trace_headers client_index
         kv_transfer_params skip_reading_external_kv abort_immediately cache_salt
     """
-    assert set(names.split()) <= set(dir(Request("", [1], SamplingParams(), None)))
+    assert {*names.split(), *inspect.get_annotations(request.Request)} <= set(
+        dir(Request("", [1], SamplingParams(), None))
+    )
 
 
 def test_the_scheduler_follows_what_we_set_for_loads():
@@ -72,11 +80,9 @@ def test_the_scheduler_follows_what_we_set_for_loads():
     assert {"_holds_kv_blocks", "_unreserve_parked"} <= set(dir(Scheduler))
 
 
-def test_the_pool_that_holds_the_snapshots_takes_our_arguments():
-    wanted = {"get_new_blocks": 1, "touch": 1, "get_cached_block": 2, "cache_full_blocks": 6}
-    for name, count in wanted.items():
+def test_the_pool_of_pages_takes_our_arguments():
+    for name, count in {"touch": 1, "free_blocks": 1, "get_cached_block": 2}.items():
         inspect.signature(getattr(BlockPool, name)).bind(*[None] * (1 + count))
-    assert "evict_first" in inspect.signature(BlockPool.free_blocks).parameters
 
 
 def test_the_hooks_that_look_at_their_caller_are_called_from_where_they_expect():

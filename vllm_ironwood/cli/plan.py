@@ -122,7 +122,7 @@ def _leader(plan: Plan) -> str:
 def _queues_left_out(plan: Plan) -> str:
     waits = [one.projection.running < plan.question.load.concurrency for one in (plan.chosen, *plan.fitting)]
     leaves_out_queues = plan.chosen.goals == "met" and not waits[0] and any(waits)
-    return " That leaves aside options in which requests wait for a seat." if leaves_out_queues else ""
+    return " That leaves aside options in which requests wait in the queue." if leaves_out_queues else ""
 
 
 def _memory_table(plan: Plan) -> str:
@@ -207,7 +207,7 @@ def _notes(plan: Plan) -> Iterator[str]:
     }
     if beyond := [name for name, differs in differences.items() if differs]:
         yield f"The published runs differ from this load in {', '.join(beyond)}, so the error may well be larger."
-    yield "The first token is that of a request that finds its rank free, after any wait for a seat. Bursts add to it."
+    yield "The first token is that of a request that finds its rank free, after any queueing. Bursts add to it."
     if load.cache_hit_rate and plan.chosen.projection.running < load.concurrency:
         yield "The pages hold only the running requests. The others need --kv-offloading-size for this hit rate."
     if not plan.question.precisions and (forced := why_not_usual(chosen.deployment(1))):

@@ -75,7 +75,7 @@ def _unlike_lengths(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
 
 def _unsteady_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
     if pilot.repeats == 1:
-        yield "Each level was measured once, so its noise is unknown, and only its shares of requests have intervals."
+        yield "Each level was measured once, so its noise is unknown, and only fractions of requests have intervals."
         return
     for level in levels:
         if level.result == Result.TOO_CLOSE or 0 < level.acceptable_repeats < level.repeats:

@@ -59,7 +59,7 @@ class IronwoodPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
-        return "vllm_ironwood.plugin.cache.pools.TwoPools"
+        return "vllm_ironwood.plugin.internals.cache_config.TwoGroups"
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

@@ -1,7 +1,7 @@
-"""A step's inputs for all ranks, as one array of 32-bit words, so that a step costs one transfer.
+"""A step's inputs for all ranks, as one array of int32, so that a step costs one transfer.
 
-The host fills views of the array, and the programs take the same views of their copy. Seats are counted over all
-ranks, except in the fields that are indexed by rank.
+The host fills views of the array, and the programs take the same views of their copy. Request indices count over
+all ranks, except in the fields that are indexed by rank.
 """
 
 import math
@@ -13,38 +13,36 @@ from jax import Array, lax
 
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.state_cache.writes import StateOrder
 
 
 @dataclass(frozen=True)
 class Batch:
-    # By rank and token. A token that the host has not seen is ~i, for entry i of a table [seats, decode_tokens].
+    # By rank and token. A token that the host has not seen is ~i, for entry i of [requests, decode_tokens].
     token_ids: Any  # the table is `Progress.tokens`
     following_ids: Any  # for the draft head, each token's successor; the table is this step's samples
     shifts: Any  # [ranks, 3, tokens]: see `Step.of`. Empty without a vision tower
-    # By rank: the fields of `RaggedBatch`. Only the devices know a decode row's context.
+    # By rank: the fields of `RaggedBatch`. Only the devices know a decode's context.
     starts: Any
     prefill_context: Any
     req_indices: Any
     num_decodes: Any
     num_seqs: Any
-    # By rank and row.
-    own_slots: Any
-    first_slots: Any  # where a request that starts in this step finds its state; otherwise the null slot
-    snapshot_slots: Any
-    snapshot_at: Any  # the position whose state goes to that slot, or 0 for none
-    room: Any  # the tokens that the row's pages can hold
-    # By rank: (seat, column, page) for each new entry of the page table. Unused ones have a seat out of range.
+    state_orders: Any  # [fields of `StateOrder`, ranks, sequences]
+    room: Any  # [ranks, sequences]: the tokens that the sequence's pages can hold
+    # By rank: (request index, column, page) for each new entry of the page table. Unused ones are out of range.
     new_pages: Any
-    # By seat.
+    # By request index.
     sample_index: Any  # among its rank's tokens, the first one after which a token is sampled
-    samples: Any  # the most to sample: none in mid-prompt, one at its end, and one for each token of a decode row
+    samples: Any  # the most to sample: none in mid-prompt, one at its end, and one for each token of a decode
     prefill_end: Any  # the position of that one sample, or 0 in a decode
     sampling_metadata: Any
 
     @classmethod
     def view(cls, packed: Any, deployment: Deployment) -> "Batch":
         """`packed` is a NumPy or JAX array of `packed_length(deployment)` int32."""
-        views, start = {}, 0
+        views = {}
+        start = 0
         for name, shape in _shapes(deployment).items():
             views[name] = packed[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
@@ -60,16 +58,19 @@ def packed_length(deployment: Deployment) -> int:
 
 
 def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
-    ranks, seats, tokens = deployment.ranks, deployment.max_num_seqs, deployment.token_buckets[-1]
-    # A row of n tokens, its next drafts included, enters at most 1 + n // page_tokens new pages.
-    most_new_pages = seats + (deployment.max_tokens + seats * deployment.drafts) // deployment.paged.page_tokens
-    by_row = ("prefill_context", "req_indices", "own_slots", "first_slots", "snapshot_slots", "snapshot_at", "room")
+    ranks = deployment.ranks
+    seqs = deployment.max_num_seqs
+    tokens = deployment.token_buckets[-1]
+    # A sequence of n tokens, its next drafts included, enters at most 1 + n // page_tokens new pages.
+    most_new_pages = seqs + (deployment.max_tokens + seqs * deployment.drafts) // deployment.paged.page_tokens
     return {
         "token_ids": (ranks, tokens),
         "following_ids": (ranks, tokens if deployment.drafts else 0),
         "shifts": (ranks, 3, tokens if deployment.model.vision else 0),
-        "starts": (ranks, seats + 1),
-        **dict.fromkeys(by_row, (ranks, seats)),
+        "starts": (ranks, seqs + 1),
+        **dict.fromkeys(("prefill_context", "req_indices"), (ranks, seqs)),
+        "state_orders": (len(StateOrder._fields), ranks, seqs),
+        "room": (ranks, seqs),
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
         "new_pages": (ranks, most_new_pages, 3),
         **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_ironwood.state_cache.writes import StateOrder
+
 NO_TOKEN = -1  # sampled when every token is ruled out
 NOT_A_NUMBER = -2  # sampled when the logits, or a hidden state of the prompt, are not finite
 NOT_SAMPLED = -3  # in mid-prompt, and after a draft that was rejected
@@ -56,47 +58,38 @@ class NewRequest:
     rank: int
     token_ids: Sequence[int]  # the prompt, then whatever was generated before a preemption
     prompt_length: int
-    slot: int
     sampling: Sampling
     cached_tokens: int = 0  # a prefix that is not computed again. One from another server may end inside a page
     cached_pages: Sequence[int] = ()
-    cached_slot: int | None = None  # the state at that prefix's end; it is only read, unless it is `slot`
     mm_items: Sequence[MultimodalItem] = ()  # in the prompt's order
-
-
-class StateCheckpoint(NamedTuple):
-    """When a request reaches `position`, its state is to be left in `slot`. In a prompt, a chunk ends there."""
-
-    slot: int
-    position: int
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Applied in the order of its fields, except that the pictures are seen to before anything is computed."""
+    """Applied in the order of its fields, except that multimodal items are encoded before anything is computed."""
 
-    released: Collection[str] = ()  # finished, aborted or preempted
-    admitted: Sequence[NewRequest] = ()
-    snapshots: Mapping[str, StateCheckpoint] = field(default_factory=dict)
-    new_pages: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    scheduled: Mapping[str, int] = field(default_factory=dict)  # tokens to compute, by request
-    forgotten: Collection[tuple[int, str]] = ()  # pictures, by rank and key
-    to_encode: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by request, which of its pictures
+    released: list[str] = field(default_factory=list)  # finished, aborted or preempted
+    admitted: list[NewRequest] = field(default_factory=list)
+    state_orders: dict[str, StateOrder] = field(default_factory=dict)  # by request, as are the next two
+    new_pages: dict[str, Sequence[int]] = field(default_factory=dict)
+    scheduled: dict[str, int] = field(default_factory=dict)  # tokens to compute
+    forgotten: list[tuple[int, str]] = field(default_factory=list)  # multimodal items, by rank and key
+    to_encode: dict[str, Sequence[int]] = field(default_factory=dict)  # by request, which of its items
 
 
 class Logprobs(NamedTuple):
-    """For each row, the chosen token and then the likeliest ones. The arrays are JAX's or NumPy's."""
+    """For each position, the chosen token and then the likeliest ones. The arrays are JAX's or NumPy's."""
 
-    token_ids: Any  # i32[rows, 1 + n]
-    values: Any  # f32[rows, 1 + n]
-    ranks: Any  # i32[rows]: the chosen token's, from 1
+    token_ids: Any  # i32[positions, 1 + n]
+    values: Any  # f32[positions, 1 + n]
+    ranks: Any  # i32[positions]: the chosen token's, from 1
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Rows are in the order of `StepPlan.scheduled`."""
+    """Requests are in the order of `StepPlan.scheduled`."""
 
     token_ids: list[list[int]]  # empty in mid-prompt, and for a request that failed
-    logprobs: Logprobs | None  # `decode_tokens` rows for each request; None if no request asked
+    logprobs: Logprobs | None  # `decode_tokens` positions for each request; None if no request asked
     prompt_logprobs: dict[str, Logprobs]  # whole, in the step that ends a prompt
     failures: dict[str, int]  # NO_TOKEN or NOT_A_NUMBER

@@ -31,40 +31,45 @@ class Forwarded:
     step: PackedStep
     packed: Array
     hidden: Array
-    failed_prefills: Array  # by seat
+    failed_prefills: Array  # by request index
 
 
 class Runner:
     def __init__(
         self, deployment: Deployment, shapes: Signatures, programs: Mapping[str, Callable], weights: QwenWeights
     ) -> None:
-        self.deployment, self.shapes, self.programs, self.weights = deployment, shapes, programs, weights
+        self.deployment = deployment
+        self.shapes = shapes
+        self.programs = programs
+        self.weights = weights
         self.table = RequestTable(deployment)
         self.caches, self.processors, self.masks, self.progress = programs["zero_state"]()
         self.mover = Mover(deployment, shapes.scalar.sharding.mesh, programs) if deployment.pages_per_move else None
 
     def update(self, plan: StepPlan) -> None:
-        """Seat and unseat the plan's requests. It comes first in every step, even one that computes nothing."""
-        for request_id in plan.released:
-            self.table.release(request_id)
+        """Admit and release the plan's requests. It comes first in every step, even one that computes nothing."""
+        self.table.update(plan)
         for request in plan.admitted:
-            req_idx = self.table.admit(request)
+            req_idx = self.table.req_idx_of[request.id]
             if request.sampling.has_processors:
                 self._set_processors(req_idx, request)
             if request.cached_pages:
                 self._set_pages(req_idx, request.cached_pages)
-        self.table.order_snapshots(plan.snapshots)
         self.table.encoder_cache.forget(plan.forgotten)
         self._encode_mm_items(plan.to_encode)
 
     def execute(self, plan: StepPlan) -> Forwarded:
-        return self._forward(pack(self.table, plan))
+        step = pack(self.table, plan)
+        self.table.advance(step.req_indices, step.tokens)
+        return self._forward(step)
 
     def sample(
         self, forwarded: Forwarded, constrained: Sequence[str] = (), masks: np.ndarray | None = None
     ) -> PendingResult:
-        """`masks` has `decode_tokens` rows of allowed-token bits for each request in `constrained`."""
-        step, hidden, before = forwarded.step, forwarded.hidden, self.progress
+        """`masks` has `decode_tokens` sets of allowed-token bits for each request in `constrained`."""
+        step = forwarded.step
+        hidden = forwarded.hidden
+        before = self.progress
         if masks is not None:
             self._set_masks([self.table.req_idx_of[request_id] for request_id in constrained], masks)
         self.processors, self.progress, sampled = self.programs["sample"](
@@ -98,7 +103,7 @@ class Runner:
         step = pack(self.table, StepPlan())
         for bucket in self.deployment.token_buckets:
             self.sample(forwarded := self._forward(replace(step, bucket=bucket))).wait()
-        self._set_processors(0, NewRequest("", rank=0, token_ids=(), prompt_length=0, slot=0, sampling=Sampling()))
+        self._set_processors(0, NewRequest("", rank=0, token_ids=(), prompt_length=0, sampling=Sampling()))
         self._set_masks([0], np.zeros((self.deployment.decode_tokens, 1), np.int32))
         self._set_pages(0, [0])
         for bucket in self.deployment.patch_buckets:
@@ -118,16 +123,12 @@ class Runner:
         return Forwarded(step, packed, hidden, failed_prefills)
 
     def _encode_mm_items(self, to_encode: Mapping[str, Sequence[int]]) -> None:
-        seats, encoder_cache = (
-            {self.table.req_idx_of[name]: indices for name, indices in to_encode.items()},
-            self.table.encoder_cache,
-        )
-        new = [
-            (req_idx // self.deployment.max_num_seqs, self.table.mm_items[req_idx][i])
-            for req_idx in seats
-            for i in seats[req_idx]
-        ]
-        # vLLM does not report a picture as dropped if its key comes back in the same step, perhaps at another size.
+        encoder_cache = self.table.encoder_cache
+        new = []
+        for request_id, indices in to_encode.items():
+            req_idx = self.table.req_idx_of[request_id]
+            new += [(req_idx // self.deployment.max_num_seqs, self.table.mm_items[req_idx][i]) for i in indices]
+        # vLLM does not report an item as dropped if its key comes back in the same step, perhaps at another size.
         encoder_cache.forget((rank, mm_item.key) for rank, mm_item in new)
         frames = [frame for rank, mm_item in new for frame in frames_of(mm_item, encoder_cache.add(rank, mm_item))]
         for batch in patch_batches(frames, self.deployment):
@@ -139,18 +140,17 @@ class Runner:
         self.caches = self.programs[encode_name(bucket)](self.caches, self.weights.vision, batch)
 
     def _set_pages(self, req_idx: int, pages: Sequence[int]) -> None:
-        row = np.pad(np.array(pages, np.int32), (0, self.deployment.page_table_columns - len(pages)))
-        arguments = to_devices((row, np.int32(req_idx)), (self.shapes.new_pages, self.shapes.scalar))
+        padded = np.pad(np.array(pages, np.int32), (0, self.deployment.page_table_columns - len(pages)))
+        arguments = to_devices((padded, np.int32(req_idx)), (self.shapes.new_pages, self.shapes.scalar))
         self.caches = self.programs["set_pages"](self.caches, *arguments)
 
     def _set_processors(self, req_idx: int, request: NewRequest) -> None:
-        processors = to_devices(LogitsProcessors.of(request, self.deployment), self.shapes.new_processors)
-        self.processors = self.programs["set_processors"](
-            self.processors, processors, to_devices(np.int32(req_idx), self.shapes.scalar)
-        )
+        new = LogitsProcessors.of(request, self.deployment)
+        arguments = to_devices((new, np.int32(req_idx)), (self.shapes.new_processors, self.shapes.scalar))
+        self.processors = self.programs["set_processors"](self.processors, *arguments)
 
-    def _set_masks(self, seats: list[int], masks: np.ndarray) -> None:
-        for transfer in mask_transfers(seats, masks, self.deployment):
+    def _set_masks(self, req_indices: list[int], masks: np.ndarray) -> None:
+        for transfer in mask_transfers(req_indices, masks, self.deployment):
             arguments = to_devices(transfer, (self.shapes.new_masks, self.shapes.new_mask_places))
             self.masks = self.programs["set_masks"](self.masks, *arguments)
 

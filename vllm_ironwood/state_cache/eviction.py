@@ -8,7 +8,7 @@ first, and after them the one whose next turn is farthest off, so that the other
 import math
 import statistics
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 REMEMBERED_STATES = 32_768  # evicted ones too, or no wait could be seen to be longer than the cache lasts
@@ -37,11 +37,11 @@ class StateHistory:
     """States go by the hashes of their last blocks, and time is counted in admitted requests."""
 
     def __init__(self) -> None:
-        self._states: OrderedDict[Hashable, _State] = OrderedDict()
+        self._states: OrderedDict[bytes, _State] = OrderedDict()
         self._waits: deque[int] = deque(maxlen=REMEMBERED_WAITS)
         self._now = 0
 
-    def admit(self, prefixes: Sequence[Hashable]) -> None:
+    def admit(self, prefixes: Sequence[bytes]) -> None:
         """`prefixes` are all that the request could hit. The longest that ever had a state counts as hit."""
         self._now += 1
         known = [prefix for prefix in prefixes if prefix in self._states]
@@ -59,24 +59,25 @@ class StateHistory:
         while len(self._states) > REMEMBERED_STATES:
             self._states.popitem(last=False)
 
-    def keep(self, prefix: Hashable, *, ends_a_prompt: bool) -> None:
+    def keep(self, prefix: bytes, *, ends_a_prompt: bool) -> None:
         self._states.setdefault(prefix, _State(self._now, ends_a_prompt))
         self._use(prefix)
 
-    def choose_victim(self, cached: Sequence[Hashable]) -> int:
-        """Return an index into `cached`, which has the least recently used first."""
-        states = [self._states.get(prefix, _State(0, ends_a_prompt=False)) for prefix in cached]
+    def choose_victim(self, cached: Sequence[bytes]) -> bytes:
+        """`cached` has the least recently used first."""
+        states = {prefix: self._states.get(prefix, _State(0, ends_a_prompt=False)) for prefix in cached}
         waits = self._waits or [0]
         usual_wait = statistics.median(waits)
-        oldest_age = self._now - states[0].last_used
+        oldest = cached[0]
+        oldest_age = self._now - states[oldest].last_used
         if oldest_age >= 2 * usual_wait:
-            return 0
-        if lesser := [index for index, state in enumerate(states) if state.saves_little]:
+            return oldest
+        if lesser := [prefix for prefix, state in states.items() if state.saves_little]:
             return lesser[0]
         if oldest_age > max(waits):
-            return 0
-        others = [index for index, state in enumerate(states) if not state.is_shared_prefix]
-        return max(others, key=lambda index: self._next_turn(states[index], usual_wait), default=0)
+            return oldest
+        others = [prefix for prefix, state in states.items() if not state.is_shared_prefix]
+        return max(others, key=lambda prefix: self._next_turn(states[prefix], usual_wait), default=oldest)
 
     def _next_turn(self, state: _State, usual_wait: float) -> float:
         """A conversation keeps its own pace. One that is long overdue has ended."""
@@ -84,6 +85,6 @@ class StateHistory:
             return state.last_used + usual_wait
         return math.inf if self._now - state.last_used > OVERDUE_WAITS * state.wait else state.last_used + state.wait
 
-    def _use(self, prefix: Hashable) -> None:
+    def _use(self, prefix: bytes) -> None:
         self._states[prefix].last_used = self._now
         self._states.move_to_end(prefix)

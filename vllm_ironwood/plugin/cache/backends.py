@@ -17,7 +17,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuan
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_ironwood.costs.attention import key_bytes
-from vllm_ironwood.plugin.cache.pools import StatePool
+from vllm_ironwood.plugin.cache.pools import StateGroup
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.specs.codecs import CODECS
 from vllm_ironwood.specs.deployment import Deployment
@@ -25,16 +25,17 @@ from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import DEFAULT_PAGE_TOKENS, PagedLayout
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 
-GQA, GATED_DELTA = AttentionBackendEnum.CUSTOM, MambaAttentionBackendEnum.GDN_ATTN
+GQA = AttentionBackendEnum.CUSTOM
+GATED_DELTA = MambaAttentionBackendEnum.GDN_ATTN
 DTYPES = ("bfloat16", "float32")
+STATE_DTYPES = ("float32", "bfloat16")
+FP8_NAMES = ("fp8", "fp8_e4m3")
+PAGE_SIZES = (128, 256, 512, 1024)
+REPLAY_LENGTHS = range(1, 33)
 
 
 class GqaBackend(AttentionBackend):
     """Grouped-query attention over pages. Each rank has its own pages, and each of its devices some of the KV heads."""
-
-    default_page_tokens = DEFAULT_PAGE_TOKENS
-    page_sizes = (128, 256, 512, 1024)
-    fp8_names = ("fp8", "fp8_e4m3")
 
     @staticmethod
     def get_name() -> str:
@@ -47,8 +48,8 @@ class GqaBackend(AttentionBackend):
     @classmethod
     def layout(cls, config: VllmConfig, model: ModelSpec) -> PagedLayout:
         cache = config.cache_config
-        page_tokens = cache.block_size if cache.user_specified_block_size else cls.default_page_tokens
-        stored_as = dict.fromkeys(cls.fp8_names, "float8_e4m3fn") | {"auto": activation_dtype(config)}
+        page_tokens = cache.block_size if cache.user_specified_block_size else DEFAULT_PAGE_TOKENS
+        stored_as = dict.fromkeys(FP8_NAMES, "float8_e4m3fn") | {"auto": activation_dtype(config)}
         dtype = stored_as.get(cache.cache_dtype, cache.cache_dtype)
         return PagedLayout.of(
             model, dtype=dtype, page_tokens=page_tokens, with_draft=bool(config.num_speculative_tokens)
@@ -69,9 +70,6 @@ class GqaBackend(AttentionBackend):
 class GatedDeltaBackend(AttentionBackend):
     """Linear attention. A request holds one state slot, whatever its length."""
 
-    state_dtypes = ("float32", "bfloat16")
-    replay_lengths = range(1, 33)
-
     @staticmethod
     def get_name() -> str:
         return GATED_DELTA.name
@@ -84,7 +82,7 @@ class GatedDeltaBackend(AttentionBackend):
     def layout(cls, config: VllmConfig, model: ModelSpec) -> RecurrentLayout:
         cache = config.cache_config
         state_dtype = "float32" if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
-        _require("--mamba-ssm-cache-dtype", state_dtype, cls.state_dtypes)  # vLLM may have taken it from config.json
+        _require("--mamba-ssm-cache-dtype", state_dtype, STATE_DTYPES)  # vLLM may have taken it from config.json
         return RecurrentLayout.of(
             model,
             state_dtype=state_dtype,
@@ -93,7 +91,7 @@ class GatedDeltaBackend(AttentionBackend):
         )
 
     @staticmethod
-    def layer_config(deployment: Deployment, *, slots: int) -> KVCacheLayerConfig:
+    def layer_config(deployment: Deployment, *, state_slots: int) -> KVCacheLayerConfig:
         arrays = deployment.recurrent.state_slot_arrays(1).values()
         spec = MambaSpec(
             block_size=deployment.paged.page_tokens,  # a state can be cached wherever a page ends
@@ -101,7 +99,7 @@ class GatedDeltaBackend(AttentionBackend):
             dtypes=tuple(getattr(torch, array.dtype) for array in arrays),
             mamba_type=GATED_DELTA,
         )
-        return StatePool.layer_config(spec, slots=slots, deployment=deployment)
+        return StateGroup.layer_config(spec, state_slots=state_slots, deployment=deployment)
 
 
 class PackedBytes:
@@ -122,24 +120,25 @@ def register_backends() -> None:
     register_backend(GATED_DELTA, is_mamba=True)(GatedDeltaBackend)
 
 
-def layer_configs(deployment: Deployment, *, slots: int) -> dict[str, KVCacheLayerConfig]:
+def layer_configs(deployment: Deployment, *, state_slots: int) -> dict[str, KVCacheLayerConfig]:
     """Each layer's cache, as vLLM's schedulers are to manage it."""
-    model, pages = deployment.model, GQA.get_class().layer_config(deployment.paged)
-    states = GATED_DELTA.get_class().layer_config(deployment, slots=slots)
+    model = deployment.model
+    pages = GQA.get_class().layer_config(deployment.paged)
+    states = GATED_DELTA.get_class().layer_config(deployment, state_slots=state_slots)
     layers = {f"layers.{layer}": pages if model.has_attention(layer) else states for layer in range(model.layers)}
     return layers | ({"mtp.layers.0": pages} if deployment.drafts else {})
 
 
 def refuse_other_layouts(args: EngineArgs, refusals: Refusals) -> None:
-    pages, states, activations = GqaBackend, GatedDeltaBackend, asked_dtype(args)
+    activations = asked_dtype(args)
     cached_as = activations if activations in DTYPES else DTYPES[0]
     choices: dict[str, tuple[Any, Collection]] = {
         "--dtype": (activations, DTYPES),
-        "--block-size": (pages.default_page_tokens if args.block_size is None else args.block_size, pages.page_sizes),
-        "--kv-cache-dtype": (args.kv_cache_dtype, ("auto", cached_as, *pages.fp8_names, *CODECS)),
-        "--mamba-ssm-cache-dtype": (args.mamba_ssm_cache_dtype, ("auto", *states.state_dtypes)),
+        "--block-size": (DEFAULT_PAGE_TOKENS if args.block_size is None else args.block_size, PAGE_SIZES),
+        "--kv-cache-dtype": (args.kv_cache_dtype, ("auto", cached_as, *FP8_NAMES, *CODECS)),
+        "--mamba-ssm-cache-dtype": (args.mamba_ssm_cache_dtype, ("auto", *STATE_DTYPES)),
         "--mamba-cache-dtype": (args.mamba_cache_dtype, ("auto", cached_as)),
-        "--replayssm-buffer-len": (args.replayssm_buffer_len, states.replay_lengths),
+        "--replayssm-buffer-len": (args.replayssm_buffer_len, REPLAY_LENGTHS),
     }
     for flag, (value, allowed) in choices.items():
         with refusals.gathering():

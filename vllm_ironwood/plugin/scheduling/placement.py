@@ -16,10 +16,10 @@ def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
     least, *others = sorted(ranks, key=_load)
     if not least.cache_config.enable_prefix_caching:
         return least
-    hits = {rank: rank.branches.expected_hit(request)[0] for rank in (least, *others)}
+    hits = {rank: rank.expected_hit(request)[0] for rank in (least, *others)}
 
     def is_overloaded(rank: RankScheduler) -> bool:
-        extra_backlog = rank.branches.backlog() - least.branches.backlog() - rank.max_num_scheduled_tokens
+        extra_backlog = _backlog(rank) - _backlog(least) - rank.max_num_scheduled_tokens
         return (
             len(rank.requests) - len(least.requests) >= MOST_EXTRA_REQUESTS
             or extra_backlog > MOST_EXTRA_BACKLOG * (hits[rank] - hits[least])
@@ -30,13 +30,17 @@ def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
 
 
 def _load(rank: RankScheduler) -> tuple[bool, float]:
-    """Whether a request would wait for a seat; then the shares of seats and pages that are spoken for, added up."""
-    seat_share = len(rank.requests) / rank.max_num_running_reqs
-    pool_tokens = rank.kv_cache_config.num_blocks * rank.block_size
+    """Whether a request would have to wait; then the fractions of `max_num_seqs` and of the pages in use, added up."""
+    seqs_fraction = len(rank.requests) / rank.max_num_running_reqs
     tokens = sum(request.num_tokens for request in rank.requests.values())
-    return seat_share >= 1, seat_share + max(tokens / pool_tokens, rank.get_kv_cache_usage())  # offers hold pages too
+    pages_fraction = tokens / (rank.kv_cache_config.num_blocks * rank.block_size)
+    return seqs_fraction >= 1, seqs_fraction + max(pages_fraction, rank.get_kv_cache_usage())  # offers hold pages too
 
 
 def _has_room(rank: RankScheduler, tokens: int) -> bool:
     free_tokens = rank.kv_cache_manager.block_pool.get_num_free_blocks() * rank.block_size
-    return len(rank.requests) < rank.max_num_running_reqs and rank.branches.backlog() + tokens <= free_tokens
+    return len(rank.requests) < rank.max_num_running_reqs and _backlog(rank) + tokens <= free_tokens
+
+
+def _backlog(rank: RankScheduler) -> int:
+    return rank.states.shared_prefixes.backlog()

@@ -15,13 +15,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ironwood.plugin.cache.pools import STATES
 from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
 from vllm_ironwood.plugin.internals.sleep import refuse_to_free_memory
 from vllm_ironwood.plugin.scheduling.placement import place
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
-from vllm_ironwood.plugin.scheduling.stats import count_every_rank, merge_outputs, merge_stats
+from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
 from vllm_ironwood.plugin.transfer.events.publisher import Publisher
 from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, rename_prefill_hits
@@ -51,18 +51,16 @@ class DataParallelScheduler(SchedulerInterface):
 
     def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, **settings: Any) -> None:
         scheduler = AsyncRankScheduler if vllm_config.scheduler_config.async_scheduling else RankScheduler
-        deployment = kv_cache_config.kv_cache_groups[STATES].manager_config.params.deployment
-        configs = (_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
-        self.ranks = [scheduler(config, kv_cache_config, **settings) for config in configs]
-        self._turns = itertools.cycle(self.ranks) if Settings.of(vllm_config).placement == "round_robin" else None
-        self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
-        self.host_index: HostIndex | None = None
+        deployment = WorkerParams.of(kv_cache_config).deployment
         self._transfers = ConnectorSettings.of(vllm_config)
+        self.host_index: HostIndex | None = None
         if size_bytes := self._transfers.offload_bytes:
             page_bytes, state_bytes = map(block_bytes, kinds_of(deployment))
             self.host_index = HostIndex(size_bytes, page_bytes=page_bytes, state_bytes=state_bytes)
-            for rank in self.ranks:
-                rank.use_host_memory(self.host_index)
+        configs = (_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
+        self.ranks = [scheduler(config, kv_cache_config, self.host_index, **settings) for config in configs]
+        self._turns = itertools.cycle(self.ranks) if Settings.of(vllm_config).placement == "round_robin" else None
+        self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
         count_every_rank(vllm_config.cache_config, len(self.ranks))
         bound_grammar_cache(settings["structured_output_manager"])
@@ -85,12 +83,11 @@ class DataParallelScheduler(SchedulerInterface):
 
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
         decoding = any(not request.is_prefill_chunk for rank in self.ranks for request in rank.running)
-        return RankSchedules.of(
-            *zip(*(rank.plan(throttle_prefills, someone_decodes=decoding) for rank in self.ranks), strict=True)
-        )
+        return RankSchedules.of([rank.plan(throttle_prefills, someone_decodes=decoding) for rank in self.ranks])
 
     def get_grammar_bitmask(self, scheduler_output: RankSchedules) -> GrammarOutput | None:
-        request_ids, masks = [], []
+        request_ids = []
+        masks = []
         for rank, schedule in zip(self.ranks, scheduler_output.ranks, strict=True):
             if grammar := rank.get_grammar_bitmask(schedule):
                 request_ids += grammar.structured_output_request_ids
@@ -203,5 +200,6 @@ def _for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConf
     config.parallel_config.data_parallel_index = rank
     limits = config.scheduler_config = copy.copy(config.scheduler_config)
     limits.max_num_scheduled_tokens = Settings.of(config).sizes.max_num_scheduled_tokens
-    limits.max_num_seqs, limits.max_num_batched_tokens = deployment.max_num_seqs, deployment.max_tokens
+    limits.max_num_seqs = deployment.max_num_seqs
+    limits.max_num_batched_tokens = deployment.max_tokens
     return config

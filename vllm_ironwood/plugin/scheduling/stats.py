@@ -7,17 +7,9 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
-from vllm.config import CacheConfig
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import LogprobsLists
-
-
-def count_every_rank(cache: CacheConfig, ranks: int) -> None:
-    """Once the schedulers are built, these only become labels of `vllm:cache_config_info`, which routers read."""
-    for name in ("num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency"):
-        if (each := getattr(cache, name)) is not None:
-            setattr(cache, name, ranks * each)
 
 
 def merge_outputs(ranks: list[dict[int, EngineCoreOutputs]]) -> dict[int, EngineCoreOutputs]:
@@ -42,18 +34,18 @@ def _concatenate(parts: list[EngineCoreOutputs]) -> EngineCoreOutputs:
 
 
 def _concatenate_logprobs(parts: list[EngineCoreOutputs]) -> LogprobsLists | None:
-    """An output's position gives its first row. Outputs added after the stock scheduler's have no rows."""
+    """An output's position gives its first token. Outputs added after the stock scheduler's have none."""
     arrays = [part.packed_logprobs[:3] for part in parts if part.packed_logprobs]
     if not arrays:
         return None
     starts: list[int] = []
-    rows = 0
+    tokens = 0
     for part in parts:
         end = len(starts) + len(part.outputs)
         if packed := part.packed_logprobs:
-            starts += [rows + start for start in packed.cu_num_generated_tokens]
-            rows += len(packed.logprobs)
-        starts += [rows] * (end - len(starts))
+            starts += [tokens + start for start in packed.cu_num_generated_tokens]
+            tokens += len(packed.logprobs)
+        starts += [tokens] * (end - len(starts))
     return LogprobsLists(*map(np.concatenate, zip(*arrays, strict=True)), starts)
 
 
@@ -81,7 +73,8 @@ def _add_up(ranks: list[Any]) -> Any:
     total, *others = [stats for stats in ranks if stats] or [None]
     for stats in others:
         for field in dataclasses.fields(total):
-            ours, theirs = getattr(total, field.name), getattr(stats, field.name)
+            ours = getattr(total, field.name)
+            theirs = getattr(stats, field.name)
             if isinstance(ours, list):
                 setattr(total, field.name, list(map(operator.add, ours, theirs)))
             elif isinstance(ours, dict):

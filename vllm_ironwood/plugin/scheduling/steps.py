@@ -1,18 +1,21 @@
 """A step's messages between the scheduler and the worker, and their translation to and from the runner's."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
-from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.worker.multimodal import mm_item_of
 from vllm_ironwood.plugin.worker.sampling import sampling_of
 from vllm_ironwood.runner.host.results import PendingResult
-from vllm_ironwood.runner.plan import NewRequest, StateCheckpoint, StepPlan
+from vllm_ironwood.runner.plan import NewRequest, StepPlan
+from vllm_ironwood.state_cache.writes import StateOrder
 
 
 @dataclass
@@ -20,16 +23,17 @@ class RankSchedules(SchedulerOutput):
     """Every rank's schedule. Of the inherited fields, only those that the engine reads are filled."""
 
     ranks: Sequence[SchedulerOutput] = ()
-    snapshots: dict[str, StateCheckpoint] = field(default_factory=dict)
+    state_orders: dict[str, StateOrder] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, ranks: Sequence[SchedulerOutput], snapshots: Sequence[dict[str, StateCheckpoint]]) -> "RankSchedules":
+    def of(cls, plans: Sequence[tuple[SchedulerOutput, dict[str, StateOrder]]]) -> "RankSchedules":
+        ranks, orders = zip(*plans, strict=True)
         scheduled: dict[str, int] = {}
         for rank in ranks:
             scheduled |= rank.num_scheduled_tokens
         return cls(
             ranks=ranks,
-            snapshots={name: snapshot for rank in snapshots for name, snapshot in rank.items()},
+            state_orders={request_id: order for rank in orders for request_id, order in rank.items()},
             scheduled_new_reqs=[request for rank in ranks for request in rank.scheduled_new_reqs],
             scheduled_cached_reqs=CachedRequestData.make_empty(),
             num_scheduled_tokens=scheduled,
@@ -67,36 +71,33 @@ class RankOutputs(ModelRunnerOutput):
 
 
 def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int) -> StepPlan:
-    released, admitted, new_pages, forgotten, to_encode = [], [], {}, [], dict[str, list[int]]()
+    plan = StepPlan(state_orders=schedules.state_orders, scheduled=schedules.num_scheduled_tokens)
     for rank, schedule in enumerate(schedules.ranks):
-        released += [*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())]
-        forgotten += [(rank, key) for key in schedule.free_encoder_mm_hashes]
-        to_encode |= schedule.scheduled_encoder_inputs
+        # The order of a set differs between hosts, and would free the request indices in different orders.
+        plan.released.extend(sorted([*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())]))
+        plan.forgotten.extend((rank, key) for key in schedule.free_encoder_mm_hashes)
+        plan.to_encode.update(schedule.scheduled_encoder_inputs)
         for new in schedule.scheduled_new_reqs:
-            slots, pages, cached = (
-                new.block_ids[STATES],
-                new.block_ids[PAGES],
-                -(-new.num_computed_tokens // page_tokens),
-            )
-            new_pages[new.req_id] = pages[cached:]
-            request = NewRequest(
-                id=new.req_id,
-                rank=rank,
-                token_ids=new.prefill_token_ids,
-                prompt_length=new.prompt_len,
-                slot=slots[-1],
-                sampling=sampling_of(new.sampling_params, seeds),
-                cached_tokens=new.num_computed_tokens,
-                cached_pages=pages[:cached],
-                cached_slot=slots[0] if cached else None,
-                mm_items=list(map(mm_item_of, new.mm_features)),
-            )
-            admitted.append(request)
+            cached_pages = cdiv(new.num_computed_tokens, page_tokens)
+            plan.admitted.append(_new_request(new, rank, seeds, cached_pages=cached_pages))
+            plan.new_pages[new.req_id] = new.block_ids[PAGES][cached_pages:]
         running = schedule.scheduled_cached_reqs
-        new_pages |= {name: ids[PAGES] for name, ids in zip(running.req_ids, running.new_block_ids, strict=True) if ids}
-    # The order of a set differs between hosts, and would free the seats in different orders.
-    scheduled = schedules.num_scheduled_tokens
-    return StepPlan(sorted(released), admitted, schedules.snapshots, new_pages, scheduled, forgotten, to_encode)
+        grown = zip(running.req_ids, running.new_block_ids, strict=True)
+        plan.new_pages.update({request_id: ids[PAGES] for request_id, ids in grown if ids})
+    return plan
+
+
+def _new_request(new: NewRequestData, rank: int, seeds: random.Random, *, cached_pages: int) -> NewRequest:
+    return NewRequest(
+        id=new.req_id,
+        rank=rank,
+        token_ids=new.prefill_token_ids,
+        prompt_length=new.prompt_len,
+        sampling=sampling_of(new.sampling_params, seeds),
+        cached_tokens=new.num_computed_tokens,
+        cached_pages=new.block_ids[PAGES][:cached_pages],
+        mm_items=list(map(mm_item_of, new.mm_features)),
+    )
 
 
 @dataclass
@@ -106,19 +107,19 @@ class PendingOutputs(AsyncModelRunnerOutput):
     reports: Sequence[KVConnectorOutput] = ()  # by rank, if there is a connector
 
     def get_output(self) -> RankOutputs:
-        result, ranks, first = self.pending.wait(), [], 0
-        each = len(self.pending.sampled)  # rows of logprobs for a request
-        prompts = {name: LogprobsTensors(*map(torch.from_numpy, rows)) for name, rows in result.prompt_logprobs.items()}
-        for schedule in self.schedules.ranks:
-            rows = slice(first, first := first + len(schedule.num_scheduled_tokens))
-            output = ModelRunnerOutput(
+        result = self.pending.wait()
+        each = len(self.pending.sampled)  # tokens with logprobs, for a request
+        prompts = {name: LogprobsTensors(*map(torch.from_numpy, own)) for name, own in result.prompt_logprobs.items()}
+        ends = itertools.accumulate((len(rank.num_scheduled_tokens) for rank in self.schedules.ranks), initial=0)
+        ranks = [
+            ModelRunnerOutput(
                 req_ids=list(schedule.num_scheduled_tokens),
-                sampled_token_ids=result.token_ids[rows],
-                logprobs=result.logprobs
-                and LogprobsLists(*result.logprobs, range(rows.start * each, rows.stop * each, each)),
+                sampled_token_ids=result.token_ids[start:end],
+                logprobs=result.logprobs and LogprobsLists(*result.logprobs, range(start * each, end * each, each)),
                 prompt_logprobs_dict=prompts,
             )
-            ranks.append(output)
+            for schedule, (start, end) in zip(self.schedules.ranks, itertools.pairwise(ends), strict=True)
+        ]
         return RankOutputs(req_ids=[], ranks=ranks, failures=result.failures).with_reports(self.reports)
 
     def get_kv_connector_output(self) -> None:

@@ -1,4 +1,4 @@
-"""The connector that vLLM builds for each rank's scheduler. `courier.py` is the worker's side."""
+"""The connector that vLLM builds for each rank's scheduler. `worker_connector.py` is the worker's side."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.transfer.handover.handover import Receiver, Sender, handed_tokens
 from vllm_ironwood.plugin.transfer.hits import Hits
 from vllm_ironwood.plugin.transfer.jobs import Jobs
@@ -19,57 +19,52 @@ from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.offload.offload import Offload
 from vllm_ironwood.plugin.transfer.orders import Orders
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.state_cache.cache import StateCache
 
 
 class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
     requires_kv_delivery = False  # a job pins what it reads, so a preemption takes nothing from it
 
-    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
-        self._pool, self._block_tokens = kv_cache_manager.block_pool, self._vllm_config.cache_config.block_size
-        self._jobs = Jobs(self._vllm_config.parallel_config.data_parallel_index, kv_cache_manager)
-        self._counts, settings = Counts(), ConnectorSettings.of(self._vllm_config)
-        self.hits = Hits(kv_cache_manager)
-        self.sender = Sender(self._jobs, settings, block_tokens=self._block_tokens)
+    def attach(self, pages: KVCacheManager, states: StateCache, host_index: HostIndex | None) -> None:
+        settings = ConnectorSettings.of(self._vllm_config)
+        self._states = states
+        self._block_tokens = self._vllm_config.cache_config.block_size
+        self._index = host_index or HostIndex(0, page_bytes=0, state_bytes=0)  # nothing is ever found in that
+        self._jobs = Jobs(self._vllm_config.parallel_config.data_parallel_index, pages, states.pool)
+        self._counts = Counts()
+        self.hits = Hits(pages)
+        self.sender = Sender(self._jobs, states, settings, block_tokens=self._block_tokens)
         self._receiver = Receiver(self._jobs, settings)
-        self.use_host_memory(HostIndex(0, page_bytes=0, state_bytes=0))  # nothing is ever found in it
-
-    def use_host_memory(self, index: HostIndex) -> None:
-        self._index = index
-        self.offload = Offload(index, self._jobs, self._counts, block_tokens=self._block_tokens)
+        self._offload = Offload(self._index, self._jobs, self._counts, block_tokens=self._block_tokens)
+        if host_index:
+            states.listeners.append(self._offload.keep)
 
     def on_new_request(self, request: Request) -> None:
         self.sender.add(request)
         self._receiver.add(request)
 
-    def reach(self, request: Request) -> tuple[int, int]:
+    def look_up(self, request: Request) -> tuple[int, int]:
         """The tokens that a load would cover; and those that are known to be shared, where a state is worth keeping."""
         if request.skip_reading_external_kv:
             return 0, 0
-        return (handed_tokens(request), 0) if request in self._receiver.waiting else self.offload.look_up(request)
-
-    def pages_before_load(self, request: Request, reach: int) -> KVCacheBlocks:
-        """The rank's cached pages serve even without a state. vLLM starts no load of 0 tokens, so one is left over."""
-        pages = []
-        for block_hash in request.block_hashes[: (reach - 1) // self._block_tokens]:
-            if not (page := self._pool.get_cached_block(block_hash, [PAGES])):
-                break
-            pages += page
-        return KVCacheBlocks((pages, []))
+        return (handed_tokens(request), 0) if request in self._receiver.waiting else self._offload.look_up(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = max(self.reach(request)[0] - num_computed_tokens, 0)
+        tokens = max(self.look_up(request)[0] - num_computed_tokens, 0)
         return tokens, tokens > 0
 
     def may_load_async(self, request: Request) -> bool:
-        return self.reach(request)[0] > 0
+        return self.look_up(request)[0] > 0
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         if not num_external_tokens:
             return self._receiver.decline(request)
-        is_remote, end = request in self._receiver.waiting, len(blocks.blocks[PAGES])
+        is_remote = request in self._receiver.waiting
+        end = len(blocks.blocks[PAGES])
         pages = range(end - math.ceil(num_external_tokens / self._block_tokens), end)
-        load = self._receiver.collect if is_remote else self.offload.restore
-        load(request, pages, blocks.blocks[STATES][0])
+        position = pages.start * self._block_tokens + num_external_tokens
+        load = self._receiver.collect if is_remote else self._offload.restore
+        load(request, pages, self._states.slot_to_load(request, position))
         self.hits.start_load(request, num_external_tokens, CacheHitSource.P2P if is_remote else CacheHitSource.HOST)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
@@ -89,7 +84,7 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self.sender.finish(request)
 
     def has_pending_block_frees(self) -> bool:
-        return self.offload.stores > 0
+        return self._offload.stores > 0
 
     def has_pending_push_work(self) -> bool:
         return bool(self._jobs) or self._index.has_evicted

@@ -4,19 +4,21 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
-from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.transfer.orders import Job, Notice, Orders
 from vllm_ironwood.runner.host.mover import BlockIds
+from vllm_ironwood.state_cache.pool import SlotPool
 
 
 class Jobs:
-    def __init__(self, rank: int, cache: KVCacheManager) -> None:
-        managers = cache.coordinator.single_type_managers
-        self._rank, self._pages, self._states = rank, managers[PAGES], managers[STATES]
-        self._orders, self._numbers = Orders(), itertools.count()
+    def __init__(self, rank: int, pages: KVCacheManager, states: SlotPool) -> None:
+        self._rank = rank
+        self._pages = pages
+        self._states = states
+        self._orders = Orders()
+        self._numbers = itertools.count()
         self._at_end: dict[str, Sequence[Callable[[], None]]] = {}
 
     def __bool__(self) -> bool:
@@ -25,19 +27,19 @@ class Jobs:
     def new_name(self) -> str:
         return f"job {next(self._numbers)} of rank {self._rank}"
 
-    def places(self, request: Request, pages: range, slot: KVCacheBlock) -> BlockIds:
-        blocks = self._pages.req_to_blocks[request.request_id][pages.start : pages.stop]
-        return BlockIds(self._rank, [block.block_id for block in blocks], slot.block_id)
+    def block_ids(self, request: Request, pages: range, state_slot: int) -> BlockIds:
+        page_ids = self._pages.get_block_ids(request.request_id)[PAGES]
+        return BlockIds(self._rank, page_ids[pages.start : pages.stop], state_slot)
 
-    def pin(self, request: Request, pages: int, slot: KVCacheBlock) -> Callable[[], None]:
-        """Keep a slot and the request's first pages, even past its end, until the result is called."""
-        blocks = self._pages.req_to_blocks[request.request_id][:pages]
+    def pin(self, request: Request, pages: int, state_slot: int) -> Callable[[], None]:
+        """Keep a state slot and the request's first pages, even past its end, until the result is called."""
+        blocks = self._pages.get_blocks(request.request_id).blocks[PAGES][:pages]
         self._pages.block_pool.touch(blocks)
-        self._states.block_pool.touch([slot])
+        self._states.hold(state_slot)
 
         def unpin() -> None:
             self._pages.block_pool.free_blocks(reversed(blocks))  # a prefix is evicted from its end
-            self._states.block_pool.free_blocks([slot])
+            self._states.release(state_slot)
 
         return unpin
 
@@ -49,7 +51,8 @@ class Jobs:
         self._orders.notices.append(notice)
 
     def take_orders(self) -> Orders:
-        orders, self._orders = self._orders, Orders()
+        orders = self._orders
+        self._orders = Orders()
         return orders
 
     def end(self, name: str) -> None:

@@ -8,13 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 PREFIX = "vllm:ironwood_"
 HOST_BYTES = "host_cache_bytes"  # the one gauge
 ROUTES = ("stored", "restored", "sent", "received")
-CAUSES = NOT_STORED, DECLINED, EXPIRED, NOT_SENT, NOT_RECEIVED = (
-    "not_stored",
-    "declined",
-    "expired",
-    "not_sent",
-    "not_received",
-)
+CAUSES = ("not_stored", "declined", "expired", "not_sent", "not_received")
+NOT_STORED, DECLINED, EXPIRED, NOT_SENT, NOT_RECEIVED = CAUSES
 # By name: the meaning, and the label's name. A figure's key is the name, a slash and the label's value.
 COUNTERS = {
     "cache_moves": ("Prefixes that were moved whole, each with one recurrent state.", "route"),

@@ -20,7 +20,7 @@ class Key(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     name: str  # a load has its request's
-    places: BlockIds
+    block_ids: BlockIds
     route: ClassVar[str]  # its label in the metrics
 
 
@@ -45,7 +45,7 @@ class Offer(Job):
 @dataclass(frozen=True)
 class Collect(Job):
     source: Source
-    first_page: int  # of the prompt's, the one that goes to the first of the places
+    first_page: int  # of the prompt's, the one that goes to the first of the block ids
     route = "received"
 
 

@@ -28,12 +28,12 @@ from vllm_ironwood.plugin.config.settings import Settings, given_settings
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.plugin.internals.tracebacks import refusal_ends_the_engine
 from vllm_ironwood.plugin.scheduling.steps import PendingOutputs, RankOutputs, RankSchedules, plan_of
-from vllm_ironwood.plugin.transfer.courier import Courier
 from vllm_ironwood.plugin.transfer.handover.facts import facts_of
-from vllm_ironwood.plugin.transfer.handover.outbox import listen
+from vllm_ironwood.plugin.transfer.handover.offers import listen
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
 from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint, weights_fingerprint
 from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
@@ -115,7 +115,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         return ("generate",)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return layer_configs(self.deployment, slots=self.memory.state_slots)
+        return layer_configs(self.deployment, state_slots=self.memory.state_slots)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return [layout.name for layout in GQA.get_class().supported_kv_cache_layouts()]
@@ -135,7 +135,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.runner = Runner(self.deployment, self.shapes, self.programs, self.weights)
         with watching_warm_up(self.deployment, given_settings(self.vllm_config)):
             self.runner.warm_up()
-        self.courier = Courier(self.runner.mover, self.transfers) if self.runner.mover else None
+        self.connector = WorkerConnector(self.runner.mover, self.transfers) if self.runner.mover else None
         logger.info(
             "Loaded %d programs from the cache, and compiled %d.", len(self.cache.loaded), len(self.cache.compiled)
         )
@@ -154,16 +154,16 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
 
     def _move_caches(self, schedules: RankSchedules) -> list[KVConnectorOutput]:
         """This step's jobs come last, so that none of their copies is launched before the step is."""
-        if not self.courier:
+        if not self.connector:
             return []
         self.runner.move_blocks()
-        self.courier.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
-        return self.courier.report(self.deployment.ranks)
+        self.connector.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
+        return self.connector.report(self.deployment.ranks)
 
     def notify_kv_cache_ready(self) -> None:
-        if self.courier and (self.transfers.sends or self.transfers.receives):
+        if self.connector and (self.transfers.sends or self.transfers.receives):
             facts = facts_of(self.deployment, weights=weights_fingerprint(self.vllm_config))
-            self.courier.join_fleet(Transport(self.transfers.host, self.deployment), facts, self.listener)
+            self.connector.join_fleet(Transport(self.transfers.host, self.deployment), facts, self.listener)
 
     def get_kv_connector_handshake_metadata(self) -> None:
         """The schedulers need none."""

@@ -10,9 +10,9 @@ from jax.sharding import Mesh
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache
 from vllm_ironwood.model.shapes import Shapes
-from vllm_ironwood.runner.device.state_writes import LastWrites
 from vllm_ironwood.specs.arrays import ArraySpec
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.state_cache.writes import LastWrite
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +23,7 @@ class Caches:
     states: RecurrentCache
     pages: PagedCache
     page_table: Array  # i32[max_num_seqs, columns]
-    cursors: LastWrites
+    last_writes: LastWrite
     encoder_cache: Array | None  # [tokens, hidden]: see `host/encoder_cache.py`
 
     @classmethod
@@ -37,6 +37,6 @@ class Caches:
             states=RecurrentCache(**jax.tree.map(each, states)),
             pages=PagedCache(**jax.tree.map(each, deployment.paged.arrays(pages)), codec=deployment.paged.codec),
             page_table=each(ArraySpec((deployment.max_num_seqs, deployment.page_table_columns), "int32")),
-            cursors=LastWrites(*[each(ArraySpec((deployment.max_num_seqs,), "int32"))] * 2),
+            last_writes=LastWrite(*[each(ArraySpec((deployment.max_num_seqs,), "int32"))] * 2),
             encoder_cache=each(encoder_cache) if deployment.model.vision else None,
         )

@@ -12,7 +12,7 @@ from vllm_ironwood.model.vocabulary import embed
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
-from vllm_ironwood.runner.device.state_writes import plan_slots
+from vllm_ironwood.runner.device.state_writes import plan_state_slots
 from vllm_ironwood.specs.deployment import Deployment
 
 
@@ -32,14 +32,16 @@ def forward(
     """
     batch = Batch.view(packed, deployment)
     seqs = progress.own_sequences(batch)
-    state_slots, cursors = plan_slots(caches.cursors, batch, seqs, replay_tokens=deployment.recurrent.replay_tokens)
+    state_slots, last_writes = plan_state_slots(
+        caches.last_writes, batch, seqs, replay_tokens=deployment.recurrent.replay_tokens
+    )
     req_indices, columns, pages = batch.new_pages[lax.axis_index("dp")].T
     page_table = caches.page_table.at[req_indices, columns].set(pages, mode="drop")
     step = Step.of(deployment.model, kernels, seqs, page_table, shifts=batch.own_shifts(tokens))
 
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
     x, states, paged = decoder(weights, caches.states, caches.pages, x, state_slots=state_slots, step=step)
-    caches = Caches(states, paged, page_table, cursors, caches.encoder_cache)
+    caches = Caches(states, paged, page_table, last_writes, caches.encoder_cache)
     hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
     return caches, hidden, _failed_prefills(x, batch)
 

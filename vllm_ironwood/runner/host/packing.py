@@ -1,11 +1,10 @@
-"""Packs a plan into the step's batch, and moves the request table past it. Decoding requests cost no Python each."""
+"""Packs a plan into the step's batch. It only reads the request table, and decoding requests cost no Python each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
 from vllm_ironwood.runner.batch import Batch, packed_length
 from vllm_ironwood.runner.host.prompt_logprobs import PromptChunk
 from vllm_ironwood.runner.host.requests import RequestTable
@@ -17,8 +16,9 @@ class PackedStep:
     packed: np.ndarray
     batch: Batch  # views of `packed`
     bucket: int
-    request_ids: list[str]  # in the plan's order
-    req_indices: np.ndarray  # likewise
+    request_ids: list[str]  # in the plan's order, as are the next two
+    req_indices: np.ndarray
+    tokens: np.ndarray
     prompt_chunks: list[PromptChunk]
 
 
@@ -28,57 +28,68 @@ def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
     batch = Batch.view(packed, deployment)
     batch.sampling_metadata[:] = table.sampling_metadata
     _add_pages(table, batch, plan.new_pages)
-
-    planned_seats = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
-    lengths = np.fromiter(plan.scheduled.values(), np.int32)
-    prefills = table.prefilled[planned_seats] < table.prefill_length[planned_seats]
-    order = np.lexsort((prefills, planned_seats // deployment.max_num_seqs))
-    seats, lengths, prefills = planned_seats[order], lengths[order], prefills[order]
-    ranks, own_seats = np.divmod(seats, deployment.max_num_seqs)
-    rows = np.arange(len(seats)) - np.searchsorted(ranks, ranks)
-
-    batch.starts[ranks, rows + 1] = lengths
-    np.cumsum(batch.starts, axis=1, out=batch.starts)
-    batch.req_indices[ranks, rows] = own_seats
-    batch.num_seqs[:] = np.bincount(ranks, minlength=deployment.ranks)
-    batch.num_decodes[:] = np.bincount(ranks[~prefills], minlength=deployment.ranks)
-    batch.own_slots[ranks, rows], batch.first_slots[ranks, rows] = table.own_slot[seats], table.first_slot[seats]
-    batch.snapshot_slots[ranks, rows], batch.snapshot_at[ranks, rows] = table.snapshot[seats].T
-    batch.room[ranks, rows] = table.page_count[seats] * deployment.paged.page_tokens
-    table.first_slot[seats] = NULL_STATE_SLOT
-
-    columns = np.stack([seats, ranks, rows, batch.starts[ranks, rows], lengths])
-    _add_decodes(table, batch, *columns[:, ~prefills])
-    chunks = [_add_prefill(table, batch, *row) for row in columns[:, prefills].T.tolist()]
+    req_indices = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
+    tokens = np.fromiter(plan.scheduled.values(), np.int32)
+    chunks = _add_sequences(table, batch, req_indices, tokens)
     most_tokens = batch.starts[:, -1].max()
     bucket = next(bucket for bucket in deployment.token_buckets if bucket >= most_tokens)
-    return PackedStep(packed, batch, bucket, list(plan.scheduled), planned_seats, [chunk for chunk in chunks if chunk])
+    return PackedStep(packed, batch, bucket, list(plan.scheduled), req_indices, tokens, chunks)
+
+
+def _add_sequences(
+    table: RequestTable, batch: Batch, req_indices: np.ndarray, lengths: np.ndarray
+) -> list[PromptChunk]:
+    """On each rank, the decodes come before the prefills."""
+    deployment = table.deployment
+    is_prefill = table.prefilled[req_indices] < table.prefill_length[req_indices]
+    order = np.lexsort((is_prefill, req_indices // deployment.max_num_seqs))
+    req_indices, lengths, is_prefill = (column[order] for column in (req_indices, lengths, is_prefill))
+    ranks, indices_in_rank = np.divmod(req_indices, deployment.max_num_seqs)
+    seqs = np.arange(len(ranks)) - np.searchsorted(ranks, ranks)
+
+    batch.starts[ranks, seqs + 1] = lengths
+    np.cumsum(batch.starts, axis=1, out=batch.starts)
+    batch.req_indices[ranks, seqs] = indices_in_rank
+    batch.num_seqs[:] = np.bincount(ranks, minlength=deployment.ranks)
+    batch.num_decodes[:] = np.bincount(ranks[~is_prefill], minlength=deployment.ranks)
+    batch.prefill_context[ranks, seqs] = table.prefilled[req_indices] * is_prefill
+    batch.state_orders[:, ranks, seqs] = table.state_orders[:, req_indices]
+    batch.room[ranks, seqs] = table.page_count[req_indices] * deployment.paged.page_tokens
+
+    columns = np.stack([req_indices, ranks, batch.starts[ranks, seqs], lengths])
+    _add_decodes(table, batch, *columns[:, ~is_prefill])
+    chunks = [_add_prefill(table, batch, *prefill) for prefill in columns[:, is_prefill].T.tolist()]
+    return [chunk for chunk in chunks if chunk]
 
 
 def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> None:
-    (seats, ranks, _, starts, lengths), decode_tokens = columns, table.deployment.decode_tokens
-    batch.sample_index[seats], batch.samples[seats] = starts, lengths
-    row, offset = np.nonzero(np.arange(decode_tokens) < lengths[:, None])
+    req_indices, ranks, starts, lengths = columns
+    decode_tokens = table.deployment.decode_tokens
+    batch.sample_index[req_indices] = starts
+    batch.samples[req_indices] = lengths
+    seq, offset = np.nonzero(np.arange(decode_tokens) < lengths[:, None])
     for ids in (batch.token_ids, batch.following_ids):
         if ids.size:
-            ids[ranks[row], starts[row] + offset] = ~(seats[row] * decode_tokens + offset)
+            ids[ranks[seq], starts[seq] + offset] = ~(req_indices[seq] * decode_tokens + offset)
     if table.shifts:
-        batch.shifts[ranks[row], :, starts[row] + offset] = table.decode_shift[seats[row], None]
+        batch.shifts[ranks[seq], :, starts[seq] + offset] = table.decode_shift[req_indices[seq], None]
 
 
 def _add_prefill(
-    table: RequestTable, batch: Batch, req_idx: int, rank: int, row: int, start: int, length: int
+    table: RequestTable, batch: Batch, req_idx: int, rank: int, start: int, length: int
 ) -> PromptChunk | None:
-    first, tokens = int(table.prefilled[req_idx]), slice(start, start + length)
-    token_ids, end = table.token_ids[req_idx], first + length
-    batch.prefill_context[rank, row], table.prefilled[req_idx] = first, end
-    inputs = token_ids[first : end + 1].copy()  # and the one after, if the prompt goes on
+    first = int(table.prefilled[req_idx])
+    end = first + length
+    tokens = slice(start, start + length)
+    inputs = table.token_ids[req_idx][first : end + 1].copy()  # and the one after, if the prompt goes on
     if req_idx in table.mm_items:
         table.encoder_cache.fill_in(inputs, table.mm_items[req_idx], rank=rank, first=first, needed=length)
         batch.shifts[rank, :, tokens] = table.shifts[req_idx][:, first:end]
     batch.token_ids[rank, tokens] = inputs[:length]
-    if end == len(token_ids):
-        batch.sample_index[req_idx], batch.samples[req_idx], batch.prefill_end[req_idx] = tokens.stop - 1, 1, end
+    if end == table.prefill_length[req_idx]:
+        batch.sample_index[req_idx] = tokens.stop - 1
+        batch.samples[req_idx] = 1
+        batch.prefill_end[req_idx] = end
     if batch.following_ids.size:
         first_sample = ~(req_idx * table.deployment.decode_tokens)
         batch.following_ids[rank, tokens] = np.append(inputs[1:], first_sample)[:length]
@@ -87,13 +98,12 @@ def _add_prefill(
 
 
 def _add_pages(table: RequestTable, batch: Batch, new_pages: Mapping[str, Sequence[int]]) -> None:
-    seats = table.deployment.max_num_seqs
-    batch.new_pages[:, :, 0] = seats
+    max_num_seqs = table.deployment.max_num_seqs
+    batch.new_pages[:, :, 0] = max_num_seqs
     used = [0] * table.deployment.ranks
     for request_id, pages in new_pages.items():
         req_idx = table.req_idx_of[request_id]
-        rank, own_seat = divmod(req_idx, seats)
-        for page in pages:
-            batch.new_pages[rank, used[rank]] = own_seat, table.page_count[req_idx], page
-            table.page_count[req_idx] += 1
+        rank, index_in_rank = divmod(req_idx, max_num_seqs)
+        for column, page in enumerate(pages, start=table.page_count[req_idx] - len(pages)):
+            batch.new_pages[rank, used[rank]] = index_in_rank, column, page
             used[rank] += 1

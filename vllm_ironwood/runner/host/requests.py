@@ -1,45 +1,59 @@
-"""The host's record of running requests. Each has a seat, which indexes these arrays and its state on the devices."""
+"""The host's record of running requests. A request index, `req_idx`, points into these arrays and the devices' too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS, pack_metadata
 from vllm_ironwood.runner.host.encoder_cache import EncoderCache, position_shifts
 from vllm_ironwood.runner.host.prompt_logprobs import PromptScores
-from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, StateCheckpoint
+from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, StepPlan
 from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.state_cache.writes import StateOrder
 
 
 class RequestTable:
     def __init__(self, deployment: Deployment) -> None:
-        seats, count = deployment.max_num_seqs, deployment.total_seqs
+        total = deployment.total_seqs
         self.deployment = deployment
         self.req_idx_of: dict[str, int] = {}
-        self._free_seats = [list(range(first, first + seats)) for first in range(0, count, seats)]
+        self._free_by_rank = np.arange(total).reshape(deployment.ranks, -1).tolist()
         self.token_ids: dict[int, np.ndarray] = {}  # those to prefill; later ones stay on the devices
         self.prompt_scores: dict[int, PromptScores] = {}
         self.encoder_cache = EncoderCache(deployment)
         self.mm_items: dict[int, Sequence[MultimodalItem]] = {}
-        self.shifts: dict[int, np.ndarray] = {}  # of the seats that have pictures
-        self.decode_shift = np.zeros(count, np.int32)
-        self.prefill_length = np.zeros(count, np.int32)
-        self.prefilled = np.zeros(count, np.int32)  # once the launched steps are done
-        self.own_slot = np.zeros(count, np.int32)
-        self.first_slot = np.zeros(count, np.int32)  # until its first step is packed
-        self.snapshot = np.zeros((count, 2), np.int32)  # the latest that was asked for
-        self.page_count = np.zeros(count, np.int32)
-        self.wants_logprobs = np.zeros(count, bool)
-        self.sampling_metadata = np.zeros((METADATA_FIELDS, count), np.int32)
+        self.shifts: dict[int, np.ndarray] = {}  # of the requests that have multimodal items
+        self.decode_shift = np.zeros(total, np.int32)
+        self.prefill_length = np.zeros(total, np.int32)
+        self.prefilled = np.zeros(total, np.int32)  # once the launched steps are done
+        self.state_orders = np.zeros((len(StateOrder._fields), total), np.int32)
+        self.page_count = np.zeros(total, np.int32)
+        self.wants_logprobs = np.zeros(total, bool)
+        self.sampling_metadata = np.zeros((METADATA_FIELDS, total), np.int32)
 
-    def admit(self, request: NewRequest) -> int:
-        """Return the request's seat."""
-        req_idx = self.req_idx_of[request.id] = self._free_seats[request.rank].pop()
+    def update(self, plan: StepPlan) -> None:
+        """Before the plan is packed."""
+        for request_id in plan.released:
+            self._release(request_id)
+        for request in plan.admitted:
+            self._admit(request)
+        for request_id, order in plan.state_orders.items():
+            self.state_orders[:, self.req_idx_of[request_id]] = order
+        for request_id, pages in plan.new_pages.items():
+            self.page_count[self.req_idx_of[request_id]] += len(pages)
+
+    def advance(self, req_indices: np.ndarray, tokens: np.ndarray) -> None:
+        """These requests have had a step of this many tokens each."""
+        self.prefilled[req_indices] = np.minimum(self.prefilled[req_indices] + tokens, self.prefill_length[req_indices])
+        StateOrder(*self.state_orders).first_slot[req_indices] = NULL_STATE_SLOT
+
+    def _admit(self, request: NewRequest) -> None:
+        req_idx = self.req_idx_of[request.id] = self._free_by_rank[request.rank].pop()
         self.token_ids[req_idx] = np.array(request.token_ids, np.int32)
         self.prefill_length[req_idx] = len(request.token_ids)
-        self.page_count[req_idx], self.snapshot[req_idx] = len(request.cached_pages), 0
         self.prefilled[req_idx] = request.cached_tokens
-        self.own_slot[req_idx], self.first_slot[req_idx] = request.slot, request.cached_slot or request.slot
+        self.page_count[req_idx] = len(request.cached_pages)
         self.wants_logprobs[req_idx] = request.sampling.wants_logprobs
         self.sampling_metadata[:, req_idx] = pack_metadata(request.sampling, request.prompt_length)
         # A request that has generated anything got its prompt's logprobs before it was preempted.
@@ -47,23 +61,14 @@ class RequestTable:
             self.prompt_scores[req_idx] = PromptScores(request, self.token_ids[req_idx])
         self.decode_shift[req_idx] = 0
         if request.mm_items and (vision := self.deployment.model.vision):
-            shifts = position_shifts(request.mm_items, tokens=len(request.token_ids), merge=vision.merge)
-            self.mm_items[req_idx], self.shifts[req_idx], self.decode_shift[req_idx] = (
-                request.mm_items,
-                shifts,
-                shifts[0, -1],
-            )
-        return req_idx
+            self.mm_items[req_idx] = request.mm_items
+            self.shifts[req_idx] = position_shifts(request.mm_items, tokens=len(request.token_ids), merge=vision.merge)
+            self.decode_shift[req_idx] = self.shifts[req_idx][0, -1]
 
-    def order_snapshots(self, snapshots: Mapping[str, StateCheckpoint]) -> None:
-        for request_id, snapshot in snapshots.items():
-            self.snapshot[self.req_idx_of[request_id]] = snapshot
-
-    def release(self, request_id: str) -> None:
-        """A request that ends while it waits has no seat to give up."""
+    def _release(self, request_id: str) -> None:
+        """A request that ends while it waits has no index to give up."""
         req_idx = self.req_idx_of.pop(request_id, None)
         if req_idx is not None:
-            del self.token_ids[req_idx]
-            for by_request in (self.prompt_scores, self.mm_items, self.shifts):
+            for by_request in (self.token_ids, self.prompt_scores, self.mm_items, self.shifts):
                 by_request.pop(req_idx, None)
-            self._free_seats[req_idx // self.deployment.max_num_seqs].append(req_idx)
+            self._free_by_rank[req_idx // self.deployment.max_num_seqs].append(req_idx)

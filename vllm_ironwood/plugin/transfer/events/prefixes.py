@@ -25,15 +25,13 @@ from vllm.v1.request import Request
 class Content(NamedTuple):
     name: int
     token_ids: list[int]
-    extra_keys: tuple | None  # the salt, and the pictures that it shows
+    extra_keys: tuple | None  # the salt, and the multimodal items that it shows
 
     @classmethod
     def of(cls, request: Request, start: int, end: int, *, parent: int | None) -> "Content":
         """The name comes from what a router sees. With drafts, vLLM's hash also covers the token after the block."""
-        token_ids, (extra_keys, _) = (
-            request.all_token_ids[start:end],
-            generate_block_hash_extra_keys(request, start, end, 0),
-        )
+        token_ids = request.all_token_ids[start:end]
+        extra_keys, _ = generate_block_hash_extra_keys(request, start, end, 0)
         digest = hashlib.blake2b(array("I", token_ids).tobytes() + repr((parent, extra_keys)).encode(), digest_size=8)
         return cls(int.from_bytes(digest.digest()), token_ids, extra_keys)
 
@@ -41,8 +39,10 @@ class Content(NamedTuple):
 class Tier:
     """All ranks' devices, or host memory. A block is announced for its first holder, and withdrawn after its last."""
 
-    def __init__(self, medium: str, outbox: list[KVCacheEvent], *, block_tokens: int) -> None:
-        self._medium, self._outbox, self.block_tokens = medium, outbox, block_tokens
+    def __init__(self, medium: str, pending: list[KVCacheEvent], *, block_tokens: int) -> None:
+        self._medium = medium
+        self._pending = pending
+        self.block_tokens = block_tokens
         self._holders = Counter[int]()
 
     def add(self, parent: int | None, blocks: Sequence[Content]) -> None:
@@ -60,12 +60,12 @@ class Tier:
                 lora_name=None,
                 extra_keys=to_event_extra_keys([block.extra_keys for block in new]),
             )
-            self._outbox.append(stored)
+            self._pending.append(stored)
 
     def remove(self, names: Sequence[int]) -> None:
         self._holders.subtract(names)
         if gone := [name for name in names if not self._holders[name]]:
-            self._outbox.append(BlockRemoved(gone, self._medium))
+            self._pending.append(BlockRemoved(gone, self._medium))
         for name in gone:
             del self._holders[name]
 
@@ -81,7 +81,8 @@ class Holder:
     """Its blocks go by vLLM's hashes, as the pools' own events give them."""
 
     def __init__(self, tier: Tier, can_resume: Callable[[Sequence[BlockHash]], bool]) -> None:
-        self._tier, self._can_resume = tier, can_resume
+        self._tier = tier
+        self._can_resume = can_resume
         self._blocks: dict[ExternalBlockHash, _Block] = {}
         self._prefixes: dict[ExternalBlockHash, list[_Block]] = {}  # by their last blocks
 
@@ -93,7 +94,8 @@ class Holder:
             return
         keys = [maybe_convert_block_hash(block_hash) for block_hash in hashes]
         prefix = [self._blocks[key] for key in keys if key in self._blocks]
-        parent, new = prefix[-1].name if prefix else None, list[Content]()
+        parent = prefix[-1].name if prefix else None
+        new: list[Content] = []
         for index in range(len(prefix), len(keys)):
             new.append(Content.of(request, index * size, (index + 1) * size, parent=new[-1].name if new else parent))
             prefix.append(self._blocks.setdefault(keys[index], _Block(hashes[index], new[-1].name)))
@@ -117,7 +119,3 @@ class Holder:
         if lost := self._blocks.get(key):
             for last in [last for last, prefix in self._prefixes.items() if any(block is lost for block in prefix)]:
                 self.lose_state(last)
-
-    def lose_all(self) -> None:
-        for last in list(self._prefixes):
-            self.lose_state(last)

@@ -16,7 +16,7 @@ from vllm.distributed.kv_events import (
 from vllm.v1.core.kv_cache_utils import BlockHash, maybe_convert_block_hash
 from vllm.v1.request import Request
 
-from vllm_ironwood.plugin.cache.pools import PAGES, STATES
+from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
 from vllm_ironwood.plugin.transfer.events.prefixes import Holder, Tier
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex, Stored
@@ -28,48 +28,49 @@ class Publisher:
         self, config: KVEventsConfig | None, ranks: Sequence[RankScheduler], host_index: HostIndex | None
     ) -> None:
         self.socket = EventPublisherFactory.create(config)
-        self._outbox, self._ranks = list[KVCacheEvent](), list[_Rank]()
+        self._pending: list[KVCacheEvent] = []
+        self._ranks: list[_Rank] = []
         if not (config and config.enable_kv_cache_events):
             return
-        self._outbox.append(AllBlocksCleared())  # those of a server that had this address before
-        devices, host = (
-            Tier(medium, self._outbox, block_tokens=ranks[0].block_size) for medium in (MEDIUM_GPU, MEDIUM_CPU)
-        )
+        self._pending.append(AllBlocksCleared())  # those of a server that had this address before
+        devices = Tier(MEDIUM_GPU, self._pending, block_tokens=ranks[0].block_size)
         self._ranks = [_Rank(rank, devices) for rank in ranks]
         if host_index:
-            _watch_host(host_index, host)
+            _watch_host(host_index, Tier(MEDIUM_CPU, self._pending, block_tokens=devices.block_tokens))
 
     def flush(self) -> None:
         for rank in self._ranks:
             rank.catch_up()
-        if self._outbox:
-            self.socket.publish(KVEventBatch(time.time(), self._outbox.copy()))
-            self._outbox.clear()
+        if self._pending:
+            self.socket.publish(KVEventBatch(time.time(), self._pending.copy()))
+            self._pending.clear()
 
 
 class _Rank:
     """It looks at a rank's changes between steps, when a new state's pages have been cached too."""
 
     def __init__(self, rank: RankScheduler, tier: Tier) -> None:
-        self._pools = [manager.block_pool for manager in rank.kv_cache_manager.coordinator.single_type_managers]
-        for pool in self._pools:
-            pool.enable_kv_cache_events = True
-        self._holder, self._kept = Holder(tier, self._can_resume), list[tuple[Request, int]]()
-        rank.state_listeners.append(lambda request, position, _: self._kept.append((request, position)))
+        self._pages = rank.kv_cache_manager.block_pool
+        self._pages.enable_kv_cache_events = True
+        self._states = rank.states.pool
+        self._holder = Holder(tier, self._can_resume)
+        self._kept: list[tuple[Request, int]] = []
+        self._evicted: list[bytes] = []
+        rank.states.listeners.append(lambda request, checkpoint: self._kept.append((request, checkpoint.position)))
+        self._states.eviction_listeners.append(self._evicted.append)
 
     def catch_up(self) -> None:
         while self._kept:
             self._holder.offer(*self._kept.pop())
-        for group, lose in ((STATES, self._holder.lose_state), (PAGES, self._holder.lose_page)):
-            for event in self._pools[group].take_events():
-                if isinstance(event, AllBlocksCleared):
-                    self._holder.lose_all()
-                for key in event.block_hashes if isinstance(event, BlockRemoved) else ():
-                    lose(key)
+        while self._evicted:
+            self._holder.lose_state(maybe_convert_block_hash(self._evicted.pop()))
+        for event in self._pages.take_events():
+            for key in event.block_hashes if isinstance(event, BlockRemoved) else ():
+                self._holder.lose_page(key)
 
     def _can_resume(self, hashes: Sequence[BlockHash]) -> bool:
-        needed = [(STATES, hashes[-1]), *((PAGES, block_hash) for block_hash in reversed(hashes))]
-        return all(self._pools[group].get_cached_block(block_hash, [group]) for group, block_hash in needed)
+        pages = (self._pages.get_cached_block(block_hash, [PAGES]) for block_hash in reversed(hashes))
+        return self._states.find(hashes[-1]) is not None and all(pages)
 
 
 def _watch_host(index: HostIndex, tier: Tier) -> None:

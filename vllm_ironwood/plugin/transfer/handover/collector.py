@@ -3,9 +3,10 @@
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from vllm.utils.network_utils import join_host_port
 
@@ -19,11 +20,12 @@ from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 POLL_SECONDS = 0.005
 
 
+@dataclass
 class Collector:
-    def __init__(
-        self, mover: Mover, transport: Transport, settings: ConnectorSettings, facts: Mapping[str, str]
-    ) -> None:
-        self._mover, self._transport, self._settings, self._facts = mover, transport, settings, dict(facts)
+    mover: Mover
+    transport: Transport
+    settings: ConnectorSettings
+    facts: dict[str, str]
 
     def collect(self, job: Collect) -> Future[PrefixBlocks]:
         """Nothing reaches the devices until all has arrived."""
@@ -31,12 +33,12 @@ class Collector:
 
         def run() -> None:
             try:
-                parcel = self._fetch(job)
+                blocks = self._fetch(job)
             except Exception as error:  # JAX's transfer server raises errors of several kinds
                 server = join_host_port(job.source.host, job.source.port)
                 outcome.set_exception(Lost(NOT_RECEIVED, f"Cannot collect the prompt from {server}: {error}."))
             else:
-                outcome.set_result(self._mover.write(job.places, parcel).result())
+                outcome.set_result(self.mover.write(job.block_ids, blocks).result())
 
         threading.Thread(target=run, daemon=True).start()
         return outcome
@@ -53,22 +55,22 @@ class Collector:
     def _fetch(self, job: Collect) -> PrefixBlocks:
         with self._call(job.source.host, job.source.port) as channel:
             address, *_ = channel.connection.getpeername()
-            channel.send(Ask("collect", [job.source.ticket], self._facts, job.first_page))
+            channel.send(Ask("collect", [job.source.ticket], self.facts, job.first_page))
             answer = channel.receive(Answer)
             if answer.refusal or not answer.port:
                 raise ConnectionError(answer.refusal[:500] or "it is no prefill server")
-            parcel = self._transport.pull(
+            blocks = self.transport.pull(
                 join_host_port(address, answer.port),
                 answer.transfer_id,
-                pages=len(job.places.pages),
+                pages=len(job.block_ids.pages),
                 seconds=channel.seconds_left(),
                 wait=lambda: channel.watch(POLL_SECONDS),
             )
             channel.send_last(Receipt())
-            return parcel
+            return blocks
 
     @contextmanager
     def _call(self, host: str, port: int) -> Iterator[Channel]:
-        deadline = time.monotonic() + self._settings.timeout_seconds
-        with socket.create_connection((host, port), self._settings.timeout_seconds) as connection:
+        deadline = time.monotonic() + self.settings.timeout_seconds
+        with socket.create_connection((host, port), self.settings.timeout_seconds) as connection:
             yield Channel(connection, deadline=deadline)

@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.transfer.handover.params import Source, is_for_remote_decode, source_of
 from vllm_ironwood.plugin.transfer.jobs import Jobs
 from vllm_ironwood.plugin.transfer.orders import Collect, Notice, Offer
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
+from vllm_ironwood.state_cache.cache import StateCache
 
 RENEWALS_PER_LEASE = 4
 
@@ -37,8 +37,11 @@ def handed_tokens(request: Request) -> int:
 
 
 class Sender:
-    def __init__(self, jobs: Jobs, settings: ConnectorSettings, *, block_tokens: int) -> None:
-        self._jobs, self._settings, self._block_tokens = jobs, settings, block_tokens
+    def __init__(self, jobs: Jobs, states: StateCache, settings: ConnectorSettings, *, block_tokens: int) -> None:
+        self._jobs = jobs
+        self._states = states
+        self._settings = settings
+        self._block_tokens = block_tokens
         self._tickets: dict[Request, str] = {}
         self.to_offer: dict[str, Request] = {}
 
@@ -48,16 +51,17 @@ class Sender:
             if handed_tokens(request):
                 self.to_offer[request.request_id] = request
 
-    def due(self, scheduled: Collection[str]) -> list[Request]:
-        """Those whose last token is in the step that is being planned."""
-        requests = (self.to_offer[name] for name in scheduled if name in self.to_offer) if self.to_offer else ()
-        return [request for request in requests if request.num_computed_tokens > handed_tokens(request)]
-
-    def offer(self, request: Request, slot: KVCacheBlock) -> None:
-        del self.to_offer[request.request_id]
-        pages = -(-handed_tokens(request) // self._block_tokens)
-        offer = Offer(self._jobs.new_name(), self._jobs.places(request, range(pages), slot), self._tickets[request])
-        self._jobs.order(offer, self._jobs.pin(request, pages, slot))
+    def offer_due(self, scheduled: Collection[str]) -> None:
+        """Offer the prompts whose last token is in the step that is being planned."""
+        for request_id in scheduled if self.to_offer else ():
+            request = self.to_offer.get(request_id)
+            if request and request.num_computed_tokens > handed_tokens(request):
+                del self.to_offer[request_id]
+                pages = -(-handed_tokens(request) // self._block_tokens)
+                state_slot = self._states.freeze(request)
+                block_ids = self._jobs.block_ids(request, range(pages), state_slot)
+                offer = Offer(self._jobs.new_name(), block_ids, self._tickets[request])
+                self._jobs.order(offer, self._jobs.pin(request, pages, state_slot))
 
     def finish(self, request: Request) -> dict[str, Any] | None:
         """The params for the decode server."""
@@ -70,7 +74,8 @@ class Sender:
 
 class Receiver:
     def __init__(self, jobs: Jobs, settings: ConnectorSettings) -> None:
-        self._jobs, self._renewal_seconds = jobs, settings.lease_seconds / RENEWALS_PER_LEASE
+        self._jobs = jobs
+        self._renewal_seconds = settings.lease_seconds / RENEWALS_PER_LEASE
         self._renewed = time.monotonic()
         self.waiting: dict[Request, Source] = {}  # a request that is preempted later computes its prompt here
 
@@ -79,9 +84,9 @@ class Receiver:
         if (source := source_of(request)) and handed_tokens(request) and not request.abort_immediately:
             self.waiting[request] = source._replace(ticket=ticket_of(request))
 
-    def collect(self, request: Request, pages: range, slot: KVCacheBlock) -> None:
-        places = self._jobs.places(request, pages, slot)
-        self._jobs.order(Collect(request.request_id, places, self.waiting.pop(request), pages.start))
+    def collect(self, request: Request, pages: range, state_slot: int) -> None:
+        block_ids = self._jobs.block_ids(request, pages, state_slot)
+        self._jobs.order(Collect(request.request_id, block_ids, self.waiting.pop(request), pages.start))
 
     def decline(self, request: Request) -> None:
         """If its prompt is still on offer, the prefill server may free it."""
@@ -89,10 +94,11 @@ class Receiver:
             self._jobs.notify(Notice("decline", source.host, source.port, [source.ticket]))
 
     def renew_leases(self) -> None:
-        """For the requests that wait for a seat or for pages."""
+        """For the requests that wait to be admitted."""
         if time.monotonic() < self._renewed + self._renewal_seconds:
             return
-        self._renewed, tickets = time.monotonic(), defaultdict(list)
+        self._renewed = time.monotonic()
+        tickets = defaultdict(list)
         for host, port, ticket in self.waiting.values():
             tickets[host, port].append(ticket)
         for (host, port), own in tickets.items():

@@ -44,7 +44,8 @@ class Channel:
     """One conversation. A fault of the peer or of the network raises OSError."""
 
     def __init__(self, connection: socket.socket, *, deadline: float) -> None:
-        self.connection, self._deadline = connection, deadline
+        self.connection = connection
+        self._deadline = deadline
 
     def send(self, message: Message) -> None:
         self.connection.settimeout(self.seconds_left())

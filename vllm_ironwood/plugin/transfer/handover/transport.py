@@ -1,4 +1,4 @@
-"""Carries parcels between two servers' host memory, by JAX's transfer server.
+"""Carries a prefix's blocks between two servers' host memory, by JAX's transfer server.
 
 It could fill a TPU's buffers directly, but a step that read one would then hang for as long as the peer did.
 """
@@ -24,7 +24,8 @@ class Transport:
             self._cpu, *_ = jax.devices("cpu")
         except RuntimeError:
             raise ValueError("Caches travel through host memory; unset JAX_PLATFORMS, or add cpu to it.") from None
-        address, sharding = join_host_port(host, 0), jax.sharding.make_single_device_sharding(self._cpu)
+        address = join_host_port(host, 0)
+        sharding = jax.sharding.make_single_device_sharding(self._cpu)
         self._server = transfer.start_transfer_server(self._cpu.client, address, [address])
         self.port = split_host_port(self._server.address())[1]
         self._connections: dict[str, Any] = {}
@@ -33,10 +34,10 @@ class Transport:
             [kind.whole for kind in kinds_of(deployment)],
         )
 
-    def post(self, parcel: PrefixBlocks, *, seconds: float) -> int:
-        """Return the transfer's id. If nobody pulls in time, JAX drops the parcel at a later call."""
+    def post(self, blocks: PrefixBlocks, *, seconds: float) -> int:
+        """Return the transfer's id. If nobody pulls in time, JAX drops the blocks at a later call."""
         transfer_id = secrets.randbits(63)
-        self._server.await_pull(transfer_id, jax.device_put(parcel, self._cpu), timeout=_in(seconds))
+        self._server.await_pull(transfer_id, jax.device_put(blocks, self._cpu), timeout=_in(seconds))
         return transfer_id
 
     def pull(
@@ -46,11 +47,11 @@ class Transport:
         if not (connection := self._connections.get(address)):
             connection = self._connections[address] = self._server.connect(address)
         try:
-            parcel = connection.pull(transfer_id, [self._page] * pages + [self._state], timeout=_in(seconds))
-            for array in jax.tree.leaves(parcel):
+            blocks = connection.pull(transfer_id, [self._page] * pages + [self._state], timeout=_in(seconds))
+            for array in jax.tree.leaves(blocks):
                 while not array.is_ready():
                     wait()
-            return jax.device_get(parcel)
+            return jax.device_get(blocks)
         except Exception:
             self._connections.pop(address, None)
             raise

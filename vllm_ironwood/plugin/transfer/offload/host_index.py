@@ -23,7 +23,8 @@ class Stored(NamedTuple):
 class HostIndex:
     def __init__(self, capacity_bytes: int, *, page_bytes: int, state_bytes: int) -> None:
         self.listeners: list[Callable[[Stored | Key], None]] = []  # a key is that of an evicted block
-        self._capacity_bytes, self._bytes_of = capacity_bytes, {False: page_bytes, True: state_bytes}
+        self._capacity_bytes = capacity_bytes
+        self._bytes_of = {False: page_bytes, True: state_bytes}
         self._idle = OrderedDict[Key, None]()  # the first is the next to go
         self._users = Counter[Key]()  # of the blocks that are being copied, and of those before them
         self._unwritten = set[Key]()
@@ -83,7 +84,8 @@ class HostIndex:
         return bool(self._evicted)
 
     def take_evicted(self) -> list[Key]:
-        evicted, self._evicted = self._evicted, []
+        evicted = self._evicted
+        self._evicted = []
         return evicted
 
     def _evict(self) -> None:

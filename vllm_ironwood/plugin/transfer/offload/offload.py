@@ -4,20 +4,23 @@ A state is copied there as soon as it is cached, with the pages before it that a
 devices costs nothing, and any rank can restore the prefix from then on.
 """
 
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from vllm_ironwood.plugin.transfer.jobs import Jobs
 from vllm_ironwood.plugin.transfer.metrics import NOT_STORED, Counts
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex, Stored, prefix_of
 from vllm_ironwood.plugin.transfer.orders import Restore, Store
+from vllm_ironwood.state_cache.cache import Checkpoint
 
-MOST_STORES = 8  # under way. Each pins a slot, so where copying cannot keep up, prefixes are left out
+MOST_STORES = 8  # under way. Each pins a state slot, so where copying cannot keep up, prefixes are left out
 
 
 class Offload:
     def __init__(self, index: HostIndex, jobs: Jobs, counts: Counts, *, block_tokens: int) -> None:
-        self._index, self._jobs, self._counts, self._block_tokens = index, jobs, counts, block_tokens
+        self._index = index
+        self._jobs = jobs
+        self._counts = counts
+        self._block_tokens = block_tokens
         self.stores = 0  # under way
 
     def look_up(self, request: Request) -> tuple[int, int]:
@@ -26,9 +29,8 @@ class Offload:
         restorable, pages = self._index.look_up(request.block_hashes[:blocks])
         return restorable * self._block_tokens, pages * self._block_tokens
 
-    def keep(self, request: Request, position: int, slot: KVCacheBlock) -> None:
-        """`slot` has the request's state at `position`."""
-        blocks = position // self._block_tokens
+    def keep(self, request: Request, checkpoint: Checkpoint) -> None:
+        blocks = checkpoint.position // self._block_tokens
         prefix = prefix_of(request, blocks)
         missing = self._index.missing(prefix)
         if (missing and self.stores >= MOST_STORES) or not self._index.hold(prefix):
@@ -45,11 +47,11 @@ class Offload:
 
         self.stores += 1
         pages = range(len(prefix) - len(missing), blocks)
-        store = Store(self._jobs.new_name(), self._jobs.places(request, pages, slot), missing)
-        self._jobs.order(store, self._jobs.pin(request, blocks, slot), at_end)
+        store = Store(self._jobs.new_name(), self._jobs.block_ids(request, pages, checkpoint.slot), missing)
+        self._jobs.order(store, self._jobs.pin(request, blocks, checkpoint.slot), at_end)
 
-    def restore(self, request: Request, pages: range, slot: KVCacheBlock) -> None:
+    def restore(self, request: Request, pages: range, state_slot: int) -> None:
         prefix = prefix_of(request, pages.stop)
         self._index.hold(prefix)
-        restore = Restore(request.request_id, self._jobs.places(request, pages, slot), prefix[pages.start :])
+        restore = Restore(request.request_id, self._jobs.block_ids(request, pages, state_slot), prefix[pages.start :])
         self._jobs.order(restore, lambda: self._index.release(prefix))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
 
@@ -19,8 +19,8 @@ from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 MOST_LEASES = 10
 UNKNOWN = (
-    "it does not have this prompt. Send both servers the same prompt, pictures, cache_salt and n, once, and within "
-    '"lease_seconds" of each other'
+    "it does not have this prompt. Send both servers the same prompt, images, videos, cache_salt and n, once, and "
+    'within "lease_seconds" of each other'
 )
 
 logger = init_logger("vllm.ironwood")
@@ -43,16 +43,18 @@ def listen(settings: ConnectorSettings) -> socket.socket:
         raise ValueError(f'Cannot listen on {place}; change "host" or "kv_port" in --kv-transfer-config.') from None
 
 
-class Outbox:
-    def __init__(
-        self, mover: Mover, transport: Transport, settings: ConnectorSettings, facts: Mapping[str, str]
-    ) -> None:
-        self._mover, self._transport, self._settings, self._facts = mover, transport, settings, facts
-        self._leases: list[_Lease] = []  # whoever removes one settles its outcome
-        self._lock = threading.Lock()
+@dataclass
+class Offers:
+    mover: Mover
+    transport: Transport
+    settings: ConnectorSettings
+    facts: Mapping[str, str]
+    _leases: list[_Lease] = field(default_factory=list)  # whoever removes one settles its outcome
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def offer(self, offer: Offer) -> Future[PrefixBlocks]:
-        now, seconds = time.monotonic(), self._settings.lease_seconds
+        now = time.monotonic()
+        seconds = self.settings.lease_seconds
         lease = _Lease(offer, now + seconds, now + MOST_LEASES * seconds, Future())
         with self._lock:
             self._leases.append(lease)
@@ -76,7 +78,7 @@ class Outbox:
 
     def _converse(self, connection: socket.socket) -> None:
         with connection:
-            channel = Channel(connection, deadline=time.monotonic() + self._settings.timeout_seconds)
+            channel = Channel(connection, deadline=time.monotonic() + self.settings.timeout_seconds)
             try:
                 ask = channel.receive(Ask)
             except OSError as error:
@@ -92,16 +94,16 @@ class Outbox:
 
     def _answer(self, channel: Channel, ask: Ask, lease: _Lease | None) -> None:
         try:
-            if refusal := difference(self._facts, ask.facts):
+            if refusal := difference(self.facts, ask.facts):
                 raise ValueError(refusal)
-            if not lease or ask.first_page >= len(lease.offer.places.pages):
+            if not lease or ask.first_page >= len(lease.offer.block_ids.pages):
                 raise ValueError(UNKNOWN)
-            places = lease.offer.places
-            parcel = self._mover.read(places._replace(pages=places.pages[ask.first_page :])).result()
-            transfer_id = self._transport.post(parcel, seconds=channel.seconds_left())
-            channel.send(Answer(port=self._transport.port, transfer_id=transfer_id))
+            block_ids = lease.offer.block_ids
+            blocks = self.mover.read(block_ids._replace(pages=block_ids.pages[ask.first_page :])).result()
+            transfer_id = self.transport.post(blocks, seconds=channel.seconds_left())
+            channel.send(Answer(port=self.transport.port, transfer_id=transfer_id))
             channel.receive(Receipt)
-            lease.outcome.set_result(parcel)
+            lease.outcome.set_result(blocks)
         except Exception as error:  # whatever it was, the blocks have to be freed
             channel.send_last(Answer(refusal=str(error)))
             if lease:
@@ -111,7 +113,7 @@ class Outbox:
         with self._lock:
             for lease in self._leases:
                 if lease.offer.ticket in tickets:
-                    lease.ends = min(time.monotonic() + self._settings.lease_seconds, lease.last_end)
+                    lease.ends = min(time.monotonic() + self.settings.lease_seconds, lease.last_end)
 
     def _take(self, ticket: str) -> _Lease | None:
         with self._lock:

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_ironwood.plugin.transfer.handover.collector import Collector
-from vllm_ironwood.plugin.transfer.handover.outbox import Outbox
+from vllm_ironwood.plugin.transfer.handover.offers import Offers
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.metrics import HOST_BYTES, Counts
 from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Offer, Orders, Report, Restore, Store
@@ -29,18 +29,21 @@ class _Running:
     started: float
 
 
-class Courier:
+class WorkerConnector:
     def __init__(self, mover: Mover, settings: ConnectorSettings) -> None:
-        self._mover, self._settings, self._running, self._counts = mover, settings, list[_Running](), Counts()
+        self._mover = mover
+        self._settings = settings
+        self._running: list[_Running] = []
+        self._counts = Counts()
         self.host_blocks: dict[Key, Block] = {}
         self._host_bytes = 0
 
-    def join_fleet(self, transport: Transport, facts: Mapping[str, str], listener: socket.socket | None) -> None:
+    def join_fleet(self, transport: Transport, facts: dict[str, str], listener: socket.socket | None) -> None:
         """A server that sends has a listener."""
-        self.outbox = Outbox(self._mover, transport, self._settings, facts)
+        self.offers = Offers(self._mover, transport, self._settings, facts)
         self.collector = Collector(self._mover, transport, self._settings, facts)
         if listener:
-            threading.Thread(target=self.outbox.serve, args=(listener,), daemon=True).start()
+            threading.Thread(target=self.offers.serve, args=(listener,), daemon=True).start()
 
     def start(self, ranks: Sequence[Orders]) -> None:
         """Every eviction comes first, since it may have made room for another rank."""
@@ -52,26 +55,27 @@ class Courier:
 
     def report(self, ranks: int) -> list[KVConnectorOutput]:
         if self._settings.sends:
-            self.outbox.expire()
+            self.offers.expire()
         outputs = [KVConnectorOutput(finished_recving=set(), kv_connector_worker_meta=Report()) for _ in range(ranks)]
         for running in [running for running in self._running if running.move.done()]:
             self._running.remove(running)
-            self._end(running, outputs[running.job.places.rank])
+            self._end(running, outputs[running.job.block_ids.rank])
         outputs[0].kv_connector_stats = self._counts.take()
         return outputs
 
     def _start(self, job: Job) -> Future[PrefixBlocks]:
         match job:
             case Restore():
-                return self._mover.write(job.places, [self.host_blocks[key] for key in job.keys])
+                return self._mover.write(job.block_ids, [self.host_blocks[key] for key in job.keys])
             case Offer():
-                return self.outbox.offer(job)
+                return self.offers.offer(job)
             case Collect():
                 return self.collector.collect(job)
-        return self._mover.read(job.places)
+        return self._mover.read(job.block_ids)
 
     def _end(self, running: _Running, output: KVConnectorOutput) -> None:
-        job, report = running.job, output.kv_connector_worker_meta
+        job = running.job
+        report = output.kv_connector_worker_meta
         report.ended.append(job.name)
         if isinstance(job, Restore | Collect):
             output.finished_recving.add(job.name)
@@ -83,11 +87,12 @@ class Courier:
                 output.failed_recving.add(job.name)
                 report.failures[job.name] = lost.message
             return
-        parcel, seconds = running.move.result(), time.monotonic() - running.started
-        self._counts.add_move(job.route, pages=len(parcel) - 1, size_bytes=_bytes(parcel), seconds=seconds)
+        blocks = running.move.result()
+        seconds = time.monotonic() - running.started
+        self._counts.add_move(job.route, pages=len(blocks) - 1, size_bytes=_bytes(blocks), seconds=seconds)
         if isinstance(job, Store):
-            self.host_blocks.update(zip(job.keys, parcel, strict=True))
-            self._count_host_bytes(_bytes(parcel))
+            self.host_blocks.update(zip(job.keys, blocks, strict=True))
+            self._count_host_bytes(_bytes(blocks))
 
     def _count_host_bytes(self, change: int) -> None:
         if change:

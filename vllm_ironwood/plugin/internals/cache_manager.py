@@ -1,0 +1,68 @@
+"""Stands in for a rank's `KVCacheManager`, so that a request gets its pages and its state slots together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.request import Request
+
+from vllm_ironwood.plugin.internals.cache_config import PAGES
+from vllm_ironwood.plugin.internals.checks import require
+from vllm_ironwood.state_cache.cache import StateCache
+
+require(KVCacheManager, "coordinator", "allocate_slots", "get_num_cached_tokens", "cache_blocks", "free")
+require(KVCacheManager, "record_prefix_cache_stats", "reset_prefix_cache", "take_events")
+require(SingleTypeKVCacheManager, "req_to_blocks")
+
+
+class PagesAndStates:
+    def __init__(self, pages: KVCacheManager, states: StateCache, count_hit: Callable[[Request, int], None]) -> None:
+        self.pages = pages
+        self._states = states
+        self._pages_of = pages.coordinator.single_type_managers[PAGES].req_to_blocks
+        self._page_tokens = pages.block_pool.hash_block_size
+        self.record_prefix_cache_stats = count_hit
+        self.empty_kv_cache_blocks = pages.empty_kv_cache_blocks  # used for every token, so spared the look-up below
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pages, name)
+
+    def get_num_cached_tokens(self, request: Request) -> int:
+        return self._states.longest_hit(request, self.pages.get_num_cached_tokens(request))
+
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, *, num_lookahead_tokens: int = 0, **options: Any
+    ) -> KVCacheBlocks | None:
+        """The decode fast path: much of vLLM's time goes into finding that a request needs no new page."""
+        room = len(self._pages_of.get(request.request_id, ())) * self._page_tokens
+        if num_new_tokens and request.num_computed_tokens + num_new_tokens + num_lookahead_tokens <= room:
+            return self.empty_kv_cache_blocks
+        return self.allocate(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens, **options)
+
+    def allocate(self, request: Request, num_new_tokens: int, **options: Any) -> KVCacheBlocks | None:
+        is_new = request not in self._states
+        # A load brings its own state, whatever pages the rank has before it.
+        hit = 0 if options.get("num_external_computed_tokens") else options.get("num_new_computed_tokens", 0)
+        if is_new and not self._states.has_room(request, hit=hit):
+            return None
+        blocks = self.pages.allocate_slots(request, num_new_tokens, **options | {"delay_cache_blocks": True})
+        if is_new and blocks is not None:
+            self._states.reserve(request, hit=hit)
+        return blocks
+
+    def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        """The state cache says when pages are cached."""
+
+    def free(self, request: Request) -> None:
+        self._states.release(request)
+        self.pages.free(request)
+
+    def reset_prefix_cache(self) -> bool:
+        if succeeded := self.pages.reset_prefix_cache():
+            self._states.pool.evict_all()
+        return succeeded
+
+    def take_events(self) -> list:
+        """`transfer/events/` publishes them for all ranks."""
+        return []
