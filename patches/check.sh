@@ -14,14 +14,16 @@ installed=$("$python" -c 'from importlib.metadata import distribution as d; prin
   die "$python has no vLLM. Run make setup, or set PYTHON to the absolute path of one that has."
 [ -d "$installed/vllm-0.36.0.dist-info" ] || die "The patches are against vLLM 0.36.0, which is not in $installed."
 
+scratch=
 if [ $# -gt 0 ]; then
   mkdir -- "$1" || die "Usage: $0 [NEW_FOLDER]"
   cd -- "$1"
 else
   scratch=$(mktemp -d)
-  trap 'rm -rf "$scratch"' EXIT
   cd "$scratch"
 fi
+runs=$PWD/runs
+trap 'rm -rf "${scratch:-$runs}"' EXIT
 
 # Neither the caller's git settings nor our plugin may take part.
 # shellcheck disable=SC2046
@@ -35,37 +37,43 @@ git init --quiet
 git config user.name vllm-ironwood
 git config user.email vllm-ironwood@example.invalid
 git config core.compression 0
+git config core.trustctime false # a new hard link changes it
 git config maintenance.auto false
 echo __pycache__ >.git/info/exclude
 git add vllm
 git commit --quiet --message 'vLLM 0.36.0'
-git tag stock
 
-# pytest exits with 1 when tests ran and failed, and with more when they could not run.
+# Runs the tests in a hard-linked copy, with one patch, `all` of them or `none`. git replaces a file to change it.
 run_tests() {
-  local wanted=$1 moment=$2 status=0
-  log=$("$python" -m pytest -q -c /dev/null --rootdir . -p no:cacheprovider tests 2>&1) || status=$?
-  [ "$status" = "$wanted" ] || die "$log"$'\n'"pytest exited with $status $moment, not with $wanted."
+  local name=$1 wanted=0 status=0 patch
+  mkdir -p "$runs/$name"
+  cp -al vllm .git "$runs/$name"
+  cd "$runs/$name"
+  case $name in
+    all) git am --quiet "$patches"/*.patch ;;
+    none)
+      wanted=1 # pytest exits with 1 when tests ran and failed, and with more when they could not run
+      for patch in "$patches"/*.patch; do git apply --include 'tests/*' "$patch"; done
+      ;;
+    *) git am --quiet "$patches/$name" ;;
+  esac
+  "$python" -m pytest -q -c /dev/null --rootdir . -p no:cacheprovider tests >log 2>&1 || status=$?
+  [ "$status" = "$wanted" ] || die "$(cat log)"$'\n'"pytest exited with $status, not $wanted. Patches applied: $name."
 }
 
-# Importing vLLM takes most of the time, so one run has all the tests fail.
-for patch in "$patches"/*.patch; do
-  git apply --include 'tests/*' "$patch"
-done
-run_tests 1 'without the patches'
-stock_log=$log
-rm -r tests
+# Importing vLLM takes most of the time, so the runs go two at a time, and one of them has all the tests fail.
+export -f die run_tests
+export patches python runs
+names=$(cd "$patches" && ls -- *.patch)
+# shellcheck disable=SC2016
+xargs -n 1 -P 2 bash -euc 'run_tests "$0"' <<<"all none $names"
 
-for patch in "$patches"/*.patch; do
-  basename "$patch"
-  git am --quiet "$patch"
-  test_file=$(git ls-files tests)
-  failures=$(grep -cF "FAILED $test_file::" <<<"$stock_log") || die "$test_file passes without its patch."
-  run_tests 0 'after the patch'
+for name in $names; do
+  echo "$name"
+  test_file=$(git -C "$runs/$name" ls-files tests)
+  failures=$(grep -cF "FAILED $test_file::" "$runs/none/log") || die "$test_file passes without its patch."
   echo "  before: $failures failed"
-  echo "  after: ${log##*$'\n'}"
-  git reset --quiet --hard stock
+  echo "  after: $(tail -n 1 "$runs/$name/log")"
 done
+echo "Together: $(tail -n 1 "$runs/all/log")"
 git am --quiet "$patches"/*.patch
-run_tests 0 'with all the patches'
-echo "Together: ${log##*$'\n'}"
