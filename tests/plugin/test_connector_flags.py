@@ -83,4 +83,5 @@ def test_a_fine_tune_of_one_matrix_changes_the_fingerprint(tmp_path):
         return fingerprint(Folder(tmp_path))
 
     query = np.eye(64, dtype=np.float32)
-    assert of(query) == of(query.copy()) != of(query + 1e-3)
+    assert of(query) == of(query.copy())
+    assert of(query) != of(query + 1e-3)

@@ -36,7 +36,8 @@ def cached_bytes(backend):
 def test_the_cache_stops_growing_and_an_old_grammar_still_works(backend, monkeypatch, kind, limit):
     texts = [GRAMMARS[kind].format(number) for number in range(100, 130)]
     monkeypatch.setattr(grammars, limit, 5 if limit == "MAX_GRAMMARS" else 5 * len(texts[0]))
-    compiled, sizes = [], []
+    compiled = []
+    sizes = []
     for text in texts:
         compiled.append(backend.compile_grammar(kind, text))
         sizes.append(cached_bytes(backend))

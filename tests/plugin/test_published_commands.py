@@ -39,7 +39,7 @@ ROPE |= {"partial_rotary_factor": 0.25, "factor": 4.0, "original_max_position_em
 CARD = "--port 8000 --tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3"
 CACHED = "--reasoning-parser qwen3 --enable-prefix-caching"
 TEXT = f"--enable-expert-parallel --language-model-only {CACHED}"
-PICTURES = f"-dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm {CACHED}"
+MULTIMODAL = f"-dp 8 --enable-expert-parallel --mm-encoder-tp-mode data --mm-processor-cache-type shm {CACHED}"
 TOOLS = "--enable-auto-tool-choice --tool-call-parser qwen3_coder"
 MTP = """--speculative-config '{"method": "%s", "num_speculative_tokens": %d}'"""
 YARN = f"--hf-overrides '{json.dumps({'text_config': {'rope_parameters': ROPE}})}' --max-model-len 1010000"
@@ -62,8 +62,8 @@ def start(tmp_path):
     ("checkpoint", "flags", "hints"),
     [
         ("397B-FP8", f"-dp 8 {TEXT}", ""),
-        ("397B-FP8", PICTURES, "--mm-processor-cache-type --mm-encoder-tp-mode"),
-        ("397B-FP8", f"{PICTURES} {TOOLS}", "--mm-processor-cache-type --mm-encoder-tp-mode"),
+        ("397B-FP8", MULTIMODAL, "--mm-processor-cache-type --mm-encoder-tp-mode"),
+        ("397B-FP8", f"{MULTIMODAL} {TOOLS}", "--mm-processor-cache-type --mm-encoder-tp-mode"),
         ("397B-FP8", f"--tensor-parallel-size 8 {CACHED}", ""),
         ("397B-FP8", f"--tensor-parallel-size 8 {MTP % ('mtp', 1)} --reasoning-parser qwen3", ""),
         ("397B-FP8", f"""{CARD} --default-chat-template-kwargs '{{"enable_thinking": false}}'""", ""),

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import multiprocessing
 import shlex
+import sys
 
 import jax
 import pytest
@@ -18,7 +19,7 @@ from vllm_ironwood.plugin.config.flags import drop_hints, refuse_unsupported
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.summary import summarise
-from vllm_ironwood.plugin.internals.tracebacks import refusal_ends_the_engine
+from vllm_ironwood.plugin.internals.tracebacks import refusal_ends_the_engine, show_refusals_plainly
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.layout import Layout
 
@@ -82,7 +83,8 @@ def test_each_harmless_flag_gets_its_default_back(folder):
 
 
 def test_each_refused_flag_is_refused_by_name(folder):
-    args, refusals = EngineArgs(model=folder), Refusals()
+    args = EngineArgs(model=folder)
+    refusals = Refusals()
     for name in ENGINE.why_refused:
         setattr(args, name, 12345)
     refuse_unsupported(args, refusals)
@@ -100,6 +102,21 @@ def test_faults_of_every_kind_come_in_one_message(folder):
 def test_offline_the_refusal_is_an_exception(folder):
     with pytest.raises(ValueError, match=r"(?s)2 reasons.*Remove --enable-lora.*Cannot split 16 experts over 3"):
         LLM(folder, enable_lora=True, data_parallel_size=3)
+
+
+def test_a_refused_start_prints_only_its_message_and_any_other_error_goes_to_the_usual_hook(monkeypatch, capsys):
+    def create_engine_config(kind):
+        raise kind("Remove --enable-lora")
+
+    passed_on = []
+    monkeypatch.setattr(sys, "excepthook", lambda kind, *_: passed_on.append(kind))
+    show_refusals_plainly()
+    for kind in (ValueError, OSError):
+        with pytest.raises(kind) as raised:
+            create_engine_config(kind)
+        sys.excepthook(kind, raised.value, raised.tb)
+    assert capsys.readouterr().err == "Remove --enable-lora\n"
+    assert passed_on == [OSError]
 
 
 def refuse_in_our_code():

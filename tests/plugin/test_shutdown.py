@@ -19,7 +19,9 @@ AN_HOUR = 3600
 
 class Server:
     def __init__(self, outputs, *, servers, timeout):
-        self.entered, self.may_finish, self.released = asyncio.Event(), asyncio.Event(), False
+        self.entered = asyncio.Event()
+        self.may_finish = asyncio.Event()
+        self.released = False
         self.app = FastAPI()
         self.app.add_middleware(shutdown.GracefulShutdown)
         self.app.post("/work")(self.work)
@@ -66,7 +68,8 @@ async def serving(**settings):
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         server = Server(outputs, **settings)
-        server.engine, server.address = engine, listener.getsockname()
+        server.engine = engine
+        server.address = listener.getsockname()
         engine.connect(outputs.bind("tcp://127.0.0.1:*").addr)
         await engine.send(b"")
         await outputs.recv()

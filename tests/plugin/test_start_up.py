@@ -132,7 +132,7 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("--enable-lora", "Remove --enable-lora: .* merge the adapter"),
         ("--prefix-cache-retention-interval 512", "Remove --prefix-cache-retention-interval"),
         ("-dp 8 --additional-config.state_slots 64", "above a rank's --max-num-seqs, which is 64"),
-        ("--additional-config.state_slots 99 --no-enable-prefix-caching", "Only prefix caching uses spare slots"),
+        ("--additional-config.state_slots 99 --no-enable-prefix-caching", "prefix caching uses spare state slots"),
         ("--additional-config.compile_cache gs://bucket/programs", "A bucket must be mounted"),
         ("""--speculative-config '{"method": "mtp"}'""", "num_speculative_tokens None; use 1 to 5"),
         ("--spec-method mtp --spec-tokens 6", "num_speculative_tokens 6; use 1 to 5"),

@@ -38,7 +38,7 @@ def faults_in_patches(settings: Mapping[str, Any], tower: VisionSpec) -> Iterato
     sizes = {"patch_size": side, "merge_size": tower.merge, "temporal_patch_size": frames}
     for key, size in sizes.items():
         if settings.get(key) not in (None, size):
-            yield f"With {key} {settings[key]!r} an input is not cut into this model's patches; it must be {size}."
+            yield f"With {key} {settings[key]!r} a frame is not cut into this model's patches; it must be {size}."
 
 
 def _faults_in_pixels(kind: str, settings: Mapping[str, Any], tower: VisionSpec) -> Iterator[str]:

@@ -69,7 +69,7 @@ class Settings:
             raise ValueError('Interpreted programs cannot be stored; remove "compile_cache" or "kernels".')
         if "state_slots" in given and not caches_prefixes:
             raise ValueError(
-                'Only prefix caching uses spare slots; remove "state_slots" or --no-enable-prefix-caching.'
+                'Only prefix caching uses spare state slots; remove "state_slots" or --no-enable-prefix-caching.'
             )
         strategy = given.get("sharding", {}).get("sharding_strategy", {})
         return cls(
