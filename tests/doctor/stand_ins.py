@@ -34,4 +34,4 @@ def replace_kernels(monkeypatch, **faults):
     for kernel, folder in FOLDERS.items():
         reference = getattr(import_module(f"vllm_ironwood.kernels.{folder}.reference"), kernel)
         stand_in = partial(_without_target, partial(faults[kernel], reference) if kernel in faults else reference)
-        monkeypatch.setattr(f"vllm_ironwood.kernels.{folder}.pallas.{kernel}", stand_in)
+        monkeypatch.setattr(import_module(f"vllm_ironwood.kernels.{folder}.pallas"), kernel, stand_in)

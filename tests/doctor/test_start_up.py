@@ -21,7 +21,7 @@ from vllm_ironwood.doctor import start_up
 from vllm_ironwood.doctor.faults import Fault
 from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.doctor.survey import flagship_deployment
-from vllm_ironwood.kernels.reduce_scatter import pallas
+from vllm_ironwood.kernels.reduce_scatter import pallas, reference
 from vllm_ironwood.parallel.mesh import make_mesh
 from vllm_ironwood.specs.formats import Format
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice
@@ -106,7 +106,7 @@ def test_after_a_kernel_halts_a_device_no_other_is_run_or_blamed(small, monkeypa
 
 def test_a_fault_of_the_check_itself_does_not_cost_the_kernel(small, monkeypatch):
     replace_kernels(monkeypatch)
-    monkeypatch.setattr("vllm_ironwood.kernels.reduce_scatter.reference.reduce_scatter", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(reference, "reduce_scatter", lambda *_, **__: 1 / 0)
     deployment, mesh = small
     deployment = only(deployment, "reduce_scatter")
     with pytest.raises(ValueError, match="The check of reduce_scatter, and not its kernel, failed") as refusal:

@@ -29,7 +29,7 @@ class Shape:
     head_dim: int
     page_tokens: int
     tokens: int
-    rows: int
+    seqs: int
     pages: int
     decode_tokens: int = 1
 
@@ -38,10 +38,10 @@ class Shape:
         return PagedLayout(2, self.kv_heads, self.head_dim, self.page_tokens, self.page_dtype)
 
 
-EXACT = Shape("float32", "float32", 3, 2, 128, 128, tokens=272, rows=80, pages=150, decode_tokens=3)
-SERVED = Shape("bfloat16", FP8, 2, 2, 256, 256, tokens=144, rows=6, pages=90)
-ONE_HEAD = Shape("bfloat16", "bfloat16", 1, 1, 128, 1024, tokens=528, rows=4, pages=8, decode_tokens=6)
-WIDE_GROUP = Shape("float32", FP8, 16, 1, 128, 512, tokens=16, rows=20, pages=8)
+EXACT = Shape("float32", "float32", 3, 2, 128, 128, tokens=272, seqs=80, pages=150, decode_tokens=3)
+SERVED = Shape("bfloat16", FP8, 2, 2, 256, 256, tokens=144, seqs=6, pages=90)
+ONE_HEAD = Shape("bfloat16", "bfloat16", 1, 1, 128, 1024, tokens=528, seqs=4, pages=8, decode_tokens=6)
+WIDE_GROUP = Shape("float32", FP8, 16, 1, 128, 512, tokens=16, seqs=20, pages=8)
 
 
 @dataclasses.dataclass
@@ -56,28 +56,28 @@ class Step:
     page_table: np.ndarray
     batch: RaggedBatch
 
-    def rows(self):
-        for row in range(self.batch.num_seqs):
-            tokens = slice(self.batch.starts[row], self.batch.starts[row + 1])
-            yield tokens, self.batch.context[row], self.page_table[self.batch.req_indices[row]]
+    def sequences(self):
+        for seq in range(self.batch.num_seqs):
+            tokens = slice(self.batch.starts[seq], self.batch.starts[seq + 1])
+            yield tokens, self.batch.context[seq], self.page_table[self.batch.req_indices[seq]]
 
 
 def make_step(shape, *, decodes=(), prefills=()):
-    """Rows are (context, length)."""
+    """Sequences are (context, length)."""
     rng = np.random.default_rng(0)
-    rows = [*decodes, *prefills]
+    seqs = [*decodes, *prefills]
     pages = np.full(shape.layout.arrays(shape.pages)["pages"].shape, np.nan, shape.page_dtype)
-    page_table = np.full((shape.rows + 1, COLUMNS), 10**6, np.int32)
-    context, seats = np.full((2, shape.rows), 10**6, np.int32)
-    seats[: len(rows)] = rng.permutation(shape.rows + 1)[: len(rows)]
+    page_table = np.full((shape.seqs + 1, COLUMNS), 10**6, np.int32)
+    context, req_indices = np.full((2, shape.seqs), 10**6, np.int32)
+    req_indices[: len(seqs)] = rng.permutation(shape.seqs + 1)[: len(seqs)]
     free = list(rng.permutation(shape.pages))
-    for row, (before, length) in enumerate(rows):
-        context[row] = before
+    for seq, (before, length) in enumerate(seqs):
+        context[seq] = before
         for column, first in enumerate(range(0, before + length, shape.page_tokens)):
-            page_table[seats[row], column] = page = free.pop()
+            page_table[req_indices[seq], column] = page = free.pop()
             written = pages[LAYER, page, :, :, : max(before - first, 0)]
             written[...] = rng.standard_normal(written.shape, np.float32)
-    lengths = [length for _, length in rows] + [0] * (shape.rows - len(rows))
+    lengths = [length for _, length in seqs] + [0] * (shape.seqs - len(seqs))
     starts = np.cumsum([0, *lengths], dtype=np.int32)
 
     def activations(heads):
@@ -85,18 +85,23 @@ def make_step(shape, *, decodes=(), prefills=()):
         values[starts[-1] :] = np.nan
         return values.astype(shape.dtype)
 
-    q, k, v = activations(shape.kv_heads * shape.group), activations(shape.kv_heads), activations(shape.kv_heads)
-    batch = RaggedBatch(starts, context, seats, np.int32(len(decodes)), np.int32(len(rows)), shape.decode_tokens)
+    q = activations(shape.kv_heads * shape.group)
+    k = activations(shape.kv_heads)
+    v = activations(shape.kv_heads)
+    batch = RaggedBatch(starts, context, req_indices, np.int32(len(decodes)), np.int32(len(seqs)), shape.decode_tokens)
     return Step(shape, pages, q, k, v, page_table, batch)
 
 
 def by_numpy(step):
     """Dense attention in float64, one sequence at a time."""
-    shape, pages, out = step.shape, step.pages.copy(), np.zeros(step.q.shape)
+    shape = step.shape
+    pages = step.pages.copy()
+    out = np.zeros(step.q.shape)
     limit = float(ml_dtypes.finfo(shape.page_dtype).max)
-    for tokens, context, table in step.rows():
+    for tokens, context, table in step.sequences():
         positions = np.arange(context + tokens.stop - tokens.start)
-        ids, offsets = table[positions // shape.page_tokens], positions % shape.page_tokens
+        ids = table[positions // shape.page_tokens]
+        offsets = positions % shape.page_tokens
         for kind, fresh in ((KEYS, step.k), (VALUES, step.v)):
             vectors = fresh[tokens].astype(np.float32).reshape(-1, shape.kv_heads, shape.head_dim)
             pages[LAYER, ids[context:], kind, :, offsets[context:]] = vectors.clip(-limit, limit)
@@ -145,14 +150,14 @@ STEPS = {
         prefills=[(0, 1), (0, 130), (1000, 100), (255, 2)],
     ),
     "more windows than a round, and a decode across tiles": lambda: make_step(
-        EXACT, decodes=[(30 + row % 2, 3) for row in range(43)]
+        EXACT, decodes=[(30 + seq % 2, 3) for seq in range(43)]
     ),
     "past one piece of the page table": lambda: make_step(EXACT, decodes=[(128 * 128 + 200, 2)]),
     "FP8 pages, steps of many sizes": lambda: make_step(
         SERVED, decodes=[(8191 + 1500, 1), (7000 - 4096, 1), (4500, 1)], prefills=[(2048 + 1024 + 100, 141)]
     ),
     "a long prompt after drafts": lambda: make_step(ONE_HEAD, decodes=[(1021, 6), (40, 2)], prefills=[(777, 519)]),
-    "more rows than tokens": lambda: make_step(WIDE_GROUP, decodes=[(512, 1), (9, 1)], prefills=[(505, 14)]),
+    "more sequences than tokens": lambda: make_step(WIDE_GROUP, decodes=[(512, 1), (9, 1)], prefills=[(505, 14)]),
 }
 
 
@@ -182,7 +187,8 @@ def test_fp8_pages_saturate(attention):
 
 @either
 def test_chunking_a_prompt_differently_changes_nothing(attention):
-    whole, head = make_step(WIDE_GROUP, prefills=[(505, 16)]), make_step(WIDE_GROUP, prefills=[(505, 15)])
+    whole = make_step(WIDE_GROUP, prefills=[(505, 16)])
+    head = make_step(WIDE_GROUP, prefills=[(505, 15)])
     head = dataclasses.replace(whole, batch=head.batch)
     head_out, pages = run(attention, head)
     last = make_step(WIDE_GROUP, decodes=[(520, 1)])
@@ -197,7 +203,7 @@ def test_scores_far_outside_the_range_of_an_exponential_are_handled(scores):
     # The first component of every query picks out an offset that changes with each 1,024 keys.
     step.q[:, :: EXACT.head_dim] = np.sqrt(EXACT.head_dim)
     step.k[:, :: EXACT.head_dim] = scores[-1]
-    for _, context, table in step.rows():
+    for _, context, table in step.sequences():
         for position in range(0, context, EXACT.page_tokens):
             keys = step.pages[LAYER, table[position // EXACT.page_tokens], KEYS]
             keys[:, : context - position, 0] = scores[position // 1024]
@@ -209,7 +215,7 @@ def test_a_sequence_full_of_nan_leaves_the_others_alone():
     step = make_step(EXACT, decodes=[(900, 1), (3, 1), (4, 1), (5, 1), (6, 1)], prefills=[(0, 9), (2, 20)])
     expected = by_numpy(step)[0]
     healthy = np.ones(EXACT.tokens, bool)
-    for tokens, _, table in list(step.rows())[::5]:
+    for tokens, _, table in list(step.sequences())[::5]:
         step.pages[LAYER, table[table < EXACT.pages]] = np.nan
         step.q[tokens] = step.k[tokens] = step.v[tokens] = np.nan
         healthy[tokens] = False
@@ -218,7 +224,8 @@ def test_a_sequence_full_of_nan_leaves_the_others_alone():
 
 def compile_397b(attention, *, dtype, page_dtype, tokens):
     """Every layer in a loop, as the model calls it. Return the program's memory and the pool's size."""
-    layout, pages = PagedLayout(15, 2, 256, 256, page_dtype), 2400
+    layout = PagedLayout(15, 2, 256, 256, page_dtype)
+    pages = 2400
 
     def layers(cache, q, k, page_table, batch):
         def layer(index, state):

@@ -88,14 +88,16 @@ def test_the_kernel_matches_the_reference(devices, tp, shard, dtype):
 def test_a_device_adds_in_float32_and_keeps_nan_in_its_own_row():
     x = np.zeros((8, 8 * 16, 128), np.float32)
     # What the sibling and a neighbour add to device 0 would each be lost in a bfloat16 sum.
-    x[0, 0], x[1, 0], x[2, 0] = 256, 1, 1
+    x[0, 0] = 256
+    x[1, 0] = 1
+    x[2, 0] = 1
     x[5, 17] = np.nan
     np.testing.assert_array_equal(run(kernel(INTERPRETER), x.astype(jnp.bfloat16)).astype(np.float64), summed(x))
 
 
 @pytest.mark.parametrize("target", [INTERPRETER, EAGER], ids=["late", "eager"])
 def test_calls_in_a_loop_over_layers_do_not_disturb_each_other(target):
-    """Nothing but the kernel ties the devices together, and three micro-batches reuse a slot."""
+    """Nothing but the kernel ties the devices together, and three micro-batches reuse a buffer."""
     x = small_integers(8, (48, 128), np.float32)
 
     def layers(own):
@@ -106,7 +108,8 @@ def test_calls_in_a_loop_over_layers_do_not_disturb_each_other(target):
 
 @pytest.mark.parametrize("devices", [4, 8])
 def test_every_real_link_carries_the_least_possible_and_nothing_else_leaves_a_chip(devices, monkeypatch):
-    sends, start = [], interpret_pallas_call.dma_start
+    sends = []
+    start = interpret_pallas_call.dma_start
 
     def record(*arguments, **keywords):
         if arguments[11] is not None:
@@ -188,7 +191,8 @@ def test_xlas_all_gather_runs_beside_the_tensor_core_on_both_links():
     hlo = compile_on_host(gather, 8, (1024, 1152), jnp.uint32).as_text()
     assert 'async_execution_thread="sparsecore"' in hlo
     first_axes = Counter(re.findall(r'"phase_rings":\[\{[^}]*"ICI_RING_DIM_(\w)_MESH"', hlo))
-    assert first_axes["X"] == first_axes["Y"] > 0
+    assert first_axes["X"] == first_axes["Y"]
+    assert first_axes["X"] > 0
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,11 @@ from vllm_ironwood.kernels.select import select_kernels
 from vllm_ironwood.parallel.mesh import ALL_AXES, make_mesh
 from vllm_ironwood.specs.chip import TPU7X
 
-TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 16, 4, 256, 128
+TOKENS = 128
+EXPERTS = 16
+TOP_K = 4
+HIDDEN = 256
+WIDTH = 128
 
 
 def on_mesh(dp, tp, *, chip=TPU7X, devices=None, run=run_experts, form="reference"):
@@ -64,7 +68,10 @@ def test_each_token_gets_the_weighted_sum_of_its_experts_wherever_they_live(dp, 
     every_expert = np.einsum("tew,ewh->teh", gates / (1 + np.exp(-gates)) * ups, down[1])
     expected = np.einsum("tk,tkh->th", routing_weights, every_expert[np.arange(TOKENS)[:, None], expert_ids])
     padding = np.r_[10:32, 127]  # all of the second device's tokens among them
-    x[padding], routing_weights[padding], expert_ids[padding], expected[padding] = np.nan, np.nan, -1, 0
+    x[padding] = np.nan
+    routing_weights[padding] = np.nan
+    expert_ids[padding] = -1
+    expected[padding] = 0
 
     weights = ExpertWeights(Matrix(gate), Matrix(up), Matrix(down))
     actual = on_mesh(dp, tp, chip=chip, run=run)(weights, x, expert_ids, routing_weights)
@@ -96,7 +103,9 @@ def test_a_layer_sends_fp8_tokens_and_their_routing_in_one_all_gather():
 @pytest.mark.parametrize(("tokens", "parts"), [(1024, 1), (1072, 2), (2512, 3), (5008, 5), (8192, 8)])
 def test_any_size_of_step_takes_the_fewest_micro_batches(tokens, parts):
     size = micro_batch_tokens(TPU7X, own_tokens=tokens, devices=8)
-    assert (-(-tokens // size), size % 16, size <= 1024) == (parts, 0, True)
+    assert -(-tokens // size) == parts
+    assert size % 16 == 0
+    assert size <= 1024
 
 
 @pytest.mark.compiler

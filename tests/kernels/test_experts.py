@@ -20,18 +20,26 @@ from vllm_ironwood.kernels.matrix import FP8, Matrix, round_to_fp8
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.formats import Form, Format
 
-LAYERS, LAYER, EXPERTS, LOCAL_EXPERTS, FIRST_EXPERT, TOP_K = 2, 1, 12, 4, 4, 3
+LAYERS = 2
+LAYER = 1
+EXPERTS = 12
+LOCAL_EXPERTS = 4
+FIRST_EXPERT = 4
+TOP_K = 3
 WHERE = {"first_expert": FIRST_EXPERT, "layer": LAYER}
 
 
 def make_weights(form, dtype, *, hidden=384, width=256):
     """Return weights in which the other layer is NaN, and the numbers that this layer's three matrices stand for."""
     rng = np.random.default_rng(0)
-    matrices, numbers = [], []
+    matrices = []
+    numbers = []
     for inputs, outputs in ((hidden, width), (hidden, width), (width, hidden)):
         normal = rng.standard_normal((LAYERS, LOCAL_EXPERTS, inputs, outputs), np.float32)
         if form == "plain":
-            values, scales, full_scales = (normal * inputs**-0.5).astype(dtype), None, 1
+            values = (normal * inputs**-0.5).astype(dtype)
+            scales = None
+            full_scales = 1
         elif form == "columns":
             values, scales = (np.array(part) for part in round_to_fp8(normal * inputs**-0.5, axis=-2))
             full_scales = scales[LAYER]
@@ -48,7 +56,8 @@ def make_weights(form, dtype, *, hidden=384, width=256):
 
 
 def make_fp4_weights(format, *, takes_fp8):
-    noise, form = Noise(), Form(format, "float32", takes_fp8)
+    noise = Noise()
+    form = Form(format, "float32", takes_fp8)
     return ExpertWeights(*(noise.matrix(form, LOCAL_EXPERTS, *sides) for sides in [(384, 256)] * 2 + [(256, 384)]))
 
 
@@ -59,7 +68,9 @@ def make_inputs(dtype, *, tokens, real, choices=range(EXPERTS), hidden=384):
     expert_ids = np.stack([rng.choice(choices, TOP_K, replace=False) for _ in range(tokens)]).astype(np.int32)
     routing_weights = rng.dirichlet(np.ones(TOP_K), tokens).astype(np.float32)
     padding = np.append(rng.permutation(np.arange(1, tokens))[real:], 0)
-    x[padding], routing_weights[padding], expert_ids[padding] = np.nan, np.nan, -1
+    x[padding] = np.nan
+    routing_weights[padding] = np.nan
+    expert_ids[padding] = -1
     return x.astype(dtype), expert_ids, routing_weights
 
 
@@ -95,7 +106,8 @@ def numpy_experts(numbers, x, expert_ids, routing_weights, *, as_fp8, nudge):
 def assert_same_sums(actual, expected):
     """Each token is right to its type's precision, relative to its own size. So zeros have to be exact."""
     precision = 2**-7 if actual.dtype == jnp.bfloat16 else 2e-6
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    actual = np.asarray(actual, np.float64)
+    expected = np.asarray(expected, np.float64)
     np.testing.assert_array_less(
         np.abs(actual - expected).max(axis=1), precision * np.abs(expected).max(axis=1) + 1e-30
     )
@@ -193,7 +205,9 @@ def cramped_kernel():
     """
     weights, _ = make_weights("blocks", jnp.float32)
     small = {"batch_tokens": 48, "round_tiles": 8, "width": 128, "columns": 128, "output_rows": 16}
-    kernel, copies, fetched = interpreted(), WeightStream._copies, set()
+    kernel = interpreted()
+    copies = WeightStream._copies
+    fetched = set()
 
     def recorded_copies(self, visit, *, expert):
         if not isinstance(expert, int):
@@ -296,7 +310,7 @@ def test_the_reference_compiles_for_the_397b_with_small_temporaries():
     assert temporary_bytes(reference.routed_experts, *large_shapes("columns", jnp.bfloat16, tokens=8192)) < 300e6
 
 
-@pytest.mark.parametrize(("width", "remedy"), [(192, "reference"), (4096, "checkpoint")])
+@pytest.mark.parametrize(("width", "remedy"), [(192, "reference"), (4096, "give `weights` block scales")])
 def test_an_unsupported_width_is_refused_with_the_remedy(width, remedy):
     kernel = functools.partial(pallas.routed_experts, **WHERE, target=Target())
     with pytest.raises(ValueError, match=remedy):

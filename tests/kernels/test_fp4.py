@@ -17,7 +17,8 @@ from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.kernels.widen import multiply_fp4
 from vllm_ironwood.specs.formats import Form, Format
 
-decode, stepped = jax.jit(Fp4Matrix.decode), jax.jit(in_steps)
+decode = jax.jit(Fp4Matrix.decode)
+stepped = jax.jit(in_steps)
 
 
 def packed(weights, format):
@@ -64,7 +65,8 @@ def test_steps_stay_near_the_stored_weights_and_shrink_no_column(format, limit):
 @pytest.mark.parametrize("format", ["NVFP4", "MXFP4"])
 def test_steps_cope_with_groups_of_zeros_and_with_scales_of_any_spread(format):
     weights = gaussian() * 2.0 ** -(torch.arange(256) // 32 * 2.0)
-    weights[0], weights[1, :32] = 0, 0
+    weights[0] = 0
+    weights[1, :32] = 0
     exact, numbers = packed(weights, format)
     exact.groups[: 32 // exact.group, 1] = 256  # as large as it can be, and it must not crowd out the others
     matrix = stepped(exact)

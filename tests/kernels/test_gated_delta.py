@@ -22,7 +22,9 @@ FORMS = {
     "reference": jax.jit(reference.gated_delta),
     "pallas": jax.jit(functools.partial(pallas.gated_delta, target=INTERPRETER)),
 }
-LAYER, ROWS, SLOTS = 1, 8, 12
+LAYER = 1
+MAX_NUM_SEQS = 8
+STATE_SLOTS = 12
 SMALL = RecurrentLayout(
     layers=2,
     key_heads=2,
@@ -43,7 +45,7 @@ BFLOAT16_ERROR = 1e-2
 
 
 def cache_specs(layout):
-    return RecurrentCache(**layout.state_slot_arrays(SLOTS), **layout.request_arrays(ROWS))
+    return RecurrentCache(**layout.state_slot_arrays(STATE_SLOTS), **layout.request_arrays(MAX_NUM_SEQS))
 
 
 def error(actual, expected):
@@ -54,14 +56,16 @@ def error(actual, expected):
 @dataclasses.dataclass
 class Sequence:
     req_idx: int
-    slot: int
+    state_slot: int
     qkv: np.ndarray  # these three hold every token so far
     log_decay: np.ndarray
     beta: np.ndarray
     stored: int = 0
 
     def keep(self, tokens):
-        self.qkv, self.log_decay, self.beta = self.qkv[:tokens], self.log_decay[:tokens], self.beta[:tokens]
+        self.qkv = self.qkv[:tokens]
+        self.log_decay = self.log_decay[:tokens]
+        self.beta = self.beta[:tokens]
 
 
 @dataclasses.dataclass
@@ -69,18 +73,23 @@ class Turn:
     sequence: Sequence
     length: int
     write_at: int | None = None  # by default a prefill writes at its end, and a decode does not write
-    write: int | None = None  # by default the slot that is read
+    write: int | None = None  # by default the state slot that is read
 
 
 class Engine:
     """Runs steps on a cache that starts as NaN, and checks all that each step returns."""
 
     def __init__(self, form, layout=SMALL, *, tokens=304, decode_tokens=3):
-        self.function, self.layout, self.tokens, self.decode_tokens = FORMS[form], layout, tokens, decode_tokens
+        self.function = FORMS[form]
+        self.layout = layout
+        self.tokens = tokens
+        self.decode_tokens = decode_tokens
         self.random = np.random.default_rng(0)
         self.cache = jax.tree.map(lambda spec: jnp.full(spec.shape, np.nan, spec.dtype), cache_specs(layout))
         self.weight = self.random.normal(0, 0.5, (layout.conv_taps, layout.conv_channels)).astype(np.float32)
-        self.limit = FLOAT32_ERROR if layout.conv_dtype == layout.state_dtype == "float32" else BFLOAT16_ERROR
+        self.limit = (
+            FLOAT32_ERROR if layout.conv_dtype == "float32" and layout.state_dtype == "float32" else BFLOAT16_ERROR
+        )
 
     def draw(self, tokens):
         heads = self.layout.value_heads
@@ -90,19 +99,21 @@ class Engine:
             self.random.uniform(size=(tokens, heads)),
         )
 
-    def admit(self, req_idx, slot):
-        return Sequence(req_idx, slot, *self.draw(0))
+    def admit(self, req_idx, state_slot):
+        return Sequence(req_idx, state_slot, *self.draw(0))
 
     def recur(self, sequence, tokens):
         """The outputs for a sequence's first tokens, and the state and the convolution's window after them."""
-        layout, taps = self.layout, self.layout.conv_taps
+        layout = self.layout
+        taps = self.layout.conv_taps
         inputs = np.concatenate([np.zeros((taps - 1, layout.conv_channels)), sequence.qkv[:tokens]])
         x = sum(inputs[tap : tap + tokens] * self.weight[tap] for tap in range(taps))
         x = (x / (1 + np.exp(-x))).reshape(tokens, -1, layout.key_dim)
         q, k, v = np.split(x, [layout.key_heads, 2 * layout.key_heads], axis=1)
         q, k = (x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
         q, k = (x.repeat(layout.value_heads // layout.key_heads, axis=1) for x in (q, k))
-        state, out = np.zeros((layout.value_heads, layout.key_dim, layout.value_dim)), []
+        state = np.zeros((layout.value_heads, layout.key_dim, layout.value_dim))
+        out = []
         for t in range(tokens):
             state *= np.exp(sequence.log_decay[t])[:, None, None]
             state += k[t, :, :, None] * (sequence.beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state))
@@ -110,16 +121,17 @@ class Engine:
         return np.array(out), state, inputs[tokens:]
 
     def step(self, decodes=(), prefills=()):
-        turns, before = [*decodes, *prefills], self.cache
-        starts = np.cumsum([0] + [turn.length for turn in turns] + [0] * (ROWS - len(turns)), dtype=np.int32)
+        turns = [*decodes, *prefills]
+        before = self.cache
+        starts = np.cumsum([0] + [turn.length for turn in turns] + [0] * (MAX_NUM_SEQS - len(turns)), dtype=np.int32)
         dtypes = jnp.dtype(self.layout.conv_dtype), np.float32, np.float32
         inputs = [x.astype(dtype) for x, dtype in zip(self.draw(self.tokens), dtypes, strict=True)]
         for x in inputs:
             x[starts[-1] :] = np.nan
-        # Padding rows point at a live seat and slot.
-        table = np.ones((6, ROWS), np.int32)
-        for row, turn in enumerate(turns):
-            table[:, row] = self.extend(turn, [x[starts[row] : starts[row + 1]] for x in inputs], row >= len(decodes))
+        # Padding sequences point at a live request index and state slot.
+        table = np.ones((6, MAX_NUM_SEQS), np.int32)
+        for seq, turn in enumerate(turns):
+            table[:, seq] = self.extend(turn, [x[starts[seq] : starts[seq + 1]] for x in inputs], seq >= len(decodes))
         batch = RaggedBatch(starts, *table[:2], np.int32(len(decodes)), np.int32(len(turns)), self.decode_tokens)
         qkv, log_decay, beta = inputs
         out, self.cache = self.function(
@@ -143,17 +155,18 @@ class Engine:
         self.check_unchanged(before, self.layout.request_arrays(1), but=[turn.sequence.req_idx for turn in decodes])
 
     def extend(self, turn, inputs, is_prefill):
-        sequence, context = turn.sequence, len(turn.sequence.qkv)
+        sequence = turn.sequence
+        context = len(turn.sequence.qkv)
         for name, x in zip(("qkv", "log_decay", "beta"), inputs, strict=True):
             setattr(sequence, name, np.concatenate([getattr(sequence, name), x.astype(np.float64)]))
         if is_prefill:
             turn.write_at = context + turn.length
         else:
             assert context + turn.length - sequence.stored <= self.layout.replay_tokens
-        entries = context, sequence.req_idx, sequence.slot, sequence.stored
+        entries = context, sequence.req_idx, sequence.state_slot, sequence.stored
         if turn.write_at is None:
             return *entries, 0, sequence.stored
-        sequence.slot = turn.write = turn.write or sequence.slot
+        sequence.state_slot = turn.write = turn.write or sequence.state_slot
         sequence.stored = turn.write_at
         return *entries, turn.write, turn.write_at
 
@@ -181,44 +194,45 @@ def form(request):
 
 def test_prompts_may_start_anywhere_and_be_split_anywhere(form):
     engine = Engine(form)
-    a, b, c, d, e = (engine.admit(req_idx, slot=req_idx + 1) for req_idx in range(5))
+    a, b, c, d, e = (engine.admit(req_idx, state_slot=req_idx + 1) for req_idx in range(5))
     engine.step(prefills=[Turn(a, 1), Turn(b, 2), Turn(c, 141), Turn(d, 128), Turn(e, 32)])
     engine.step([Turn(e, 2)], [Turn(b, 1), Turn(d, 15), Turn(a, 127), Turn(c, 3)])
 
 
 def test_an_empty_batch_returns_zeros_and_changes_no_bit(form):
     engine = Engine(form)
-    engine.step(prefills=[Turn(engine.admit(req_idx=1, slot=1), 3)])
+    engine.step(prefills=[Turn(engine.admit(req_idx=1, state_slot=1), 3)])
     engine.step()
 
 
-def test_a_shared_slot_is_left_as_it_was(form):
+def test_a_shared_state_slot_is_left_as_it_was(form):
     engine = Engine(form)
-    first = engine.admit(req_idx=0, slot=1)
+    first = engine.admit(req_idx=0, state_slot=1)
     engine.step(prefills=[Turn(first, 20)])
     second, third = (dataclasses.replace(first, req_idx=req_idx) for req_idx in (1, 2))
     engine.step([Turn(first, 2, write_at=21, write=2)], [Turn(second, 5, write=3), Turn(third, 1, write=4)])
     engine.step([Turn(third, 1), Turn(first, 3), Turn(second, 1)])
 
 
-def test_a_used_seat_and_slot_leave_no_trace(form):
+def test_a_used_replay_buffer_and_state_slot_leave_no_trace(form):
     engine = Engine(form)
     for prompt in (7, 1):
-        sequence = engine.admit(req_idx=3, slot=2)
+        sequence = engine.admit(req_idx=3, state_slot=2)
         engine.step(prefills=[Turn(sequence, prompt)])
         engine.step([Turn(sequence, 3)])
-    engine.step([Turn(engine.admit(req_idx=3, slot=2), 2, write_at=1)])
+    engine.step([Turn(engine.admit(req_idx=3, state_slot=2), 2, write_at=1)])
 
 
 def test_drafts_may_be_taken_back_and_states_written_at_any_pending_token(form):
     engine = Engine(form)
     random = np.random.default_rng(1)
-    sequences = [engine.admit(req_idx, slot=req_idx + 1) for req_idx in range(4)]
+    sequences = [engine.admit(req_idx, state_slot=req_idx + 1) for req_idx in range(4)]
     engine.step(prefills=[Turn(sequence, 1 + sequence.req_idx) for sequence in sequences])
     for _ in range(6):
         turns = []
         for sequence in random.permutation(sequences):
-            context, full = len(sequence.qkv), sequence.stored + SMALL.replay_tokens
+            context = len(sequence.qkv)
+            full = sequence.stored + SMALL.replay_tokens
             stop = min(context + random.integers(1, 4), full)
             writes = stop == full or random.random() < 0.2
             write_at = random.integers(sequence.stored + (stop == full), stop + 1) if writes else None
@@ -238,7 +252,7 @@ def test_tiny_decays_that_follow_huge_ones_are_kept(form, layout):
         return qkv, np.where(np.arange(tokens)[:, None] % 40 == 2, -3000, log_decay), beta
 
     engine.draw = draw_with_extreme_decays
-    sequence = engine.admit(req_idx=0, slot=1)
+    sequence = engine.admit(req_idx=0, state_slot=1)
     engine.step(prefills=[Turn(sequence, 150)])
     engine.step([Turn(sequence, 3)])
     engine.step([Turn(sequence, 2, write_at=155)])
@@ -247,7 +261,8 @@ def test_tiny_decays_that_follow_huge_ones_are_kept(form, layout):
 @pytest.mark.parametrize("layout", [SMALL, BFLOAT16], ids=["float32", "bfloat16"])
 def test_one_key_repeated_with_beta_near_one_stays_stable(form, layout):
     engine = Engine(form, layout)
-    draw, keys = engine.draw, 2 * layout.key_heads * layout.key_dim
+    draw = engine.draw
+    keys = 2 * layout.key_heads * layout.key_dim
     repeated = draw(1)[0][:, :keys]
 
     def draw_with_one_key(tokens):
@@ -259,14 +274,14 @@ def test_one_key_repeated_with_beta_near_one_stays_stable(form, layout):
     if layout is BFLOAT16:
         # Each token undoes the last, so an output is a sum of a chunk's rounded terms that all but cancel.
         engine.limit = np.sqrt(CHUNK_TOKENS) * 2**-8
-    sequence = engine.admit(req_idx=0, slot=1)
+    sequence = engine.admit(req_idx=0, state_slot=1)
     engine.step(prefills=[Turn(sequence, 256)])
     engine.step([Turn(sequence, 3, write_at=259)])
 
 
 def test_decoding_bfloat16_activations_keeps_the_state_exact_to_float32(form):
     engine = Engine(form, BFLOAT16)
-    sequence = engine.admit(req_idx=0, slot=1)
+    sequence = engine.admit(req_idx=0, state_slot=1)
     for write_at in (3, None, 9):
         engine.step([Turn(sequence, 3, write_at)])
     assert error(engine.cache.states[LAYER, 1], engine.recur(sequence, 9)[1]) < FLOAT32_ERROR
@@ -274,7 +289,7 @@ def test_decoding_bfloat16_activations_keeps_the_state_exact_to_float32(form):
 
 def test_either_form_continues_from_the_cache_that_the_other_left():
     engine = Engine("pallas")
-    sequence = engine.admit(req_idx=0, slot=1)
+    sequence = engine.admit(req_idx=0, state_slot=1)
     engine.step(prefills=[Turn(sequence, 4)])
     for form, write_at in [("reference", None), ("pallas", 7), ("reference", 10)]:
         engine.function = FORMS[form]
@@ -284,7 +299,8 @@ def test_either_form_continues_from_the_cache_that_the_other_left():
 def test_bfloat16_states_work_with_the_smallest_bucket_and_buffer(form):
     layout = dataclasses.replace(BFLOAT16, value_heads=2, replay_tokens=1, state_dtype="bfloat16")
     engine = Engine(form, layout, tokens=16, decode_tokens=1)
-    a, b = engine.admit(req_idx=0, slot=1), engine.admit(req_idx=1, slot=2)
+    a = engine.admit(req_idx=0, state_slot=1)
+    b = engine.admit(req_idx=1, state_slot=2)
     engine.step(prefills=[Turn(a, 16)])
     engine.step([Turn(a, 1, write_at=17)], [Turn(b, 9)])
     engine.step([Turn(b, 1, write_at=10), Turn(a, 1, write_at=18)])
@@ -303,15 +319,16 @@ def step_and_shapes(layout, *, tokens=1024):
         out = jnp.zeros((tokens, layout.value_heads * layout.value_dim), qkv.dtype)
         return jax.lax.fori_loop(0, layout.layers, run_layer, (out, cache))
 
-    rows, count = ArraySpec((64,), "int32"), ArraySpec((), "int32")
+    by_sequence = ArraySpec((64,), "int32")
+    count = ArraySpec((), "int32")
     return (
         step,
         RecurrentCache(**layout.state_slot_arrays(65), **layout.request_arrays(64)),
         ArraySpec((tokens, layout.conv_channels), layout.conv_dtype),
         ArraySpec((layout.conv_taps, layout.conv_channels), "float32"),
         ArraySpec((tokens, layout.value_heads), "float32"),
-        RaggedBatch(ArraySpec((65,), "int32"), rows, rows, count, count),
-        StateSlots(rows, rows, rows, rows),
+        RaggedBatch(ArraySpec((65,), "int32"), by_sequence, by_sequence, count, count),
+        StateSlots(by_sequence, by_sequence, by_sequence, by_sequence),
     )
 
 
@@ -329,7 +346,7 @@ def test_the_397b_compiles_for_ironwood_and_copies_no_cache(conv_dtype, state_dt
 def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_tokens):
     layout = dataclasses.replace(LARGEST, key_heads=key_heads, value_heads=value_heads, replay_tokens=replay_tokens)
     memory = compile_for_ironwood(lambda cache: cache, cache_specs(layout), donate_argnums=0).memory_analysis()
-    assert memory.argument_size_in_bytes == SLOTS * layout.state_slot_bytes + ROWS * layout.request_bytes
+    assert memory.argument_size_in_bytes == STATE_SLOTS * layout.state_slot_bytes + MAX_NUM_SEQS * layout.request_bytes
 
 
 @pytest.mark.parametrize(
@@ -337,7 +354,7 @@ def test_the_layout_counts_every_byte_of_hbm(key_heads, value_heads, replay_toke
     [
         ({"key_dim": 64}, 16, "not 64 x 128; use"),
         ({"value_heads": 256}, 16, "at most 128 value heads .* use the reference"),
-        ({"value_heads": 128, "conv_dtype": "float32"}, 16, "MiB of VMEM .* use --dtype bfloat16"),
+        ({"value_heads": 128, "conv_dtype": "float32"}, 16, "MiB of VMEM .* pass qkv in bfloat16"),
         ({}, 24, "multiple of 16"),
     ],
 )
@@ -349,7 +366,7 @@ def test_shapes_that_the_kernel_cannot_take_are_refused_with_a_remedy(change, to
 
 def test_the_reference_takes_other_head_sizes_and_tap_counts():
     engine = Engine("reference", dataclasses.replace(SMALL, key_dim=48, value_dim=48, conv_taps=2), tokens=16)
-    sequence = engine.admit(req_idx=0, slot=1)
+    sequence = engine.admit(req_idx=0, state_slot=1)
     engine.step(prefills=[Turn(sequence, 9)])
     engine.step([Turn(sequence, 3)])
     engine.step([Turn(sequence, 2, write_at=13)])

@@ -10,7 +10,9 @@ from vllm_ironwood.kernels.matrix import FP8, ChannelMatrix, Matrix, round_to_fp
 from vllm_ironwood.kernels.projection import pallas, reference
 from vllm_ironwood.kernels.target import Target
 
-TOKENS, INPUTS, OUTPUTS = 288, 768, 2304  # two tiles on each axis
+TOKENS = 288
+INPUTS = 768
+OUTPUTS = 2304  # two tiles on each axis
 
 
 def block_scaled():
@@ -30,7 +32,8 @@ def inputs(dtype):
 @pytest.mark.parametrize("project", [reference.project, partial(pallas.project, target=INTERPRETER)])
 @pytest.mark.parametrize(("dtype", "rounding"), [(jnp.float32, 0), (jnp.bfloat16, 2**-8)])
 def test_block_scaled_weights_are_used_exactly(project, dtype, rounding):
-    (matrix, decoded), x = block_scaled(), inputs(dtype)
+    matrix, decoded = block_scaled()
+    x = inputs(dtype)
     result = project(matrix, x, layer=jnp.int32(1))
     assert result.dtype == dtype
     np.testing.assert_allclose(np.float64(result), np.float64(x) @ decoded, rtol=rounding, atol=1e-5)
@@ -38,14 +41,16 @@ def test_block_scaled_weights_are_used_exactly(project, dtype, rounding):
 
 @pytest.mark.parametrize("project", [reference.project, partial(pallas.project, target=INTERPRETER)])
 def test_weights_with_a_scale_for_each_channel_are_used_exactly(project):
-    values, x = block_scaled()[0].values, inputs(jnp.float32)[:16]
+    values = block_scaled()[0].values
+    x = inputs(jnp.float32)[:16]
     scales = np.random.default_rng(2).uniform(1e-4, 1e-3, size=(2, 1, OUTPUTS)).astype(np.float32)
     result = project(ChannelMatrix(values, jnp.asarray(scales)), x, layer=jnp.int32(1))
     np.testing.assert_allclose(np.float64(result), np.float64(x) @ (np.float64(values[1]) * scales[1]), atol=1e-5)
 
 
 def test_column_scales_and_fp8_activations_cost_a_few_percent():
-    (matrix, decoded), x = block_scaled(), inputs(jnp.bfloat16)
+    matrix, decoded = block_scaled()
+    x = inputs(jnp.bfloat16)
     widened = Matrix(*round_to_fp8(matrix.decode(), axis=-2))
     exact = np.float64(x) @ decoded
     error = np.float64(reference.project(widened, x, layer=jnp.int32(1))) - exact

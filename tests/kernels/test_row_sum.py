@@ -16,7 +16,8 @@ def make_inputs(tokens, top_k=3):
     rows = rng.standard_normal((40, 512), np.float32)
     rows[0] = np.nan
     places = np.where(rng.random((top_k, tokens)) < 0.3, rng.integers(1, 40, (top_k, tokens)), -1).astype(np.int32)
-    places[:, 0], places[:, 1] = -1, 1 + np.arange(top_k)
+    places[:, 0] = -1
+    places[:, 1] = 1 + np.arange(top_k)
     return rows, places
 
 
@@ -30,7 +31,8 @@ def test_the_reference_sums_the_rounded_rows():
 def test_the_kernel_matches_the_reference_with_two_tiles_on_each_of_two_subcores(monkeypatch):
     monkeypatch.setattr(pallas, "subcores_for", lambda *_, **__: 2)
     rows, places = make_inputs(64)
-    words, kernel = reference.pack_rows(rows), functools.partial(pallas.row_sum, target=INTERPRETER)
+    words = reference.pack_rows(rows)
+    kernel = functools.partial(pallas.row_sum, target=INTERPRETER)
     actual = jax.jit(kernel, compiler_options={"xla_backend_optimization_level": 0})(words, places=places)
     assert np.isfinite(np.float32(actual)).all()
     np.testing.assert_array_equal(actual, reference.row_sum(words, places=places))

@@ -53,7 +53,9 @@ def test_all_devices_get_the_same_bits_call_after_call(target):
 
 
 def test_each_link_carries_what_the_arithmetic_says_and_both_are_busy_at_each_step(monkeypatch):
-    sends, start, butterfly = Counter(), interpret_pallas_call.dma_start, Butterfly(8, columns=256)
+    sends = Counter()
+    start = interpret_pallas_call.dma_start
+    butterfly = Butterfly(8, columns=256)
 
     def record(*arguments, **keywords):
         if arguments[11] is not None and int(arguments[1]) // 2 != int(arguments[11]) // 2:
@@ -76,9 +78,11 @@ def test_the_all_reduce_compiles_for_ironwood_with_no_other_collective(rows, dty
 
 @TIMINGS
 def test_each_device_gets_its_runs_in_order_and_can_send_them_back(target):
-    rng, rows = np.random.default_rng(0), 8 * 32
+    rng = np.random.default_rng(0)
+    rows = 8 * 32
     counts = 16 * rng.integers(0, 3, (8, 8), np.int32)
-    counts[3], counts[:, 5] = 0, 0
+    counts[3] = 0
+    counts[:, 5] = 0
     x = rng.standard_normal((8, rows, 128), np.float32)
     runs = [np.split(x[sender], np.cumsum(counts[sender])) for sender in range(8)]
 
@@ -88,7 +92,8 @@ def test_each_device_gets_its_runs_in_order_and_can_send_them_back(target):
 
     for form in (exchange_reference.all_to_all, functools.partial(exchange_pallas.all_to_all, target=target)):
         for device, (there, back) in enumerate(run(functools.partial(there_and_back, form), x, tp=2)):
-            expected, sent = np.concatenate([own[device] for own in runs]), counts[device].sum()
+            expected = np.concatenate([own[device] for own in runs])
+            sent = counts[device].sum()
             np.testing.assert_array_equal(there[: len(expected)], expected)
             np.testing.assert_array_equal(back[:sent], x[device, :sent])
 

@@ -20,9 +20,9 @@ from vllm_ironwood.specs.paged_layout import PagedLayout
 
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
 
-EXACT = Shape("float32", "float32", 2, 2, 128, 128, tokens=144, rows=12, pages=40, decode_tokens=2)
-SERVED = Shape("bfloat16", "float32", 3, 1, 256, 256, tokens=144, rows=12, pages=24)
-SMALL_BUCKET = Shape("float32", "float32", 2, 1, 256, 128, tokens=16, rows=12, pages=40, decode_tokens=2)
+EXACT = Shape("float32", "float32", 2, 2, 128, 128, tokens=144, seqs=12, pages=40, decode_tokens=2)
+SERVED = Shape("bfloat16", "float32", 3, 1, 256, 256, tokens=144, seqs=12, pages=24)
+SMALL_BUCKET = Shape("float32", "float32", 2, 1, 256, 128, tokens=16, seqs=12, pages=40, decode_tokens=2)
 
 
 @pytest.mark.parametrize("bits", PAPER)
@@ -56,16 +56,19 @@ def away_from_ties(name, shape, count, rng):
     return np.stack([k, v])[:, safe], low[:, safe]
 
 
-def packed_step(name, shape, **rows):
+def packed_step(name, shape, **seqs):
     """A step over packed pages, and its result by NumPy. What was never written is random bits, with NaN for scales."""
-    step, rng = make_step(shape, **rows), np.random.default_rng(1)
-    layout, batch = dataclasses.replace(shape.layout, dtype=name), step.batch
+    step = make_step(shape, **seqs)
+    rng = np.random.default_rng(1)
+    layout = dataclasses.replace(shape.layout, dtype=name)
+    batch = step.batch
     codes, scales = layout.arrays(shape.pages).values()
     cache = PagedCache(
         rng.integers(256, size=codes.shape, dtype=np.uint8), np.full(scales.shape, np.nan, np.float32), layout.codec
     )
-    contexts = np.where(np.arange(shape.rows) < batch.num_seqs, batch.context, 0)
-    earlier, fresh = contexts.sum(), batch.starts[-1]
+    contexts = np.where(np.arange(shape.seqs) < batch.num_seqs, batch.context, 0)
+    earlier = contexts.sum()
+    fresh = batch.starts[-1]
     given, restored = (
         vectors.reshape(2, earlier + fresh, -1)
         for vectors in away_from_ties(name, shape, (earlier + fresh) * shape.kv_heads, rng)
@@ -76,7 +79,7 @@ def packed_step(name, shape, **rows):
     step.k[:fresh], step.v[:fresh] = given[:, earlier:]
 
     floats = dataclasses.replace(step, pages=step.pages.copy(), k=restored[0, earlier:], v=restored[1, earlier:])
-    for start, (_, context, table) in zip(history.starts, step.rows(), strict=False):
+    for start, (_, context, table) in zip(history.starts, step.sequences(), strict=False):
         columns, offsets = np.divmod(np.arange(context), shape.page_tokens)
         vectors = restored[:, start : start + context].reshape(2, context, shape.kv_heads, shape.head_dim)
         floats.pages[LAYER, table[columns], :, :, offsets] = vectors.swapaxes(0, 1)
@@ -97,7 +100,8 @@ def test_the_reference_is_attention_over_restored_vectors_and_the_kernel_matches
     decodes = [(1, 1), (127, shape.decode_tokens), (1100, 1), (255, 1), *[(30, 1)] * 5]
     prefills = [(0, 1), (250, shape.tokens - 13)]
     arguments, expected = packed_step(name, shape, decodes=decodes, prefills=prefills)
-    (out, cache), (kernel_out, kernel_cache) = REFERENCE(*arguments), KERNEL(*arguments)
+    out, cache = REFERENCE(*arguments)
+    kernel_out, kernel_cache = KERNEL(*arguments)
     # In bfloat16 the queries, keys, values, weights and results are each rounded once or twice more than with floats.
     allowed = (1e-5 if shape.dtype == "float32" else 2**-5) * np.abs(expected).max(axis=1, keepdims=True)
     assert (np.abs(np.asarray(out, np.float64) - expected) <= allowed).all()

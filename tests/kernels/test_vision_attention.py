@@ -12,7 +12,8 @@ from vllm_ironwood.kernels.vision_attention import pallas, reference
 
 def inputs(frames, *, keys, queries, dtype=np.float32, head_dim=72):
     """The frames lie end to end, and NaN follows them."""
-    rng, count = np.random.default_rng(0), sum(frames)
+    rng = np.random.default_rng(0)
+    count = sum(frames)
     q, k, v = np.full((3, keys, 2, head_dim), np.nan, dtype)
     q[:count], k[:count], v[:count] = rng.standard_normal((3, count, 2, head_dim)) * [[[[3]]], [[[1]]], [[[1]]]]
     starts, ends = np.zeros((2, keys), np.int32)

@@ -17,6 +17,7 @@ DECODE_BUFFERS = 4
 GATE_BYTES = 2 * LANES * ITEM_BYTES["float32"]
 # Room in VMEM for the values that the compiler spills from registers.
 SPILL_BYTES = 16 * MIB
+VMEM_REMEDY = "pass qkv in bfloat16"
 
 
 def key_heads_per_group(layout: RecurrentLayout) -> int:
@@ -32,7 +33,7 @@ def vmem_limit_bytes(buffer_bytes: int, chip: Chip) -> int:
     if needed > chip.vmem_bytes:
         raise ValueError(
             f"The gated delta kernel needs {needed // MIB} MiB of VMEM for these heads, and {chip.name} has "
-            f"{chip.vmem_bytes // MIB}; use --dtype bfloat16."
+            f"{chip.vmem_bytes // MIB}; {VMEM_REMEDY}."
         )
     return needed
 

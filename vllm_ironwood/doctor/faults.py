@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_ironwood.costs.collectives import DEVICE_COUNTS
+from vllm_ironwood.costs.gated_delta import VMEM_REMEDY
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice, Operation
 
@@ -30,7 +31,9 @@ class CheckFailed(Exception):
 
 
 def describe(cause: BaseException) -> str:
-    return "".join(traceback.format_exception_only(cause)).strip()[:CAUSE_CHARACTERS]
+    """A kernel's remedy names its argument, and a server's user needs the flag."""
+    text = "".join(traceback.format_exception_only(cause)).strip()
+    return text.replace(VMEM_REMEDY, "use --dtype bfloat16")[:CAUSE_CHARACTERS]
 
 
 def refusal(faults: Iterable[Fault], deployment: Deployment, settings: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""4-bit weight matrices: how they are held, and in plain JAX what they stand for."""
+"""4-bit weight matrices: how they are held, and in plain JAX what they decode to."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from typing import get_args
 
 from jax import Array
-from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.chip import Chip
+from vllm_ironwood.kernels.target import INTERPRETER, Target
+from vllm_ironwood.specs.chip import TPU7X, Chip
 from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelsName, Operation
 
-TPU_INTERPRETER = pltpu.InterpretParams()
 FOLDERS: dict[Operation, str] = {operation: operation for operation in OPERATIONS}
 FOLDERS |= {"project": "projection", "paged_attention": "attention", "routed_experts": "experts"}
 
@@ -24,7 +23,7 @@ class Kernels:
     """Each has the signature of its folder's reference."""
 
     references: tuple[Operation, ...]  # the operations that run no kernel
-    chip: Chip  # that the work is cut for
+    chip: Chip  # that the work is tiled for
     project: Callable[..., Array]
     gated_delta: Callable[..., tuple]
     paged_attention: Callable[..., tuple]
@@ -37,8 +36,14 @@ class Kernels:
     all_to_all: Callable[..., Array]
 
 
-def select_kernels(name: KernelsName, *, chip: Chip, references: tuple[Operation, ...] = ()) -> Kernels:
-    """`references` are the exceptions to `name`."""
+def select_kernels(name: KernelsName, *, chip: Chip = TPU7X, references: tuple[Operation, ...] = ()) -> Kernels:
+    """Every operation as "pallas", "interpret" or "reference", except that those in `references` are plain JAX.
+
+    >>> select_kernels("interpret", references=("reduce_scatter",)).references
+    ('reduce_scatter',)
+    """
+    if name not in get_args(KernelsName) or not set(references) <= set(OPERATIONS):
+        raise ValueError(f"`name` must be one of {get_args(KernelsName)}, and `references` a tuple of {OPERATIONS}.")
     if name == "reference":
         references = OPERATIONS
 
@@ -47,7 +52,7 @@ def select_kernels(name: KernelsName, *, chip: Chip, references: tuple[Operation
         if operation in references:
             return getattr(import_module(f"{folder}.reference"), function)
         # Most calls are of `project`. It has no DMAs of its own, so Pallas's far quicker plain interpreter serves.
-        interpreter = True if operation == "project" else TPU_INTERPRETER
+        interpreter = True if operation == "project" else INTERPRETER.interpret
         target = Target(chip, interpret=name == "interpret" and interpreter)
         return partial(getattr(import_module(f"{folder}.pallas"), function), target=target)
 

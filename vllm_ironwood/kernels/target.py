@@ -11,3 +11,7 @@ from vllm_ironwood.specs.chip import TPU7X, Chip
 class Target:
     chip: Chip = TPU7X  # tiles are picked for it, in the interpreter too
     interpret: pltpu.InterpretParams | bool = False
+
+
+IRONWOOD = Target()
+INTERPRETER = Target(interpret=pltpu.InterpretParams())  # runs the same kernels on a CPU

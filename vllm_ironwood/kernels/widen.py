@@ -13,7 +13,8 @@ from vllm_ironwood.specs.tiles import LANES
 
 def multiply_fp4(x: Array, block_vmem: Fp4Matrix) -> Array:
     """x @ block.decode(), in float32. x is FP8 if the block takes it."""
-    values, groups = pltpu.bitcast(block_vmem.values[...], jnp.float4_e2m1fn), block_vmem.groups[...]
+    values = pltpu.bitcast(block_vmem.values[...], jnp.float4_e2m1fn)
+    groups = block_vmem.groups[...]
     if block_vmem.takes_fp8:
         product = dot(_interleave(x, group=block_vmem.group), _add_steps(values, groups))
     else:

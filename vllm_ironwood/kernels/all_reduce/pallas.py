@@ -1,7 +1,7 @@
 """The all-reduce for small messages: a butterfly, with half the hops of a reduce-scatter and an all-gather.
 
 There is no grid, and everything is in VMEM. At each step a device swaps its running sum with one neighbour, and both
-add the same two numbers, so all devices end with the same bits. The columns are cut into parts that take the links in
+add the same two numbers, so all devices end with the same bits. The columns are split into parts that take the links in
 different orders, which keeps a chip's links busy together.
 """
 
@@ -52,7 +52,7 @@ class Butterfly:
 
 
 def all_reduce(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:
-    """See the reference. Partial sums travel in x's dtype, and `axes` must span neighbours in a `make_mesh`."""
+    """See the reference. Partial sums travel in x's dtype, and it expects devices in the order of `reduce_scatter`."""
     butterfly = Butterfly(jax.lax.axis_size(axes), columns=x.shape[1])
     if not butterfly.steps:
         return x
@@ -76,13 +76,15 @@ def all_reduce(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:
 def _kernel(
     x_vmem: Any, sum_vmem: Any, inboxes_vmem: Any, sent: Any, received: Any, *, butterfly: Butterfly, axes: tuple
 ) -> None:
-    device, width = jax.lax.axis_index(axes), inboxes_vmem.shape[-1]
+    device = jax.lax.axis_index(axes)
+    width = inboxes_vmem.shape[-1]
 
     def so_far(step: int, part: int) -> Any:
         return (sum_vmem if step else x_vmem).at[:, pl.ds(part * width, width)]
 
     def swap(step: int, part: int) -> Any:
-        at, partner = (step, part), {axes: device ^ butterfly.bit(step, part)}
+        at = step, part
+        partner = {axes: device ^ butterfly.bit(step, part)}
         return pltpu.make_async_remote_copy(
             so_far(step, part), inboxes_vmem.at[at], sent.at[at], received.at[at], device_id=partner
         )

@@ -21,15 +21,15 @@ from vllm_ironwood.specs.tiles import PACKED_ROWS
 
 def all_to_all(x: Array, *, counts: Array, rows: int, axes: tuple[str, ...], target: Target) -> Array:
     """See the reference."""
-    device, tiles = lax.axis_index(axes), counts // PACKED_ROWS
+    device = lax.axis_index(axes)
+    tiles = counts // PACKED_ROWS
     runs = jnp.stack([tiles[device], starts(tiles[device]), starts(tiles)[device]])
     totals = jnp.stack([tiles[device].sum(), tiles[:, device].sum()])
-    in_smem, in_hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)
     return pl.pallas_call(
         functools.partial(_kernel, axes=axes),
         out_shape=jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype),
-        in_specs=[in_smem, in_smem, in_hbm],
-        out_specs=in_hbm,
+        in_specs=[pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pltpu.SMEM, pl.ANY)],
+        out_specs=pl.BlockSpec(memory_space=pl.ANY),
         scratch_shapes=[pltpu.SemaphoreType.DMA] * 2,
         compiler_params=pltpu.CompilerParams(collective_id=Barrier.ALL_TO_ALL),
         interpret=target.interpret,
@@ -40,7 +40,8 @@ def all_to_all(x: Array, *, counts: Array, rows: int, axes: tuple[str, ...], tar
 def _kernel(
     runs_smem: Any, totals_smem: Any, x_hbm: Any, out_hbm: Any, sent: Any, received: Any, *, axes: tuple
 ) -> None:
-    device, devices = lax.axis_index(axes), lax.axis_size(axes)
+    device = lax.axis_index(axes)
+    devices = lax.axis_size(axes)
 
     def tile(array_hbm: Any, index: Any) -> Any:
         return array_hbm.at[pl.ds(pl.multiple_of(index * PACKED_ROWS, PACKED_ROWS), PACKED_ROWS)]

@@ -10,8 +10,10 @@ def all_to_all(x: Array, *, counts: Array, rows: int, axes: tuple[str, ...]) -> 
     x holds this device's runs, end to end in their receivers' order. counts: i32[senders, receivers], the same on all
     devices, has the runs' lengths, in multiples of 16. Call it inside `shard_map`.
     """
-    device, row = lax.axis_index(axes), jnp.arange(rows)
-    lengths, starts_there = counts[:, device], starts(counts, axis=1)[:, device]
+    device = lax.axis_index(axes)
+    row = jnp.arange(rows)
+    lengths = counts[:, device]
+    starts_there = starts(counts, axis=1)[:, device]
     sender = jnp.searchsorted(jnp.cumsum(lengths), row, side="right", method="compare_all")
     return lax.all_gather(x, axes).at[sender, (starts_there - starts(lengths))[sender] + row].get(mode="fill")
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.attention.spans import Ref, Rows
+from vllm_ironwood.kernels.attention.spans import Ref, Sequences
 from vllm_ironwood.kernels.attention.stream import divide, start_page_copy, start_table_copy, wait_for_copies
 from vllm_ironwood.kernels.attention.windows import CodeWindows, FloatWindows
 from vllm_ironwood.kernels.target import Target
@@ -42,13 +42,14 @@ class Scratch(NamedTuple):
     runs_smem: Run  # each i32[ROUND_WINDOWS]
     table_smem: Ref  # i32[ROUND_WINDOWS * LANES]
     sem: Ref
-    row_smem: Ref  # i32[1]: the row in which the tile starts
+    seq_smem: Ref  # i32[1]: the sequence in which the tile starts
 
 
-def append(cache: PagedCache, *, k: Array, v: Array, page_table: Array, rows: Rows, target: Target) -> PagedCache:
+def append(cache: PagedCache, *, k: Array, v: Array, page_table: Array, seqs: Sequences, target: Target) -> PagedCache:
     kind = CodeWindows if cache.codec else FloatWindows
     window_tokens, most_tokens = kind.sizes()
-    tile_tokens, turns = min(most_tokens, k.shape[0]), cache.turns(k.dtype)
+    tile_tokens = min(most_tokens, k.shape[0])
+    rotations = cache.rotations(k.dtype)
     scratch = Scratch(
         kind.shapes(cache, tile_tokens),
         cache.buffers(ROUND_WINDOWS, tokens=window_tokens),
@@ -66,45 +67,47 @@ def append(cache: PagedCache, *, k: Array, v: Array, page_table: Array, rows: Ro
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(pl.cdiv(k.shape[0], tile_tokens),),
-            in_specs=[pool, tile, tile, in_hbm, whole(turns)],
+            in_specs=[pool, tile, tile, in_hbm, whole(rotations)],
             out_specs=pool,
             scratch_shapes=[scratch],  # type: ignore[list-item]
         ),
-        input_output_aliases={len(rows) + index: index for index in range(len(cache.arrays))},
+        input_output_aliases={len(seqs) + index: index for index in range(len(cache.arrays))},
         compiler_params=pltpu.CompilerParams(
             vmem_limit_bytes=target.chip.vmem_bytes * 3 // 4, disable_bounds_checks=True
         ),
         interpret=target.interpret,
         name="attention_append",
-    )(rows, cache, k, v, page_table, turns)
+    )(seqs, cache, k, v, page_table, rotations)
 
 
 def _kernel(
-    rows: Rows,
+    seqs: Sequences,
     old_hbm: PagedCache,
     k_vmem: Ref,
     v_vmem: Ref,
     table_hbm: Ref,
-    turns_vmem: Ref,
+    rotations_vmem: Ref,
     new_hbm: PagedCache,
     scratch: Scratch,
 ) -> None:
     """`old_hbm` and `new_hbm` are the same pages."""
-    tile_tokens, page_tokens, window_tokens = k_vmem.shape[0], old_hbm.page_tokens, scratch.windows_vmem.page_tokens
+    tile_tokens = k_vmem.shape[0]
+    window_tokens = scratch.windows_vmem.page_tokens
     tile_start = pl.program_id(0) * tile_tokens
-    tile_end = jnp.minimum(tile_start + tile_tokens, rows.real_tokens())
-    layer, (fresh, windows_vmem, runs_smem, table_smem, sem, _) = rows.layer[0], scratch
+    tile_end = jnp.minimum(tile_start + tile_tokens, seqs.real_tokens())
+    layer = seqs.layer[0]
+    fresh, windows_vmem, runs_smem, table_smem, sem, _ = scratch
 
     def look_up(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        row, token, window = state
-        span = rows.span(row, token, tile_tokens)
+        seq, token, window = state
+        span = seqs.span(seq, token, tile_tokens)
         length = jnp.minimum(span.end - token, window_tokens - (span.position & (window_tokens - 1)))
-        column = divide(span.position, page_tokens)
-        entry = start_table_copy(table_hbm, rows.req_indices[row], column, table_smem, window, sem)
-        run = Run(token - tile_start, length, span.position & (page_tokens - 1), entry)
+        column = divide(span.position, old_hbm.page_tokens)
+        entry = start_table_copy(table_hbm, seqs.req_indices[seq], column, table_smem, window, sem)
+        run = Run(token - tile_start, length, span.position & (old_hbm.page_tokens - 1), entry)
         for field_smem, value in zip(runs_smem, run, strict=True):
             field_smem[window] = value
-        return jnp.where(token + length == span.end, span.next_row, row), token + length, window + 1
+        return jnp.where(token + length == span.end, span.next_seq, seq), token + length, window + 1
 
     def window_in(cache_hbm: PagedCache, window: Array) -> PagedCache:
         offset = pl.multiple_of(runs_smem.offset[window] & -window_tokens, window_tokens)
@@ -131,20 +134,20 @@ def _kernel(
         wait_for_copies(windows, ROUND_WINDOWS, lambda count: windows_vmem.at(slice(count)).arrays, sem)
 
     def run_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        row, token, windows = lax.while_loop(
+        seq, token, windows = lax.while_loop(
             lambda state: (state[1] < tile_end) & (state[2] < ROUND_WINDOWS), look_up, (*state, jnp.int32(0))
         )
         wait_for_copies(windows, ROUND_WINDOWS, lambda count: [table_smem.at[: count * LANES]], sem)
         copy_all(read, windows)
         pl.loop(0, windows, step=MERGED_TOGETHER)(functools.partial(merge, windows=windows))
         copy_all(write, windows)
-        return row, token
+        return seq, token
 
     @pl.when(tile_start < tile_end)
     def append_tile() -> None:
-        fresh.prepare(k_vmem, v_vmem, turns_vmem)
-        row = jnp.where(tile_start == 0, 0, scratch.row_smem[0])
-        scratch.row_smem[0], _ = lax.while_loop(lambda state: state[1] < tile_end, run_round, (row, tile_start))
+        fresh.prepare(k_vmem, v_vmem, rotations_vmem)
+        seq = jnp.where(tile_start == 0, 0, scratch.seq_smem[0])
+        scratch.seq_smem[0], _ = lax.while_loop(lambda state: state[1] < tile_end, run_round, (seq, tile_start))
 
 
 def whole(array: Array | None) -> pl.BlockSpec | None:

@@ -9,12 +9,12 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from vllm_ironwood.kernels.attention.turboquant import rotations
+from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.kernels.matrix import FP8, FP8_MAX
 from vllm_ironwood.specs.codecs import CODECS, Codec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 
-KEYS, VALUES = 0, 1
+KEYS, VALUES = range(2)
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +30,12 @@ class PagedCache:
     pages: Any
     scales: Any = None  # with a codec, f32[layers, pages, stages, kv_heads, 1, page_tokens]
     codec: Codec | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def zeros(cls, layout: PagedLayout, *, pages: int) -> "PagedCache":
+        """One device's pool."""
+        arrays = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in layout.arrays(pages).items()}
+        return cls(**arrays, codec=layout.codec)
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -56,9 +62,9 @@ class PagedCache:
         dtype = next((name for name, codec in CODECS.items() if codec == self.codec), self.pages.dtype.name)
         return PagedLayout(len(self.pages), self.kv_heads, self.head_dim, self.page_tokens, dtype)
 
-    def turns(self, dtype: DTypeLike) -> Any:
+    def rotations(self, dtype: DTypeLike) -> Any:
         """The codec's rotations, or None."""
-        return jnp.asarray(rotations(self.head_dim), dtype) if self.codec else None
+        return jnp.asarray(turboquant.rotations(self.head_dim), dtype) if self.codec else None
 
     def buffers(self, *count: int, tokens: int) -> "PagedCache":
         """Room in VMEM for `count` pieces that are shaped like a page of `tokens`."""

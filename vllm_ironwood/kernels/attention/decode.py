@@ -48,8 +48,11 @@ def split_tokens(scratch: DecodeScratch, q_vmem: Ref, tokens: Array) -> None:
 
 def attend(scratch: DecodeScratch, stream: Stream, span: Span, buffer: Array) -> Array:
     """Replace a span's queries by their results. Return the stream's next buffer."""
-    by_token_vmem, q_vmem, sizes = scratch.by_token_vmem, scratch.softmax.q_vmem, stream.tiles.decode_keys
-    (kv_heads, rows, head_dim), group = q_vmem.shape, by_token_vmem.shape[2]
+    by_token_vmem = scratch.by_token_vmem
+    q_vmem = scratch.softmax.q_vmem
+    sizes = stream.tiles.decode_keys
+    kv_heads, rows, head_dim = q_vmem.shape
+    group = by_token_vmem.shape[2]
     count = rows // group
     tokens = pl.ds(span.start, count)
     token = lax.broadcasted_iota(jnp.int32, (count, group, LANES), 0).reshape(rows, LANES)

@@ -22,9 +22,10 @@ type Select = Callable[[Array, Array | int], Array]
 
 def attend(scratch: SoftmaxScratch, q_vmem: Ref, out_vmem: Ref, stream: Stream, span: Span, buffer: Array) -> Array:
     """Write a span's results. Return the stream's next buffer."""
-    tiles, (kv_heads, rows, head_dim) = stream.tiles, scratch.q_vmem.shape
-    tokens, group = tiles.tile_tokens, rows // tiles.tile_tokens
-    token = lax.broadcasted_iota(jnp.int32, (tiles.chunk_heads, tokens, LANES), 1).reshape(-1, LANES)
+    kv_heads, rows, head_dim = scratch.q_vmem.shape
+    tokens = stream.tiles.tile_tokens
+    group = rows // tokens
+    token = lax.broadcasted_iota(jnp.int32, (stream.tiles.chunk_heads, tokens, LANES), 1).reshape(-1, LANES)
     positions = span.position + jnp.clip(token, span.start, span.end - 1) - span.start
     softmax = Softmax(scratch, tokens, positions, span.keys)
     columns = [pl.ds(head * group * head_dim, group * head_dim) for head in range(kv_heads)]
@@ -39,7 +40,7 @@ def attend(scratch: SoftmaxScratch, q_vmem: Ref, out_vmem: Ref, stream: Stream, 
             out_vmem[:, columns[head]] = own(result.astype(out_vmem.dtype), out_vmem[:, columns[head]])
 
     _on_own_tokens(read_queries, span, tokens)
-    add_block = functools.partial(_add_block, softmax, tiles)
+    add_block = functools.partial(_add_block, softmax, stream.tiles)
     buffer, (copy, _) = stream.fold(add_block, (jnp.int32(0), jnp.int32(1)), buffer=buffer, keys=span.keys)
     _on_own_tokens(functools.partial(write_results, copy), span, tokens)
     return buffer
@@ -59,7 +60,8 @@ def _add_block(
     softmax: Softmax, tiles: AttentionTiles, block: Block, state: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """Take the largest unshifted steps that fit. From the first that fails to the span's end, take shifted ones."""
-    end, smallest = jnp.minimum(softmax.keys - block.position, tiles.block_keys), tiles.prefill_keys[0]
+    end = jnp.minimum(softmax.keys - block.position, tiles.block_keys)
+    smallest = tiles.prefill_keys[0]
 
     def fits(size: int, state: tuple[Array, Array, Array]) -> Array:
         start, _, in_range = state

@@ -24,7 +24,7 @@ FP8_SMALLEST = 2.0**-9
 
 class Block(NamedTuple):
     keys_vmem: PagedCache  # shaped like one page that holds `block_keys`
-    turns_vmem: Ref  # with a codec, its rotations
+    rotations_vmem: Ref  # with a codec, its rotations
     position: Array  # of its first key
 
 
@@ -89,8 +89,8 @@ class CodeReader(Reader):
     def scores(self, q: Array, factor: float) -> Array:
         scores = self._stage_scores(self.codec.keys, q, factor)
         if self.codec.qjl:
-            turned = multiply(q, self.step.block.turns_vmem[RESIDUALS], contract=(1, 1)).astype(self.dtype)
-            scores += self._stage_scores(self.codec.residuals, turned, factor)
+            rotated = multiply(q, self.step.block.rotations_vmem[RESIDUALS], contract=(1, 1)).astype(self.dtype)
+            scores += self._stage_scores(self.codec.residuals, rotated, factor)
         return scores
 
     def weigh(self, weights: Array) -> Array:
@@ -120,12 +120,15 @@ class CodeReader(Reader):
 
     def _codes(self, stage: Stage) -> Array:
         """fp8[head_dim, keys]. A shift and a mask of 32-bit words give each code a byte, four codes at a time."""
-        pages_vmem, first, fields = self.step.block.keys_vmem.pages, stage.first_bit, []
+        pages_vmem = self.step.block.keys_vmem.pages
+        first = stage.first_bit
+        fields = []
         for width in stage.fields:
             rows = jnp.concatenate([pages_vmem[first + bit, self.head, :, self.step.tokens] for bit in range(width)])
             if width == FP8_BITS:
                 return pltpu.bitcast(rows, FP8)
-            words, place = pltpu.bitcast(rows, jnp.int32), stage.bits & (width - 1)
+            words = pltpu.bitcast(rows, jnp.int32)
+            place = stage.bits & (width - 1)
             mask = 0x01010101 * (2**width - 1) << place
             fields.append(jnp.concatenate([_shift(words, place - shift) & mask for shift in range(0, 8, width)]))
             first += width
@@ -146,7 +149,7 @@ class WideningReader(CodeReader):
         keys = self._widen(self.codec.keys, self._scales(self.codec.keys))
         if self.codec.qjl:
             residuals = self._widen(self.codec.residuals, self._scales(self.codec.residuals)).astype(self.dtype)
-            keys += multiply(self.step.block.turns_vmem[RESIDUALS], residuals, contract=(0, 0))
+            keys += multiply(self.step.block.rotations_vmem[RESIDUALS], residuals, contract=(0, 0))
         return keys.astype(self.dtype)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Paged attention in plain JAX: a tile of one row's queries meets one page at a time, all in float32."""
+"""Paged attention in plain JAX: a tile of one sequence's queries meets one page at a time, all in float32."""
 
 import functools
 from collections.abc import Callable
@@ -21,39 +21,36 @@ type Softmax = tuple[Array, Array, Array]  # the largest score so far, and the s
 def paged_attention(
     cache: PagedCache, q: Array, *, k: Array, v: Array, page_table: Array, layer: Array, batch: RaggedBatch
 ) -> tuple[Array, PagedCache]:
-    """Append this step's keys and values to their sequences, then attend causally over each whole sequence.
-
-    q: [tokens, q_heads * head_dim]. k, v: [tokens, kv_heads * head_dim]. page_table: i32[seats, max_pages].
-    The result is shaped and typed like q, and is zero on padding tokens.
-    """
+    """See `pallas.paged_attention`. This takes heads and pages of any size, and any number of tokens."""
     cache = append_pages(cache, k=k, v=v, page_table=page_table, layer=layer, batch=batch)
-    tokens, turns = q.shape[0], cache.turns(q.dtype)
+    tokens = len(q)
+    rotations = cache.rotations(q.dtype)
     queries = q.reshape(tokens, cache.kv_heads, -1, cache.head_dim)
-    if turns is not None:  # rotating both sides leaves their products as they were
-        queries = turboquant.multiply(queries, turns[turboquant.VECTORS], contract=(3, 1)).astype(q.dtype)
+    if rotations is not None:  # rotating both sides leaves their products as they were
+        queries = turboquant.multiply(queries, rotations[turboquant.VECTORS], contract=(3, 1)).astype(q.dtype)
 
-    def attend_rows(out: Array, first_row: Array | int, end_row: Array, tile_tokens: int) -> Array:
-        def attend_row(row: Array, out: Array) -> Array:
-            start, end = batch.starts[row], batch.starts[row + 1]
+    def attend_sequences(out: Array, first_seq: Array | int, end_seq: Array, tile_tokens: int) -> Array:
+        def attend_sequence(seq: Array, out: Array) -> Array:
+            start, end = batch.starts[seq], batch.starts[seq + 1]
 
             def attend_tile(tile: Array, out: Array) -> Array:
                 token_ids = start + tile * tile_tokens + jnp.arange(tile_tokens)
                 own_ids = jnp.minimum(token_ids, end - 1)
-                positions = batch.context[row] + own_ids - start
+                positions = batch.context[seq] + own_ids - start
                 result = _attend(
-                    cache, queries[own_ids], positions, page_table, layer=layer, req_idx=batch.req_indices[row]
+                    cache, queries[own_ids], positions, page_table, layer=layer, req_idx=batch.req_indices[seq]
                 )
                 return out.at[jnp.where(token_ids < end, token_ids, tokens)].set(result, mode="drop")
 
             return lax.fori_loop(0, (end - start + tile_tokens - 1) // tile_tokens, attend_tile, out)
 
-        return lax.fori_loop(first_row, end_row, attend_row, out)
+        return lax.fori_loop(first_seq, end_seq, attend_sequence, out)
 
     out = jnp.zeros(queries.shape, jnp.float32)
-    out = attend_rows(out, 0, batch.num_decodes, batch.decode_tokens)
-    out = attend_rows(out, batch.num_decodes, batch.num_seqs, min(PREFILL_TILE_TOKENS, tokens))
-    if turns is not None:
-        out = turboquant.multiply(out.astype(q.dtype), turns[turboquant.VECTORS], contract=(3, 0))
+    out = attend_sequences(out, 0, batch.num_decodes, batch.decode_tokens)
+    out = attend_sequences(out, batch.num_decodes, batch.num_seqs, min(PREFILL_TILE_TOKENS, tokens))
+    if rotations is not None:
+        out = turboquant.multiply(out.astype(q.dtype), rotations[turboquant.VECTORS], contract=(3, 0))
     return out.reshape(q.shape).astype(q.dtype), cache
 
 
@@ -63,12 +60,13 @@ def append_pages(
     """The first half of `paged_attention`. It rewrites each page that gains tokens."""
     fresh = _encode(cache, k=k, v=v)
 
-    def append_row(row: Array, cache: PagedCache) -> PagedCache:
-        start, context = batch.starts[row], batch.context[row]
-        end = context + batch.starts[row + 1] - start
+    def append_sequence(seq: Array, cache: PagedCache) -> PagedCache:
+        start = batch.starts[seq]
+        context = batch.context[seq]
+        end = context + batch.starts[seq + 1] - start
 
         def append_page(column: Array, cache: PagedCache) -> PagedCache:
-            page_id = page_table[batch.req_indices[row], column]
+            page_id = page_table[batch.req_indices[seq], column]
             positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
             is_new = jnp.expand_dims((context <= positions) & (positions < end), range(cache.token_axis + 1, 0))
 
@@ -80,7 +78,7 @@ def append_pages(
 
         return lax.fori_loop(context // cache.page_tokens, (end - 1) // cache.page_tokens + 1, append_page, cache)
 
-    return lax.fori_loop(0, batch.num_seqs, append_row, cache)
+    return lax.fori_loop(0, batch.num_seqs, append_sequence, cache)
 
 
 def _encode(cache: PagedCache, *, k: Array, v: Array) -> PagedCache:
@@ -88,7 +86,7 @@ def _encode(cache: PagedCache, *, k: Array, v: Array) -> PagedCache:
     heads = jnp.stack([k, v]).reshape(2, -1, cache.kv_heads, cache.head_dim).swapaxes(1, 2)
     if not cache.codec:
         return PagedCache(encode(heads, cache.pages.dtype))
-    encode_head = functools.partial(turboquant.encode, cache.codec, cache.turns(k.dtype))
+    encode_head = functools.partial(turboquant.encode, cache.codec, cache.rotations(k.dtype))
     return PagedCache(*jax.vmap(encode_head, out_axes=1)(k=heads[KEYS], v=heads[VALUES]), codec=cache.codec)
 
 
@@ -96,7 +94,7 @@ def _decode(page: PagedCache) -> Array:
     """f32[KEYS or VALUES, kv_heads, page_tokens, head_dim]. With a codec they are still rotated."""
     if not page.codec:
         return decode(page.pages, jnp.float32)
-    decode_head = functools.partial(turboquant.decode, page.codec, page.turns(jnp.float32))
+    decode_head = functools.partial(turboquant.decode, page.codec, page.rotations(jnp.float32))
     return jnp.stack(jax.vmap(decode_head, in_axes=1)(*page.arrays)).swapaxes(2, 3)
 
 
@@ -142,7 +140,8 @@ def _attend(cache: PagedCache, q: Array, positions: Array, page_table: Array, *,
         scores = jnp.einsum("thgd,hsd->thgs", q, page[KEYS], precision="highest")
         scores = jnp.where(key_positions <= positions[:, None, None, None], scores, -jnp.inf)
         new_largest = jnp.maximum(largest, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_largest), jnp.exp(largest - new_largest)
+        weights = jnp.exp(scores - new_largest)
+        fade = jnp.exp(largest - new_largest)
         total = fade * total + weights.sum(axis=-1, keepdims=True)
         weighted = fade * weighted + jnp.einsum("thgs,hsd->thgd", weights, values, precision="highest")
         return new_largest, total, weighted

@@ -62,11 +62,13 @@ class Softmax:
         _, shift_vmem, total_vmem, weighted_vmem = self.scratch
 
         def add_scores(reader: Reader, rows: slice, scores: Array) -> None:
-            part, head = reader.step, reader.head
+            part = reader.step
+            head = reader.head
             total = part.so_far(total_vmem[copy, head, rows])
             old_shift = jnp.where(total > 0, shift_vmem[head, rows], -jnp.inf)
             shift = jnp.maximum(old_shift, scores.max(axis=1, keepdims=True))
-            weights, fade = jnp.exp2(scores - _widen(shift, part.size)), jnp.exp2(old_shift - shift)
+            weights = jnp.exp2(scores - _widen(shift, part.size))
+            fade = jnp.exp2(old_shift - shift)
             weighted = reader.weigh(weights)
             shift_vmem[head, rows] = shift
             total_vmem[copy, head, rows] = fade * total + weights.sum(axis=1, keepdims=True)
@@ -88,15 +90,15 @@ class Softmax:
         totals = []
 
         def weigh(reader: Reader, rows: slice) -> Array:
-            weights, head = jnp.exp2(self._scores(reader, rows)), reader.head
-            total = step.so_far(total_vmem[copy, head, rows]) + weights.sum(axis=1, keepdims=True)
-            total_vmem[1 - copy, head, rows] = total
+            weights = jnp.exp2(self._scores(reader, rows))
+            total = step.so_far(total_vmem[copy, reader.head, rows]) + weights.sum(axis=1, keepdims=True)
+            total_vmem[1 - copy, reader.head, rows] = total
             totals.append(total)
             return weights.astype(self.scratch.q_vmem.dtype)
 
         def add_weights(reader: Reader, rows: slice, weights: Array) -> None:
-            weighted, head = reader.weigh(weights), reader.head
-            weighted_vmem[1 - copy, head, rows] = step.so_far(weighted_vmem[copy, head, rows]) + weighted
+            weighted = reader.weigh(weights)
+            weighted_vmem[1 - copy, reader.head, rows] = step.so_far(weighted_vmem[copy, reader.head, rows]) + weighted
 
         self._overlap(weigh, add_weights, [(step, head) for head in range(shift_vmem.shape[0])], lead=2)
         total = jnp.concatenate(totals).reshape(-1, SUBLANES, LANES)
@@ -119,7 +121,8 @@ class Softmax:
 
         The compiler keeps matmuls in the order that they are written.
         """
-        rows, chunk_rows = self.scratch.q_vmem.shape[1], len(self.positions)
+        rows = self.scratch.q_vmem.shape[1]
+        chunk_rows = len(self.positions)
         readers = itertools.starmap(self._reader, work)
         chunks = [(reader, slice(row, row + chunk_rows)) for reader in readers for row in range(0, rows, chunk_rows)]
         results = [first(*chunk) for chunk in chunks[:lead]]
@@ -130,7 +133,8 @@ class Softmax:
 
     def _scores(self, reader: Reader, rows: slice) -> Array:
         """In powers of two, and -inf for keys after the query."""
-        step, q = reader.step, self.scratch.q_vmem[reader.head, rows]
+        step = reader.step
+        q = self.scratch.q_vmem[reader.head, rows]
         scores = reader.scores(q, q.shape[1] ** -0.5 * math.log2(math.e))
         distance = self.positions - lax.broadcasted_iota(jnp.int32, self.positions.shape, 1) - step.position
         parts = jnp.split(scores, step.size // LANES, axis=1)

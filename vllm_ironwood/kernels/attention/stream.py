@@ -1,7 +1,7 @@
 """Brings every span's keys and values into VMEM, a block of pages at a time, in the order that they are used.
 
 While one block is in use, the pages of the next two are on their way, and so is the piece of the page table for the one
-after them. The stream runs on across spans, rows and tiles, so only the very first block is waited for in full.
+after them. The stream runs on across spans, sequences and tiles, so only the first block is waited for in full.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.costs.attention import AttentionTiles
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.attention.readers import Block
-from vllm_ironwood.kernels.attention.spans import Ref, Rows
+from vllm_ironwood.kernels.attention.spans import Ref, Sequences
 from vllm_ironwood.specs.tiles import LANES
 
 BUFFERS = 3
@@ -59,7 +59,7 @@ class StreamScratch(NamedTuple):
     table_sems: Ref  # [BUFFERS]
     entries_smem: Ref  # i32[BUFFERS]: where in those a block's first page is
     counts_smem: Ref  # i32[BUFFERS]: how many pages a block has; none after the last block
-    cursor_smem: Ref  # i32[3]: the row, first token and first column of the next block to plan
+    next_block_smem: Ref  # i32[3]: the sequence, first token and first column of the next block to plan
 
     @classmethod
     def shapes(cls, cache: PagedCache, tiles: AttentionTiles) -> "StreamScratch":
@@ -78,10 +78,10 @@ class StreamScratch(NamedTuple):
 class Stream:
     """Blocks take the buffers in turn. The caller keeps track of which holds the next."""
 
-    rows: Rows
+    seqs: Sequences
     table_hbm: Ref
     cache_hbm: PagedCache
-    turns_vmem: Ref
+    rotations_vmem: Ref
     scratch: StreamScratch
     tiles: AttentionTiles
 
@@ -95,7 +95,7 @@ class Stream:
 
     def open(self) -> None:
         for field in range(3):
-            self.scratch.cursor_smem[field] = 0
+            self.scratch.next_block_smem[field] = 0
         pl.loop(0, BUFFERS)(self._plan)
         pl.loop(0, BUFFERS - 1)(self._fetch)
 
@@ -107,14 +107,15 @@ class Stream:
 
         def add_block(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
             position, buffer, state = carry
-            state = add(Block(self._take(buffer), self.turns_vmem, position), state)
+            state = add(Block(self._take(buffer), self.rotations_vmem, position), state)
             return position + self.tiles.block_keys, jnp.where(buffer == BUFFERS - 1, 0, buffer + 1), state
 
         return lax.while_loop(lambda carry: carry[0] < keys, add_block, (jnp.int32(0), buffer, state))[1:]
 
     def _take(self, buffer: Array) -> PagedCache:
         """Plan this buffer's next block, refill the buffer that was last in use, and wait for this one."""
-        block_vmem, sem = self.scratch.blocks_vmem.at(buffer), self.scratch.block_sems.at[buffer]
+        block_vmem = self.scratch.blocks_vmem.at(buffer)
+        sem = self.scratch.block_sems.at[buffer]
         count = self.scratch.counts_smem[buffer]
         self._plan(buffer)
         self._fetch(jnp.where(buffer == 0, BUFFERS - 1, buffer - 1))
@@ -124,37 +125,36 @@ class Stream:
         return block_vmem
 
     def _plan(self, buffer: Array) -> None:
-        """Note how many pages the block at the cursor has, ask for their ids, and move the cursor on."""
+        """Note how many pages the next block has, ask for their ids, and move on to the block after it."""
         scratch = self.scratch
-        row, token, column = (scratch.cursor_smem[field] for field in range(3))
+        seq, token, column = (scratch.next_block_smem[field] for field in range(3))
         scratch.counts_smem[buffer] = 0
 
-        @pl.when(token < self.rows.real_tokens())
+        @pl.when(token < self.seqs.real_tokens())
         def _() -> None:
-            span = self.rows.span(row, token, self.tiles.tile_tokens)
+            span = self.seqs.span(seq, token, self.tiles.tile_tokens)
+            req_idx = self.seqs.req_indices[seq]
+            sem = scratch.table_sems.at[buffer]
             scratch.entries_smem[buffer] = start_table_copy(
-                self.table_hbm,
-                self.rows.req_indices[row],
-                column,
-                scratch.table_smem,
-                buffer,
-                scratch.table_sems.at[buffer],
+                self.table_hbm, req_idx, column, scratch.table_smem, buffer, sem
             )
             pages_left = divide(span.keys - 1, self.page_tokens) + 1 - column
             scratch.counts_smem[buffer] = jnp.minimum(pages_left, self.block_pages)
             ends_span = pages_left <= self.block_pages
-            scratch.cursor_smem[0] = jnp.where(ends_span, span.next_row, row)
-            scratch.cursor_smem[1] = jnp.where(ends_span, span.end, token)
-            scratch.cursor_smem[2] = jnp.where(ends_span, 0, column + self.block_pages)
+            scratch.next_block_smem[0] = jnp.where(ends_span, span.next_seq, seq)
+            scratch.next_block_smem[1] = jnp.where(ends_span, span.end, token)
+            scratch.next_block_smem[2] = jnp.where(ends_span, 0, column + self.block_pages)
 
     def _fetch(self, buffer: Array) -> None:
         scratch = self.scratch
-        layer, entry, count = self.rows.layer[0], scratch.entries_smem[buffer], scratch.counts_smem[buffer]
-
+        layer = self.seqs.layer[0]
+        entry = scratch.entries_smem[buffer]
+        count = scratch.counts_smem[buffer]
         sem = scratch.block_sems.at[buffer]
 
         def fetch_pages(trip: Array, pages: int) -> None:
-            keys, first = pages * self.page_tokens, entry + trip * pages
+            keys = pages * self.page_tokens
+            first = entry + trip * pages
             trip_vmem = scratch.blocks_vmem.at(buffer, tokens=pl.ds(pl.multiple_of(trip * keys, keys), keys))
             for page in range(pages):
                 page_vmem = trip_vmem.at(tokens=pl.ds(page * self.page_tokens, self.page_tokens))

@@ -19,7 +19,7 @@ from vllm_ironwood.specs.codecs import FP8_BITS, Codec, Stage
 # By bits, the spacing that rounds a standard normal variable with the least squared error (Max, 1960).
 SPACING = {1: 1.5958, 2: 0.9957, 3: 0.5860, 4: 0.3352}
 # The two rotations: of every vector, and again of a key's residual.
-VECTORS, RESIDUALS = 0, 1
+VECTORS, RESIDUALS = range(2)
 SEED = 2504
 
 
@@ -30,24 +30,24 @@ def rotations(head_dim: int) -> np.ndarray:
     return (orthogonal * np.sign(triangular.diagonal(axis1=1, axis2=2))[:, None]).astype(np.float32)
 
 
-def encode(codec: Codec, turns: Array, *, k: Array, v: Array) -> tuple[Array, Array]:
+def encode(codec: Codec, rotations: Array, *, k: Array, v: Array) -> tuple[Array, Array]:
     """Return one head's codes, u8[bits, head_dim / 8, tokens], and scales, f32[stages, 1, tokens].
 
-    k, v: [tokens, head_dim]. turns: the rotations, in the same type.
+    k, v: [tokens, head_dim]. rotations: in the same type.
     """
-    keys, values = (multiply(turns[VECTORS], vectors, contract=(1, 1)) for vectors in (k, v))
+    keys, values = (multiply(rotations[VECTORS], vectors, contract=(1, 1)) for vectors in (k, v))
     stages = [quantise(codec.keys, keys), quantise(codec.values, values)]
     if codec.qjl:
         levels, scale = stages[0]
-        stages.append(signs_of(multiply(turns[RESIDUALS], (keys - levels * scale).astype(turns.dtype))))
+        stages.append(signs_of(multiply(rotations[RESIDUALS], (keys - levels * scale).astype(rotations.dtype))))
     codes = [piece for stage, (levels, _) in zip(codec.stages, stages, strict=True) for piece in _pack(stage, levels)]
     return jnp.concatenate(codes).reshape(codec.bits, -1, len(k)), jnp.stack([scale for _, scale in stages])
 
 
-def decode(codec: Codec, turns: Array, codes: Array, scales: Array) -> tuple[Array, Array]:
+def decode(codec: Codec, rotations: Array, codes: Array, scales: Array) -> tuple[Array, Array]:
     """The keys and values that one head's codes and scales stand for: f32[head_dim, tokens], still rotated."""
     keys, values, *residuals = (_unpack(stage, codes) * scales[stage.index] for stage in codec.stages)
-    return keys + multiply(turns[RESIDUALS], residuals[0], contract=(0, 0)) if codec.qjl else keys, values
+    return keys + multiply(rotations[RESIDUALS], residuals[0], contract=(0, 0)) if codec.qjl else keys, values
 
 
 def quantise(stage: Stage, columns: Array) -> tuple[Array, Array]:
@@ -81,10 +81,11 @@ def _root_mean_square(columns: Array) -> Array:
 
 
 def _pack(stage: Stage, levels: Array) -> list[Array]:
-    """Rows of bytes for each field. The coordinates are cut into as many runs as fit a byte, the first run lowest."""
+    """Rows of bytes for each field. The coordinates are split into as many runs as fit a byte, the first run lowest."""
     if stage.bits == FP8_BITS:
         return [lax.bitcast_convert_type(levels.astype(FP8), jnp.uint8)]
-    codes, rows = (levels + stage.midpoint).astype(jnp.int32), []
+    codes = (levels + stage.midpoint).astype(jnp.int32)
+    rows = []
     for width in stage.fields:
         runs = jnp.split((codes >> (stage.bits & (width - 1))) & (2**width - 1), 8 // width)
         rows.append(functools.reduce(jnp.bitwise_or, (run << (width * place) for place, run in enumerate(runs))))
@@ -93,11 +94,13 @@ def _pack(stage: Stage, levels: Array) -> list[Array]:
 
 def _unpack(stage: Stage, codes: Array) -> Array:
     """The levels of one stage, f32[head_dim, tokens]."""
-    levels, first, tokens = jnp.int32(0), stage.first_bit, codes.shape[-1]
+    levels = jnp.int32(0)
+    first = stage.first_bit
     for width in stage.fields:
-        rows = codes[first : first + width].reshape(-1, tokens)
+        rows = codes[first : first + width].reshape(-1, codes.shape[-1])
         if width == FP8_BITS:
             return lax.bitcast_convert_type(rows, FP8).astype(jnp.float32)
         field = jnp.concatenate([(rows >> shift) & (2**width - 1) for shift in range(0, 8, width)])
-        levels, first = (levels << width) + field, first + width
+        levels = (levels << width) + field
+        first = first + width
     return levels.astype(jnp.float32) - stage.midpoint

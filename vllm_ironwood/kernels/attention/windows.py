@@ -58,12 +58,13 @@ class CodeWindows(NamedTuple):
     def shapes(cls, cache: PagedCache, _: int) -> "CodeWindows":
         return cls(cache.buffers(tokens=LANES))
 
-    def prepare(self, k_vmem: Ref, v_vmem: Ref, turns_vmem: Ref) -> None:
-        fresh_vmem, head_dim = self.fresh_vmem, turns_vmem.shape[-1]
+    def prepare(self, k_vmem: Ref, v_vmem: Ref, rotations_vmem: Ref) -> None:
+        fresh_vmem = self.fresh_vmem
+        head_dim = rotations_vmem.shape[-1]
         assert fresh_vmem.codec
         for head in range(k_vmem.shape[1] // head_dim):
             k, v = (_whole_register(tile_vmem[:, pl.ds(head * head_dim, head_dim)]) for tile_vmem in (k_vmem, v_vmem))
-            encoded = turboquant.encode(fresh_vmem.codec, turns_vmem, k=k, v=v)
+            encoded = turboquant.encode(fresh_vmem.codec, rotations_vmem, k=k, v=v)
             fresh_vmem.pages[:, head], fresh_vmem.scales[:, head] = encoded
 
     def merge(self, window: list[Array], *, token: Array, offset: Array, length: Array) -> list[Array]:

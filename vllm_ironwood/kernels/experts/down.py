@@ -28,7 +28,7 @@ def parked_sums_shape(tiles: ExpertTiles, *, hidden: int) -> jax.ShapeDtypeStruc
 
 
 def run_down(round: Round, down_hbm: Matrix, out_hbm: Ref, parked_hbm: Ref) -> None:
-    tiles, rows = round.tiles, round.rows
+    tiles = round.tiles
 
     def run(buffers: WeightBuffers, sums_vmem: Ref, staged_vmem: Ref) -> None:
         sums = _Sums(round, sums_vmem, staged_vmem)
@@ -42,9 +42,9 @@ def run_down(round: Round, down_hbm: Matrix, out_hbm: Ref, parked_hbm: Ref) -> N
 
             @stream.for_each_tile
             def _(tile: Array, down_vmem: Matrix) -> None:
-                y = multiply(rows.inner_vmem[tile], down_vmem, column_block=sweep)
+                y = multiply(round.rows.inner_vmem[tile], down_vmem, column_block=sweep)
                 sums.add_staged(jnp.maximum(tile - 1, 0), unroll=True)
-                sums.stage(y * read_factors(rows.routing_weights_vmem, tile, rows=tiles.rows))
+                sums.stage(y * read_factors(round.rows.routing_weights_vmem, tile, rows=tiles.rows))
 
             pl.when(round.count > 0)(lambda: sums.add_staged(round.count - 1, unroll=False))
             pl.when(~round.is_last)(lambda: pltpu.sync_copy(sums_vmem, parked_hbm.at[sweep]))
@@ -53,7 +53,7 @@ def run_down(round: Round, down_hbm: Matrix, out_hbm: Ref, parked_hbm: Ref) -> N
     block_shape = (tiles.down_buffers, tiles.width, tiles.columns)
     pl.run_scoped(
         run,
-        WeightBuffers.scratch((down_hbm,), shape=block_shape, for_fp8=rows.inner_vmem.dtype == FP8),
+        WeightBuffers.scratch((down_hbm,), shape=block_shape, for_fp8=round.rows.inner_vmem.dtype == FP8),
         pltpu.VMEM(parked_hbm.shape[1:], jnp.float32),
         # With an odd number of lines from row to row, a strided store meets no bank conflict.
         pltpu.VMEM((tiles.rows * (tiles.columns // LANES | 1), LANES), jnp.float32),
@@ -103,7 +103,8 @@ class _Sums:
     def write(self, out_hbm: Ref, sweep: Array) -> None:
         """Turn the sums back into rows of the output's type, and send them out through two buffers."""
         tiles = self.round.tiles
-        size, chunks = tiles.output_rows, tiles.batch_tokens // tiles.output_rows
+        size = tiles.output_rows
+        chunks = tiles.batch_tokens // tiles.output_rows
 
         def run(out_vmem: Ref, semaphores: Ref) -> None:
             def send(chunk: Array | int) -> Any:

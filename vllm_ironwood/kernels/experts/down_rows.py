@@ -21,7 +21,7 @@ def rows_shape(tiles: ExpertTiles, *, batches: int, hidden: int) -> jax.ShapeDty
 
 
 def run_down_rows(round: Round, down_hbm: Matrix, words_hbm: Ref) -> None:
-    tiles, rows = round.tiles, round.rows
+    tiles = round.tiles
 
     def run(buffers: WeightBuffers, words_vmem: Ref, semaphores: Ref) -> None:
         @pl.loop(0, down_hbm.values.shape[3] // tiles.columns)
@@ -34,8 +34,10 @@ def run_down_rows(round: Round, down_hbm: Matrix, words_hbm: Ref) -> None:
             @WeightStream(round, (down_hbm,), buffers, block=(0, sweep)).for_each_tile
             def _(tile: Array, down_vmem: Matrix) -> None:
                 pl.when(tile >= 2)(lambda: send(tile - 2).wait())
-                y = multiply(rows.inner_vmem[tile], down_vmem, column_block=sweep)
-                words_vmem[tile & 1] = pack_rows(y * read_factors(rows.routing_weights_vmem, tile, rows=tiles.rows))
+                y = multiply(round.rows.inner_vmem[tile], down_vmem, column_block=sweep)
+                words_vmem[tile & 1] = pack_rows(
+                    y * read_factors(round.rows.routing_weights_vmem, tile, rows=tiles.rows)
+                )
                 send(tile).start()
 
             pl.loop(jnp.maximum(round.count - 2, 0), round.count)(lambda tile: send(tile).wait())
@@ -43,7 +45,7 @@ def run_down_rows(round: Round, down_hbm: Matrix, words_hbm: Ref) -> None:
     block_shape = (tiles.down_buffers, tiles.width, tiles.columns)
     pl.run_scoped(
         run,
-        WeightBuffers.scratch((down_hbm,), shape=block_shape, for_fp8=rows.inner_vmem.dtype == FP8),
+        WeightBuffers.scratch((down_hbm,), shape=block_shape, for_fp8=round.rows.inner_vmem.dtype == FP8),
         pltpu.VMEM((2, tiles.rows, tiles.columns // 2), jnp.uint32),
         pltpu.SemaphoreType.DMA((2,)),
     )

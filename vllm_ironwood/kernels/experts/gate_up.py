@@ -22,7 +22,8 @@ from vllm_ironwood.specs.tiles import LANES
 
 
 def run_gate_up(round: Round, weights_hbm: ExpertWeights, tokens_hbm: RoutedTokens, routing_vmem: Routing) -> None:
-    tiles, matrices_hbm = round.tiles, (weights_hbm.gate, weights_hbm.up)
+    tiles = round.tiles
+    matrices_hbm = weights_hbm.gate, weights_hbm.up
 
     def run(buffers: WeightBuffers, lines_vmem: Ref, semaphores: Ref) -> None:
         stream = WeightStream(round, matrices_hbm, buffers, block=(0, round.width_block))
@@ -75,13 +76,14 @@ class _Gather:
     def start(self, tile: Array, *, unroll: bool) -> None:
         # Past the end it fetches the last tile again: a branch would keep the DMAs from overlapping the matmuls.
         sources_smem = self.round.rows.sources_smem.at[jnp.minimum(tile, self.round.count - 1)]
-        slot, lines = tile & 1, self.tokens_hbm.token_lines
+        buffer = tile & 1
+        lines = self.tokens_hbm.token_lines
 
         @pl.loop(0, self.round.tiles.rows, unroll=unroll)
         def _(row: Array) -> None:
             token_hbm = self.tokens_hbm.words.at[pl.ds(sources_smem[row], lines)]
-            row_vmem = self.lines_vmem.at[slot, pl.ds(row * self.pitch, lines)]
-            pltpu.make_async_copy(token_hbm, row_vmem, self.semaphores.at[slot]).start()
+            row_vmem = self.lines_vmem.at[buffer, pl.ds(row * self.pitch, lines)]
+            pltpu.make_async_copy(token_hbm, row_vmem, self.semaphores.at[buffer]).start()
 
     def wait(self, tile: Array) -> None:
         # A DMA semaphore counts bytes, so one wait for as many lines serves all the rows.
@@ -90,6 +92,8 @@ class _Gather:
 
     def read(self, tile: Array) -> Array:
         """The tile's tokens, [rows, hidden]."""
-        tokens, rows = self.tokens_hbm, self.round.tiles.rows
-        lines = [self.lines_vmem[tile & 1, pl.ds(line, rows, self.pitch)] for line in range(tokens.token_lines)]
-        return tokens.unpack(lines)
+        rows = self.round.tiles.rows
+        lines = [
+            self.lines_vmem[tile & 1, pl.ds(line, rows, self.pitch)] for line in range(self.tokens_hbm.token_lines)
+        ]
+        return self.tokens_hbm.unpack(lines)

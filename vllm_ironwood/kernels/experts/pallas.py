@@ -1,6 +1,6 @@
 """The routed experts as one TPU kernel. Neither permuted tokens nor intermediates reach HBM.
 
-The grid is over batches of tokens, usually one. Each expert's tokens are cut into tiles, and a round takes as many
+The grid is over batches of tokens, usually one. Each expert's tokens are split into tiles, and a round takes as many
 tiles as VMEM has room for, usually all of them:
 
     gate_up.py   find each tile's tokens, gather them, and keep SwiGLU of gate and up in VMEM
@@ -40,21 +40,20 @@ def routed_experts(
     """See `reference.routed_experts`."""
     tiles = pick_tiles(expert_shapes(weights, tokens), target.chip)
     if tiles.width < weights.gate.values.shape[3] and tokens.is_fp8:
-        raise ValueError('These experts are too large to round their intermediates; use {"precision": "checkpoint"}.')
+        raise ValueError("These experts are too large to round their intermediates; give `weights` block scales.")
     routing = lay_out_routing(tokens, first_expert=first_expert, tiles=tiles)
     tile_list = list_tiles(routing, local_experts=weights.local_experts, tiles=tiles)
     weights = ExpertWeights(*(prepare_scales(matrix, layer) for matrix in (weights.gate, weights.up, weights.down)))
 
-    batches, sums = (
-        tokens.count // tiles.batch_tokens,
-        jax.ShapeDtypeStruct((tokens.count, tokens.hidden), tokens.dtype),
-    )
+    batches = tokens.count // tiles.batch_tokens
+    sums = jax.ShapeDtypeStruct((tokens.count, tokens.hidden), tokens.dtype)
     if tiles.on_sparse_cores:
         results = [rows_shape(tiles, batches=batches, hidden=tokens.hidden)]
     else:
         results = [sums, parked_sums_shape(tiles, hidden=tokens.hidden)]
 
-    in_smem, in_hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pl.ANY)
+    in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     out, *_ = pl.pallas_call(
         functools.partial(_kernel, tiles=tiles),
         grid=(batches,),

@@ -70,7 +70,7 @@ def find_places(routing: Routing, tile_list: TileList, *, local_experts: int, ti
 
 
 def find_members(routing: Routing, *, expert: Array, first: Array, count: int) -> list[Array]:
-    """Return the tokens, routing_weights and scales of `expert`'s members from number `first` on, each [1, count].
+    """Return the tokens, routing weights and scales of `expert`'s members from number `first` on, each [1, count].
 
     `count` is a multiple of 128. Past the last member the token is -1, and the rest means nothing.
     """
@@ -86,10 +86,10 @@ def find_members(routing: Routing, *, expert: Array, first: Array, count: int) -
         number_in_lane = numbers - jnp.where(is_earlier, lane_ends, 0).max(axis=0, keepdims=True)
         line = _sum_lines((_take_lanes(line_ends, lane) <= number_in_lane).astype(jnp.int32))
         is_line = lax.broadcasted_iota(jnp.int32, is_member.shape, 0) == line
-        share, scale = (
+        weight, scale = (
             _sum_lines(jnp.where(is_line, _take_lanes(a, lane), 0)) for a in (routing_weights, routing.scales)
         )
-        return jnp.where(lane < LANES, line * LANES + lane, -1), share, scale
+        return jnp.where(lane < LANES, line * LANES + lane, -1), weight, scale
 
     found = [find(first + offset + lax.broadcasted_iota(jnp.int32, (1, LANES), 1)) for offset in range(0, count, LANES)]
     return [jnp.concatenate(parts, axis=1) for parts in zip(*found, strict=True)]

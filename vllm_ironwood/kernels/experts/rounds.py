@@ -32,7 +32,8 @@ class Rows:
     def scratch(tiles: ExpertTiles, dtype: jnp.dtype) -> Any:
         """A `Rows` of shapes, for which Pallas hands the kernel a `Rows` of refs."""
         table = (tiles.round_tiles, tiles.row_lanes)
-        addresses, factors = pltpu.SMEM(table, jnp.int32), pltpu.VMEM(table, jnp.float32)
+        addresses = pltpu.SMEM(table, jnp.int32)
+        factors = pltpu.VMEM(table, jnp.float32)
         inner = pltpu.VMEM((tiles.round_tiles, tiles.rows, tiles.width), dtype)
         return Rows(addresses, addresses, factors, factors, inner)
 
@@ -70,7 +71,8 @@ class Round:
 
 def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> None:
     """Find the rows of eight tiles at a time, so that one tile's work hides another's latency."""
-    tiles, rows = round.tiles, round.rows
+    tiles = round.tiles
+    rows = round.rows
 
     def fill(addresses_vmem: Ref, semaphore: Ref) -> None:
         def to_smem(eight: Any) -> list[Any]:
@@ -81,11 +83,12 @@ def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> No
         def _(first: Array) -> None:
             routing = jax.tree.map(lambda vmem: vmem[...], routing_vmem)
             found = [_find_rows(round, routing, first + offset) for offset in range(SUBLANES)]
-            token, share, scale = (jnp.concatenate(parts) for parts in zip(*found, strict=True))
+            token, weight, scale = (jnp.concatenate(parts) for parts in zip(*found, strict=True))
             eight = pl.ds(pl.multiple_of(first, SUBLANES), SUBLANES)
             addresses_vmem[0, eight] = tokens.first_line(round.first_token + jnp.maximum(token, 0))
             addresses_vmem[1, eight] = jnp.where(token < 0, tiles.batch_tokens, token) * (tiles.columns // LANES)
-            rows.routing_weights_vmem[eight], rows.scales_vmem[eight] = share, scale
+            rows.routing_weights_vmem[eight] = weight
+            rows.scales_vmem[eight] = scale
             for copy in to_smem(eight):
                 copy.start()
 

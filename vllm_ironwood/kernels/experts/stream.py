@@ -15,6 +15,7 @@ from vllm_ironwood.kernels.experts.rounds import Ref, Round
 from vllm_ironwood.kernels.experts.tokens import pad_to_multiple
 from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import FP8, Matrix
+from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.kernels.widen import multiply_fp4
 from vllm_ironwood.specs.tiles import LANES
 
@@ -30,8 +31,6 @@ def multiply(x: Array, block_vmem: Matrix, *, column_block: Array) -> Array:
     """x times one block of a matrix, in float32. Scales multiply the products, so that no weight is ever rounded."""
     if isinstance(block_vmem, Fp4Matrix):
         return multiply_fp4(x, block_vmem)
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    dot = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
     values = block_vmem.values[...].astype(x.dtype)
     if block_vmem.scales is None:
         return dot(x, values)
@@ -59,24 +58,27 @@ class WeightBuffers:
         scales = pltpu.VMEM((buffers, 1, columns) if for_fp8 else (buffers, rows // LANES, LANES), jnp.float32)
 
         def block(matrix: Matrix) -> Matrix:
-            def share(array: Ref) -> Any:
+            def piece(array: Ref) -> Any:
                 return pltpu.VMEM((buffers, pl.cdiv(array.shape[2] * rows, matrix.sides[0]), columns), array.dtype)
 
             if isinstance(matrix, Fp4Matrix):
-                return jax.tree.map(share, matrix)
-            return Matrix(share(matrix.values), None if matrix.scales is None else scales)
+                return jax.tree.map(piece, matrix)
+            return Matrix(piece(matrix.values), None if matrix.scales is None else scales)
 
         return WeightBuffers(tuple(map(block, matrices)), pltpu.SemaphoreType.DMA((buffers,)))
 
 
+@dataclass
 class WeightStream:
     """Brings in the same block of every expert that has a tile in the round, ahead of use. Making one starts it."""
 
-    def __init__(
-        self, round: Round, matrices_hbm: tuple[Matrix, ...], buffers: WeightBuffers, *, block: tuple[Any, Any]
-    ) -> None:
-        self._round, self._matrices_hbm, self._buffers, self._block = round, matrices_hbm, buffers, block
-        self._lead = buffers.semaphores.shape[0] - 1
+    round: Round
+    matrices_hbm: tuple[Matrix, ...]
+    buffers: WeightBuffers
+    block: tuple[Any, Any]
+
+    def __post_init__(self) -> None:
+        self._lead = self.buffers.semaphores.shape[0] - 1
         self._first_unfetched = lax.fori_loop(0, self._lead, self._fetch, jnp.int32(0))
 
     def for_each_tile(self, work: Callable[..., None]) -> None:
@@ -85,39 +87,39 @@ class WeightStream:
         def visit_expert(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             visit, start, unfetched = carry
             unfetched = self._fetch(visit + self._lead, unfetched)
-            stop = self._round.expert_stop(start)
+            stop = self.round.expert_stop(start)
             for copy in self._copies(visit, expert=0):
                 copy.wait()
-            blocks_vmem = jax.tree.map(lambda vmem: vmem.at[visit & self._lead], self._buffers.blocks_vmem)
+            blocks_vmem = jax.tree.map(lambda vmem: vmem.at[visit & self._lead], self.buffers.blocks_vmem)
             pl.loop(start, stop)(lambda tile: work(tile, *blocks_vmem))
             return visit + 1, stop, unfetched
 
         first = jnp.int32(0)
-        lax.while_loop(lambda carry: carry[1] < self._round.count, visit_expert, (first, first, self._first_unfetched))
+        lax.while_loop(lambda carry: carry[1] < self.round.count, visit_expert, (first, first, self._first_unfetched))
 
     def _fetch(self, visit: Array, tile: Array) -> Array:
         """Start on the weights of this tile's expert, if there is such a tile, and return the next expert's tile."""
-        expert = self._round.expert(tile)
+        expert = self.round.expert(tile)
 
-        @pl.when(tile < self._round.count)
+        @pl.when(tile < self.round.count)
         def _() -> None:
             for copy in self._copies(visit, expert=expert):
                 copy.start()
 
-        return self._round.expert_stop(tile)
+        return self.round.expert_stop(tile)
 
     def _copies(self, visit: Array, *, expert: Array | int) -> list[Any]:
-        slot = visit & self._lead
+        buffer = visit & self._lead
 
         def copy(hbm: Ref, vmem: Ref) -> Any:
-            layer = self._round.layer if hbm.shape[0] > 1 else 0
-            rows, columns = map(block_slice, self._block, vmem.shape[1:], hbm.shape[2:])
+            layer = self.round.layer if hbm.shape[0] > 1 else 0
+            rows, columns = map(block_slice, self.block, vmem.shape[1:], hbm.shape[2:])
             source = hbm.at[layer, expert, rows, columns]
-            return pltpu.make_async_copy(source, vmem.at[slot], self._buffers.semaphores.at[slot])
+            return pltpu.make_async_copy(source, vmem.at[buffer], self.buffers.semaphores.at[buffer])
 
-        return list(map(copy, jax.tree.leaves(self._matrices_hbm), jax.tree.leaves(self._buffers.blocks_vmem)))
+        return list(map(copy, jax.tree.leaves(self.matrices_hbm), jax.tree.leaves(self.buffers.blocks_vmem)))
 
 
 def block_slice(index: Array, size: int, whole: int) -> Any:
-    """Block `index` of an axis, or all of an axis that is not cut."""
+    """Block `index` of an axis, or all of an axis that is not split."""
     return slice(None) if size == whole else pl.ds(pl.multiple_of(index * size, size), size)

@@ -69,7 +69,7 @@ class RoutedTokens:
         return lax.bitcast_convert_type(jnp.concatenate(blocks, axis=1)[:, : self.hidden], self.value_dtype)
 
     def routing(self) -> tuple[Array, Array, Array]:
-        """Expert ids, i32[top_k, count]; their routing_weights, f32[top_k, count]; and the tokens' scales, f32[count]."""
+        """Expert ids, i32[top_k, count]; their weights, f32[top_k, count]; and the tokens' scales, f32[count]."""
         words = self._routing_words()
         floats = lax.bitcast_convert_type(words[self.top_k :], jnp.float32)
         return lax.bitcast_convert_type(words[: self.top_k], jnp.int32), floats[:-1], floats[-1]
@@ -95,7 +95,7 @@ class RoutedTokens:
 
 
 def pack_tokens(x: Array, *, expert_ids: Array, routing_weights: Array, as_fp8: bool) -> RoutedTokens:
-    """Make one sender's message. x: [tokens, hidden]; expert_ids: i32[tokens, top_k]; routing_weights: f32[tokens, top_k]."""
+    """Make one sender's message, from x: [tokens, hidden], and its routing, in i32 and f32[tokens, top_k]."""
     tokens, hidden = x.shape
     values, scales = round_to_fp8(x) if as_fp8 else (x, jnp.ones((tokens, 1), jnp.float32))
     routing = jnp.concatenate(

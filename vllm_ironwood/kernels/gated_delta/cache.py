@@ -1,4 +1,4 @@
-"""What a sequence keeps between steps: a stored state in a slot, and the tokens since then in its seat."""
+"""What a sequence keeps between steps: a state in a state slot, and the tokens since then in a replay buffer."""
 
 import math
 from dataclasses import dataclass
@@ -17,10 +17,16 @@ NULL_STATE_SLOT = 0
 class RecurrentCache:
     """`RecurrentLayout` gives the shapes. A replay buffer is a ring: position p is at index p % replay_tokens."""
 
-    states: Array  # [layers, slots, value_heads, key_dim, value_dim]
-    conv: Array  # [layers, slots, taps - 1, *folded]: the convolution's last inputs, oldest first
-    replay_updates: Array  # f32[layers, seats, replay_tokens, *folded]: see `pack_updates`
-    replay_conv: Array  # [layers, seats, replay_tokens, *folded]: the convolution's inputs
+    states: Array  # [layers, state_slots, value_heads, key_dim, value_dim]
+    conv: Array  # [layers, state_slots, taps - 1, *folded]: the convolution's last inputs, oldest first
+    replay_updates: Array  # f32[layers, max_num_seqs, replay_tokens, *folded]: see `pack_updates`
+    replay_conv: Array  # [layers, max_num_seqs, replay_tokens, *folded]: the convolution's inputs
+
+    @classmethod
+    def zeros(cls, layout: RecurrentLayout, *, state_slots: int, max_num_seqs: int) -> "RecurrentCache":
+        """One device's cache. `state_slots` counts the null slot, which holds no state."""
+        arrays = layout.state_slot_arrays(state_slots) | layout.request_arrays(max_num_seqs)
+        return cls(**{name: jnp.zeros(spec.shape, spec.dtype) for name, spec in arrays.items()})
 
     def layout(self, channels: int) -> RecurrentLayout:
         """The layout that the arrays were made from. Folding hides the convolution's width, so it has to be given."""
@@ -41,16 +47,16 @@ class RecurrentCache:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class StateSlots:
-    """Where each row's state comes from and goes to. No row may read a slot that another row writes.
+    """Where each sequence's state comes from and goes to. No sequence may read a slot that another one writes.
 
-    A prefill row has stored == context, and writes at context + length. A decode row has
-    stored <= write_at <= context + length <= stored + replay_tokens, and its seat holds the tokens from `stored` on.
+    A prefill has stored == context, and always writes, at context + length. A decode has
+    stored <= write_at <= context + length <= stored + replay_tokens, and its replay buffer starts at `stored`.
     """
 
-    read: Array  # i32[rows]
-    stored: Array  # i32[rows]: tokens in the state of slot `read`; with 0 the state is zeros, whatever the slot holds
-    write: Array  # i32[rows]: may equal `read`; NULL_SLOT for no write
-    write_at: Array  # i32[rows]: tokens in the state that is written
+    read: Array  # i32[seqs]
+    stored: Array  # i32[seqs]: tokens in the state of slot `read`; with 0 the state is zeros, whatever the slot holds
+    write: Array  # i32[seqs]: may equal `read`; NULL_STATE_SLOT for no write
+    write_at: Array  # i32[seqs]: tokens in the state that is written
 
 
 def fold(x: Array) -> Array:
@@ -77,8 +83,8 @@ def pack_updates(keys: Array, values: Array, log_decays: Array) -> Array:
 
 def unpack_updates(updates: Array, layout: RecurrentLayout) -> tuple[Array, Array, Array]:
     """The inverse of `pack_updates`."""
-    tokens, key_heads, value_heads = len(updates), layout.key_heads, layout.value_heads
-    ends = [key_heads * layout.key_dim, layout.update_width - value_heads]
+    tokens = len(updates)
+    ends = [layout.key_heads * layout.key_dim, layout.update_width - layout.value_heads]
     keys, values, log_decays = jnp.split(unfold(updates, layout.update_width), ends, axis=1)
-    values = values.reshape(tokens, layout.head_ratio, key_heads, -1).swapaxes(1, 2)
-    return keys.reshape(tokens, key_heads, -1), values.reshape(tokens, value_heads, -1), log_decays
+    values = values.reshape(tokens, layout.head_ratio, layout.key_heads, -1).swapaxes(1, 2)
+    return keys.reshape(tokens, layout.key_heads, -1), values.reshape(tokens, layout.value_heads, -1), log_decays

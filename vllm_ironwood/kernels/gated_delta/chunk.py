@@ -25,15 +25,16 @@ def advance_chunk(
     beta: Array,  # f32[value_heads, 1, tokens]
 ) -> tuple[Array, Array]:
     """Return the outputs and the state after the chunk. A token with zero `log_decay` and `beta` changes nothing."""
-    tokens, dtype = q.shape[1], q.dtype
-    row, column = _indices(tokens)
+    dtype = q.dtype
+    row, column = _indices(q.shape[1])
 
     def per_value_head(x: Array) -> Array:
         return jnp.repeat(x, len(v) // len(k), axis=0)
 
     from_start, between = _decays(log_decay, dtype)
     between = between * beta
-    queries_and_keys, k_columns = jnp.concatenate([q, k], axis=1), k.swapaxes(1, 2)
+    queries_and_keys = jnp.concatenate([q, k], axis=1)
+    k_columns = k.swapaxes(1, 2)
     qk, kk = jnp.split(_dot(queries_and_keys, k_columns), 2, axis=1)
     inverse = invert_unit_lower(per_value_head(jnp.where(row > column, -kk, 0)) * between, dtype)
 

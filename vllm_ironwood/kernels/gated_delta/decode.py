@@ -1,6 +1,6 @@
-"""Decode rows, one at a time, each answered from its stored state and its replay buffer.
+"""Decodes, one sequence at a time, each computed from its stored state and its replay buffer.
 
-There is no grid: the kernel loops over rows, which take turns in four sets of buffers. While one row is computed, the
+There is no grid: the kernel loops over sequences, which take turns in four sets of buffers. While one is computed, the
 next two arrive and the last one leaves. Only the filled part of a ring is read, and it is unrolled on the way in, so
 that in VMEM entry 0 is always the first token after the stored state.
 """
@@ -17,30 +17,19 @@ from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.costs.gated_delta import DECODE_BUFFERS
 from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, RecurrentCache, fold, unfold
+from vllm_ironwood.kernels.gated_delta.copies import Copy, Ref, fill_folded, in_hbm, start, vmem_limit, wait
 from vllm_ironwood.kernels.gated_delta.reference import normalise
 from vllm_ironwood.kernels.gated_delta.replay import Pending, add_up, advance_tokens, apply_pending
-from vllm_ironwood.kernels.gated_delta.rows import (
-    Copy,
-    Header,
-    Ref,
-    Row,
-    fill_folded,
-    in_hbm,
-    read_header,
-    read_row,
-    start,
-    vmem_limit,
-    wait,
-)
+from vllm_ironwood.kernels.gated_delta.table import Header, Sequence, read_header, read_sequence
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
 from vllm_ironwood.specs.tiles import LANES
 
-ROWS_AHEAD = DECODE_BUFFERS - 2
+SEQUENCES_AHEAD = DECODE_BUFFERS - 2
 
 
 class Buffers(NamedTuple):
-    """One row's data in VMEM."""
+    """One sequence's data in VMEM."""
 
     state: Ref  # [value_heads, 128, 128]
     inputs: Ref  # [taps - 1 + entries, *folded]: the stored window, then the ring's inputs, then this step's
@@ -61,8 +50,8 @@ def decode(
     decode_tokens: int,
     target: Target,
 ) -> tuple[Array, RecurrentCache]:
-    """The output is undefined on all tokens but the decode rows'."""
-    layout, tokens = cache.layout(qkv.shape[1]), len(qkv)
+    """The output is undefined on all tokens but the decodes'."""
+    layout = cache.layout(qkv.shape[1])
     width = layout.value_heads * LANES
     buffers = _buffers(layout, decode_tokens)
     hbm, vmem, smem = (pl.BlockSpec(memory_space=space) for space in (pltpu.HBM, pltpu.VMEM, pltpu.SMEM))
@@ -73,13 +62,13 @@ def decode(
         name="gated_delta_decode",
         in_specs=[smem, vmem, hbm, hbm, cache_specs],
         out_specs=[hbm, cache_specs],
-        out_shape=[pltpu.HBM((tokens, *folded_shape(width)), qkv.dtype), cache_shapes],
+        out_shape=[pltpu.HBM((len(qkv), *folded_shape(width)), qkv.dtype), cache_shapes],
         scratch_shapes=[buffers],
         input_output_aliases={4 + leaf: 1 + leaf for leaf in range(len(jax.tree.leaves(cache)))},
-        # Checking the bounds of a row's many small copies would take a tenth of its cycles.
+        # Checking the bounds of a sequence's many small copies would take a tenth of its cycles.
         compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit(buffers, target), disable_bounds_checks=True),
         interpret=target.interpret,
-    )(table, fold(conv_weight), in_hbm(fold(qkv)), in_hbm(gates.reshape(tokens, 2, LANES)), cache)
+    )(table, fold(conv_weight), in_hbm(fold(qkv)), in_hbm(gates.reshape(len(qkv), 2, LANES)), cache)
     return unfold(out, width), cache
 
 
@@ -87,7 +76,7 @@ def _buffers(layout: RecurrentLayout, tokens: int) -> Buffers:
     def stack(*shape: int, dtype: str) -> Ref:
         return pltpu.VMEM((DECODE_BUFFERS, *shape), jnp.dtype(dtype))
 
-    # A row is always computed at its greatest length, which may run past the end of the ring.
+    # A sequence is always computed at its greatest length, which may run past the end of the ring.
     entries = layout.replay_tokens - 1 + tokens
     return Buffers(
         state=stack(layout.value_heads, layout.key_dim, layout.value_dim, dtype=layout.state_dtype),
@@ -118,97 +107,105 @@ class Decode:
     buffers: Buffers
 
     def run(self) -> None:
-        rows = self.header.num_decodes
+        seqs = self.header.num_decodes
 
-        @pl.loop(0, jnp.where(rows > 0, rows + DECODE_BUFFERS, 0))
+        @pl.loop(0, jnp.where(seqs > 0, seqs + DECODE_BUFFERS, 0))
         def _(turn: Array) -> None:
             @pl.when(turn >= DECODE_BUFFERS)
             def _free_the_buffers() -> None:
-                row, vmem = self.take(turn - DECODE_BUFFERS)
-                wait(self.copies_out(row, vmem), vmem.left)
+                seq, vmem = self.take(turn - DECODE_BUFFERS)
+                wait(self.copies_out(seq, vmem), vmem.left)
 
-            @pl.when(turn < rows)
+            @pl.when(turn < seqs)
             def _fetch() -> None:
-                row, vmem = self.take(turn)
-                start(self.copies_in(row, vmem), vmem.arrived)
+                seq, vmem = self.take(turn)
+                start(self.copies_in(seq, vmem), vmem.arrived)
 
-            @pl.when((turn >= ROWS_AHEAD) & (turn < rows + ROWS_AHEAD))
+            @pl.when((turn >= SEQUENCES_AHEAD) & (turn < seqs + SEQUENCES_AHEAD))
             def _compute() -> None:
-                row, vmem = self.take(turn - ROWS_AHEAD)
-                wait(self.copies_in(row, vmem), vmem.arrived)
-                pl.when(row.stored == 0)(lambda: self.start_from_zeros(vmem))
-                self.answer(row, vmem)
-                pl.when(row.write != NULL_STATE_SLOT)(lambda: self.advance_state(row, vmem))
-                start(self.copies_out(row, vmem), vmem.left)
+                seq, vmem = self.take(turn - SEQUENCES_AHEAD)
+                wait(self.copies_in(seq, vmem), vmem.arrived)
+                pl.when(seq.stored == 0)(lambda: self.start_from_zeros(vmem))
+                self.compute(seq, vmem)
+                pl.when(seq.write != NULL_STATE_SLOT)(lambda: self.advance_state(seq, vmem))
+                start(self.copies_out(seq, vmem), vmem.left)
 
-    def take(self, index: Array) -> tuple[Row, Buffers]:
+    def take(self, index: Array) -> tuple[Sequence, Buffers]:
         turn = lax.rem(index, DECODE_BUFFERS)
-        return read_row(self.table_smem, index), Buffers(*(buffer.at[turn] for buffer in self.buffers))
+        return read_sequence(self.table_smem, index), Buffers(*(buffer.at[turn] for buffer in self.buffers))
 
     def start_from_zeros(self, vmem: Buffers) -> None:
         for ref in (vmem.state, vmem.inputs.at[: self.layout.conv_taps - 1]):
             ref[...] = jnp.zeros(ref.shape, ref.dtype)
 
-    def answer(self, row: Row, vmem: Buffers) -> None:
-        """Compute the row's outputs, and append its updates to those that are pending."""
-        layout, tokens, waiting = self.layout, vmem.out.shape[0], row.context - row.stored
-        keys, values, taps = layout.key_heads, layout.value_heads, layout.conv_taps
-        inputs, weight = vmem.inputs[pl.ds(waiting, taps - 1 + tokens)].astype(jnp.float32), self.weight_vmem[...]
+    def compute(self, seq: Sequence, vmem: Buffers) -> None:
+        """Compute the sequence's outputs, and append its updates to those that are pending."""
+        layout = self.layout
+        tokens = vmem.out.shape[0]
+        waiting = seq.context - seq.stored
+        keys = layout.key_heads
+        taps = layout.conv_taps
+        inputs = vmem.inputs[pl.ds(waiting, taps - 1 + tokens)].astype(jnp.float32)
+        weight = self.weight_vmem[...]
         x = jax.nn.silu(add_up(inputs[tap : tap + tokens] * weight[tap] for tap in range(taps)))
-        q, k = normalise(x[:, :keys]) * layout.key_dim**-0.5, normalise(x[:, keys : 2 * keys])
-        v = x[:, 2 * keys : 2 * keys + values].reshape(tokens, keys, layout.head_ratio, -1).swapaxes(1, 2)
+        q = normalise(x[:, :keys]) * layout.key_dim**-0.5
+        k = normalise(x[:, keys : 2 * keys])
+        v = x[:, 2 * keys : 2 * keys + layout.value_heads].reshape(tokens, keys, layout.head_ratio, -1).swapaxes(1, 2)
         log_decay, beta = jnp.split(vmem.gates[...], 2, axis=1)
         pending = self.pending(vmem, waiting)
         out, corrected = advance_tokens(vmem.state, pending, q, k, v, log_decay=log_decay, beta=beta)
-        vmem.out[...] = fill_folded(out.swapaxes(1, 2).reshape(tokens, values, -1), vmem.out)
+        vmem.out[...] = fill_folded(out.swapaxes(1, 2).reshape(tokens, layout.value_heads, -1), vmem.out)
         updates = jnp.concatenate([k, *jnp.unstack(corrected, axis=1), log_decay], axis=1)
         vmem.updates[pl.ds(waiting, tokens)] = fill_folded(updates, vmem.updates)
 
-    def advance_state(self, row: Row, vmem: Buffers) -> None:
-        state = apply_pending(vmem.state[...], self.pending(vmem, row.write_at - row.stored))
+    def advance_state(self, seq: Sequence, vmem: Buffers) -> None:
+        state = apply_pending(vmem.state[...], self.pending(vmem, seq.write_at - seq.stored))
         vmem.state[...] = state.astype(vmem.state.dtype)
 
     def pending(self, vmem: Buffers, count: Array) -> Pending:
-        layout = self.layout
-        updates = vmem.updates[: layout.replay_tokens]
-        return Pending.of(updates, count, ratio=layout.head_ratio, key_heads=layout.key_heads)
+        updates = vmem.updates[: self.layout.replay_tokens]
+        return Pending.of(updates, count, ratio=self.layout.head_ratio, key_heads=self.layout.key_heads)
 
-    def copies_in(self, row: Row, vmem: Buffers) -> list[Copy]:
-        cache, window = self.cache_hbm, self.layout.conv_taps - 1
-        slot, req_idx = (self.header.layer, row.read), (self.header.layer, row.req_idx)
-        length, waiting = row.stop - row.start, row.context - row.stored
+    def copies_in(self, seq: Sequence, vmem: Buffers) -> list[Copy]:
+        window = self.layout.conv_taps - 1
+        slot = self.header.layer, seq.read
+        ring = self.header.layer, seq.req_idx
+        length = seq.stop - seq.start
+        waiting = seq.context - seq.stored
         # Of the convolution's inputs, only those before this step's tokens and before the write are wanted.
-        oldest = jnp.where(row.write == NULL_STATE_SLOT, row.context, jnp.minimum(row.context, row.write_at)) - window
-        inputs = jnp.maximum(oldest, row.stored), row.context
+        oldest = jnp.where(seq.write == NULL_STATE_SLOT, seq.context, jnp.minimum(seq.context, seq.write_at)) - window
+        inputs = jnp.maximum(oldest, seq.stored), seq.context
         return [
-            Copy(cache.states.at[slot], vmem.state),
-            Copy(cache.conv.at[slot], vmem.inputs.at[:window], oldest < row.stored),
-            *_unroll(cache.replay_updates.at[req_idx], vmem.updates, (row.stored, row.context), origin=row.stored),
-            *_unroll(cache.replay_conv.at[req_idx], vmem.inputs, inputs, origin=row.stored - window),
-            Copy(self.qkv_hbm.at[pl.ds(row.start, length)], vmem.inputs.at[pl.ds(window + waiting, length)]),
-            Copy(self.gates_hbm.at[pl.ds(row.start, length)], vmem.gates.at[pl.ds(0, length)]),
+            Copy(self.cache_hbm.states.at[slot], vmem.state),
+            Copy(self.cache_hbm.conv.at[slot], vmem.inputs.at[:window], oldest < seq.stored),
+            *_unroll(self.cache_hbm.replay_updates.at[ring], vmem.updates, seq.stored, seq.context, origin=seq.stored),
+            *_unroll(self.cache_hbm.replay_conv.at[ring], vmem.inputs, *inputs, origin=seq.stored - window),
+            Copy(self.qkv_hbm.at[pl.ds(seq.start, length)], vmem.inputs.at[pl.ds(window + waiting, length)]),
+            Copy(self.gates_hbm.at[pl.ds(seq.start, length)], vmem.gates.at[pl.ds(0, length)]),
         ]
 
-    def copies_out(self, row: Row, vmem: Buffers) -> list[Copy]:
-        cache, window = self.cache_hbm, self.layout.conv_taps - 1
-        slot, req_idx = (self.header.layer, row.write), (self.header.layer, row.req_idx)
-        length, writes = row.stop - row.start, row.write != NULL_STATE_SLOT
-        new = row.context, row.context + length
+    def copies_out(self, seq: Sequence, vmem: Buffers) -> list[Copy]:
+        window = self.layout.conv_taps - 1
+        slot = self.header.layer, seq.write
+        ring = self.header.layer, seq.req_idx
+        length = seq.stop - seq.start
+        writes = seq.write != NULL_STATE_SLOT
+        new = seq.context, seq.context + length
         appended = [
-            *_unroll(cache.replay_updates.at[req_idx], vmem.updates, new, origin=row.stored),
-            *_unroll(cache.replay_conv.at[req_idx], vmem.inputs, new, origin=row.stored - window),
+            *_unroll(self.cache_hbm.replay_updates.at[ring], vmem.updates, *new, origin=seq.stored),
+            *_unroll(self.cache_hbm.replay_conv.at[ring], vmem.inputs, *new, origin=seq.stored - window),
         ]
         return [
-            Copy(vmem.out.at[pl.ds(0, length)], self.out_hbm.at[pl.ds(row.start, length)]),
-            *(Copy(entries, ring, needed) for ring, entries, needed in appended),
-            Copy(vmem.state, cache.states.at[slot], writes),
-            Copy(vmem.inputs.at[pl.ds(row.write_at - row.stored, window)], cache.conv.at[slot], writes),
+            Copy(vmem.out.at[pl.ds(0, length)], self.out_hbm.at[pl.ds(seq.start, length)]),
+            *(Copy(entries_vmem, ring_hbm, needed) for ring_hbm, entries_vmem, needed in appended),
+            Copy(vmem.state, self.cache_hbm.states.at[slot], writes),
+            Copy(vmem.inputs.at[pl.ds(seq.write_at - seq.stored, window)], self.cache_hbm.conv.at[slot], writes),
         ]
 
 
-def _unroll(ring_hbm: Ref, entries_vmem: Ref, positions: tuple[Array, Array], *, origin: Array) -> list[Copy]:
+def _unroll(ring_hbm: Ref, entries_vmem: Ref, first: Array, stop: Array, *, origin: Array) -> list[Copy]:
     """Copy a range of positions to a buffer that starts at position `origin`: up to the ring's end, then the rest."""
-    (first, stop), size = positions, ring_hbm.shape[0]
+    size = ring_hbm.shape[0]
     index = lax.rem(first, size)
     before = jnp.minimum(stop - first, size - index)
     after = stop - first - before

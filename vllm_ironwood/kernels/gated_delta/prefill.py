@@ -1,8 +1,8 @@
-"""Prefill rows, a chunk of 128 tokens at a time, with every head's state resident in VMEM.
+"""Prefills, a chunk of 128 tokens at a time, with every head's state resident in VMEM.
 
-There is no grid: the kernel loops over rows, over a row's chunks, and over groups of heads. A row's first chunk starts
-at the tile of 16 tokens that holds its first token, and other rows' tokens in a chunk are masked. While a chunk is
-computed, the next chunk and the next row's state arrive, and the last chunk's output and the last row's state leave.
+There is no grid: the kernel loops over sequences, their chunks, and groups of heads. A sequence's first chunk starts at
+the tile of 16 tokens that holds its first token, and other sequences' tokens in a chunk are masked. While a chunk is
+computed, the next chunk and the next sequence's state arrive, and the last chunk's output and the last state leave.
 """
 
 import functools
@@ -18,20 +18,10 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.costs.gated_delta import CHUNK_TOKENS, TILE_TOKENS, key_heads_per_group
 from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, fold
 from vllm_ironwood.kernels.gated_delta.chunk import advance_chunk
+from vllm_ironwood.kernels.gated_delta.copies import Copy, Ref, fill_folded, in_hbm, start, vmem_limit, wait
 from vllm_ironwood.kernels.gated_delta.reference import normalise
-from vllm_ironwood.kernels.gated_delta.rows import (
-    Copy,
-    Header,
-    Ref,
-    Row,
-    fill_folded,
-    in_hbm,
-    read_header,
-    read_row,
-    start,
-    vmem_limit,
-    wait,
-)
+from vllm_ironwood.kernels.gated_delta.replay import add_up
+from vllm_ironwood.kernels.gated_delta.table import Header, Sequence, read_header, read_sequence
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.tiles import LANES, SUBLANES, round_up
@@ -64,18 +54,18 @@ class Semaphores(NamedTuple):
 
 class Chunk(NamedTuple):
     tile: Array  # the first one
-    tiles: Array  # how many hold tokens of the row
-    start: Array  # the row owns tokens start:stop of the chunk
+    tiles: Array  # how many hold tokens of the sequence
+    start: Array  # the sequence owns tokens start:stop of the chunk
     stop: Array
 
     @classmethod
-    def of(cls, first_token: Array, row_stop: Array) -> "Chunk":
+    def of(cls, first_token: Array, seq_stop: Array) -> "Chunk":
         tile = lax.div(first_token, TILE_TOKENS)
-        stop = jnp.minimum(row_stop - tile * TILE_TOKENS, CHUNK_TOKENS)
+        stop = jnp.minimum(seq_stop - tile * TILE_TOKENS, CHUNK_TOKENS)
         return cls(tile, pl.cdiv(stop, TILE_TOKENS), first_token - tile * TILE_TOKENS, stop)
 
     def owned(self, lanes: int) -> Array:
-        """Which tokens are the row's, bool[tokens, lanes]."""
+        """Which tokens are the sequence's, bool[tokens, lanes]."""
         token = lax.broadcasted_iota(jnp.int32, (CHUNK_TOKENS, lanes), 0)
         return (self.start <= token) & (token < self.stop)
 
@@ -83,9 +73,9 @@ class Chunk(NamedTuple):
 def prefill(
     cache: RecurrentCache, qkv: Array, *, conv_weight: Array, gates: Array, table: Array, target: Target
 ) -> tuple[Array, RecurrentCache]:
-    """The output is undefined on the decode rows' tokens and, if there is no prefill row, on the rest of their tile."""
-    layout, tokens = cache.layout(qkv.shape[1]), len(qkv)
-    out = pltpu.HBM((tokens // TILE_TOKENS, TILE_TOKENS, layout.value_heads * LANES), qkv.dtype)
+    """The output is undefined on the decodes' tokens and, if there is no prefill, on the rest of their tile."""
+    layout = cache.layout(qkv.shape[1])
+    out = pltpu.HBM((len(qkv) // TILE_TOKENS, TILE_TOKENS, layout.value_heads * LANES), qkv.dtype)
     buffers = _buffers(layout)
     hbm, vmem, smem = (pl.BlockSpec(memory_space=space) for space in (pltpu.HBM, pltpu.VMEM, pltpu.SMEM))
     out, states, conv = pl.pallas_call(
@@ -106,12 +96,13 @@ def prefill(
         cache.states,
         cache.conv,
     )
-    return out.reshape(tokens, -1), replace(cache, states=states, conv=conv)
+    return out.reshape(len(qkv), -1), replace(cache, states=states, conv=conv)
 
 
 def _buffers(layout: RecurrentLayout) -> Buffers:
     state, conv = (pltpu.VMEM(spec.shape[2:], jnp.dtype(spec.dtype)) for spec in layout.state_slot_arrays(1).values())
-    window, heads = layout.conv_taps - 1, layout.conv_channels // LANES
+    window = layout.conv_taps - 1
+    heads = layout.conv_channels // LANES
     return Buffers(
         qkv=pltpu.VMEM((CHUNK_TILES, TILE_TOKENS, layout.conv_channels), conv.dtype),
         gates=pltpu.VMEM((CHUNK_TILES, TILE_TOKENS, 2 * LANES), jnp.float32),
@@ -151,63 +142,65 @@ class Prefill:
 
         @pl.when(header.num_decodes < header.num_seqs)
         def _() -> None:
-            row = read_row(self.table_smem, header.num_decodes)
-            start(self.chunk_in(Chunk.of(row.start, row.stop)), self.semaphores.chunk_in)
-            start(self.slot_in(row), self.semaphores.slot_in)
+            seq = read_sequence(self.table_smem, header.num_decodes)
+            start(self.chunk_in(Chunk.of(seq.start, seq.stop)), self.semaphores.chunk_in)
+            start(self.slot_in(seq), self.semaphores.slot_in)
             none_yet = Chunk(*[jnp.int32(0)] * 4), jnp.int32(0)
-            last, side = lax.fori_loop(header.num_decodes, header.num_seqs, self.run_row, none_yet)
-            wait(self.chunk_out(last, side), self.semaphores.chunk_out)
-            wait(self.slot_out(row), self.semaphores.slot_out)
+            last, buffer = lax.fori_loop(header.num_decodes, header.num_seqs, self.run_sequence, none_yet)
+            wait(self.chunk_out(last, buffer), self.semaphores.chunk_out)
+            wait(self.slot_out(seq), self.semaphores.slot_out)
 
         self.zero_padding()
 
-    def run_row(self, index: Array, carry: tuple[Chunk, Array]) -> tuple[Chunk, Array]:
-        """`carry` is the chunk whose output is on its way out, and the side of the output buffer that holds it."""
-        vmem, semaphores = self.vmem, self.semaphores
-        row = read_row(self.table_smem, index)
-        next_row = read_row(self.table_smem, jnp.minimum(index + 1, self.header.num_seqs - 1))
+    def run_sequence(self, index: Array, carry: tuple[Chunk, Array]) -> tuple[Chunk, Array]:
+        """`carry` is the chunk whose output is on its way out, and the output buffer that holds it."""
+        vmem = self.vmem
+        semaphores = self.semaphores
+        seq = read_sequence(self.table_smem, index)
+        next_seq = read_sequence(self.table_smem, jnp.minimum(index + 1, self.header.num_seqs - 1))
 
-        wait(self.slot_in(row), semaphores.slot_in)
-        vmem.state[...] = jnp.where(row.stored > 0, vmem.state_in[...].astype(jnp.float32), 0)
-        window = jnp.where(row.stored > 0, vmem.conv_in[...].astype(jnp.float32), 0)
+        wait(self.slot_in(seq), semaphores.slot_in)
+        vmem.state[...] = jnp.where(seq.stored > 0, vmem.state_in[...].astype(jnp.float32), 0)
+        window = jnp.where(seq.stored > 0, vmem.conv_in[...].astype(jnp.float32), 0)
         vmem.window[...] = window.swapaxes(0, 1)[: vmem.window.shape[0]]
-        pl.when(index + 1 < self.header.num_seqs)(lambda: start(self.slot_in(next_row), semaphores.slot_in))
+        pl.when(index + 1 < self.header.num_seqs)(lambda: start(self.slot_in(next_seq), semaphores.slot_in))
 
         def run_chunk(number: Array, carry: tuple[Chunk, Array]) -> tuple[Chunk, Array]:
-            last, last_side = carry
-            side = 1 - last_side
-            chunk = Chunk.of(jnp.maximum(row.start, origin + number * CHUNK_TOKENS), row.stop)
+            last, last_buffer = carry
+            buffer = 1 - last_buffer
+            chunk = Chunk.of(jnp.maximum(seq.start, origin + number * CHUNK_TOKENS), seq.stop)
             next_token = chunk.tile * TILE_TOKENS + chunk.stop
-            next_chunk = Chunk.of(next_token, jnp.where(next_token < row.stop, row.stop, next_row.stop))
+            next_chunk = Chunk.of(next_token, jnp.where(next_token < seq.stop, seq.stop, next_seq.stop))
 
             wait(self.chunk_in(chunk), semaphores.chunk_in)
             self.unpack(chunk)
             pl.when(next_token < self.header.num_tokens)(lambda: start(self.chunk_in(next_chunk), semaphores.chunk_in))
             groups = self.layout.key_heads // key_heads_per_group(self.layout)
-            pl.loop(0, groups)(functools.partial(self.run_group, chunk, vmem.out.at[side]))
-            wait(self.chunk_out(last, last_side), semaphores.chunk_out)
+            pl.loop(0, groups)(functools.partial(self.run_group, chunk, vmem.out.at[buffer]))
+            wait(self.chunk_out(last, last_buffer), semaphores.chunk_out)
 
             @pl.when((chunk.start > 0) & (last.tiles > 0))
-            def _keep_the_last_rows_part_of_a_shared_tile() -> None:
+            def _keep_the_last_sequences_part_of_a_shared_tile() -> None:
                 is_earlier = lax.broadcasted_iota(jnp.int32, (TILE_TOKENS, 1), 0) < chunk.start
-                vmem.out[side, 0] = jnp.where(is_earlier, vmem.out[last_side, last.tiles - 1], vmem.out[side, 0])
+                vmem.out[buffer, 0] = jnp.where(is_earlier, vmem.out[last_buffer, last.tiles - 1], vmem.out[buffer, 0])
 
-            start(self.chunk_out(chunk, side), semaphores.chunk_out)
-            return chunk, side
+            start(self.chunk_out(chunk, buffer), semaphores.chunk_out)
+            return chunk, buffer
 
-        origin = row.start - lax.rem(row.start, TILE_TOKENS)
-        carry = lax.fori_loop(0, pl.cdiv(row.stop - origin, CHUNK_TOKENS), run_chunk, carry)
+        origin = seq.start - lax.rem(seq.start, TILE_TOKENS)
+        carry = lax.fori_loop(0, pl.cdiv(seq.stop - origin, CHUNK_TOKENS), run_chunk, carry)
 
-        pl.when(index > self.header.num_decodes)(lambda: wait(self.slot_out(row), semaphores.slot_out))
+        pl.when(index > self.header.num_decodes)(lambda: wait(self.slot_out(seq), semaphores.slot_out))
         vmem.state_out[...] = vmem.state[...].astype(vmem.state_out.dtype)
         vmem.conv_out[...] = fill_folded(vmem.window[...].swapaxes(0, 1), vmem.conv_out)
-        start(self.slot_out(row), semaphores.slot_out)
+        start(self.slot_out(seq), semaphores.slot_out)
         return carry
 
     def unpack(self, chunk: Chunk) -> None:
-        """Split the chunk by head, blank what is not the row's, and put the window before the row's first token."""
+        """Split the chunk by head, blank other sequences' tokens, and put the window before this one's first."""
         vmem = self.vmem
-        history, window = vmem.inputs.shape[1] - CHUNK_TOKENS, self.layout.conv_taps - 1
+        history = vmem.inputs.shape[1] - CHUNK_TOKENS
+        window = self.layout.conv_taps - 1
         owned = chunk.owned(LANES)
         for head in range(self.layout.conv_channels // LANES):
             x = vmem.qkv[:, :, pl.ds(head * LANES, LANES)].reshape(owned.shape)
@@ -218,34 +211,35 @@ class Prefill:
 
     def run_group(self, chunk: Chunk, out_vmem: Ref, group: Array) -> None:
         """Advance a few key heads, with all their value heads, through the chunk."""
-        layout, vmem, dtype = self.layout, self.vmem, out_vmem.dtype
+        layout = self.layout
+        vmem = self.vmem
         keys = key_heads_per_group(layout)
         values = keys * layout.head_ratio
-        # With zero queries, the padding that shares the last row's last tile comes out as zeros.
+        # With zero queries, the padding that shares the last sequence's last tile comes out as zeros.
         q_scale = jnp.where(chunk.owned(LANES), layout.key_dim**-0.5, 0)
         heads = pl.ds(group * values, values)
         out, vmem.state[heads] = advance_chunk(
             vmem.state[heads],
-            (normalise(self.convolve(pl.ds(group * keys, keys))) * q_scale).astype(dtype),
-            normalise(self.convolve(pl.ds(layout.key_heads + group * keys, keys))).astype(dtype),
+            (normalise(self.convolve(pl.ds(group * keys, keys))) * q_scale).astype(out_vmem.dtype),
+            normalise(self.convolve(pl.ds(layout.key_heads + group * keys, keys))).astype(out_vmem.dtype),
             self.convolve(pl.ds(2 * layout.key_heads + group * values, values)),
             log_decay=vmem.head_gates[heads][:, None],
             beta=vmem.head_gates[pl.ds(LANES + group * values, values)][:, None],
         )
         width = values * LANES
-        out = jnp.concatenate(list(out.astype(dtype)), axis=1).reshape(CHUNK_TILES, TILE_TOKENS, width)
+        out = jnp.concatenate(list(out.astype(out_vmem.dtype)), axis=1).reshape(CHUNK_TILES, TILE_TOKENS, width)
         out_vmem[:, :, pl.ds(pl.multiple_of(group * width, LANES), width)] = out
 
     def convolve(self, heads: pl.Slice) -> Array:
-        inputs_vmem, weight, taps = self.vmem.inputs, self.weight_vmem[heads], self.layout.conv_taps
-        oldest = inputs_vmem.shape[1] - CHUNK_TOKENS - (taps - 1)
-        terms = (
-            inputs_vmem[heads, pl.ds(oldest + tap, CHUNK_TOKENS)] * weight[:, tap : tap + 1] for tap in range(taps)
-        )
-        return jax.nn.silu(functools.reduce(jnp.add, terms))
+        weight = self.weight_vmem[heads]
+        taps = self.layout.conv_taps
+        oldest = self.vmem.inputs.shape[1] - CHUNK_TOKENS - (taps - 1)
+        shifted = (self.vmem.inputs[heads, pl.ds(oldest + tap, CHUNK_TOKENS)] for tap in range(taps))
+        return jax.nn.silu(add_up(inputs * weight[:, tap : tap + 1] for tap, inputs in enumerate(shifted)))
 
     def zero_padding(self) -> None:
-        first, tiles = pl.cdiv(self.header.num_tokens, TILE_TOKENS), self.out_hbm.shape[0]
+        first = pl.cdiv(self.header.num_tokens, TILE_TOKENS)
+        tiles = self.out_hbm.shape[0]
 
         def copies(piece: Array) -> list[Copy]:
             tile = first + piece * CHUNK_TILES
@@ -266,17 +260,17 @@ class Prefill:
             Copy(self.gates_hbm.at[there], self.vmem.gates.at[here]),
         ]
 
-    def chunk_out(self, chunk: Chunk, side: Array) -> list[Copy]:
-        here = self.vmem.out.at[side, pl.ds(0, chunk.tiles)]
+    def chunk_out(self, chunk: Chunk, buffer: Array) -> list[Copy]:
+        here = self.vmem.out.at[buffer, pl.ds(0, chunk.tiles)]
         return [Copy(here, self.out_hbm.at[pl.ds(chunk.tile, chunk.tiles)], chunk.tiles > 0)]
 
-    def slot_in(self, row: Row) -> list[Copy]:
-        slot = self.header.layer, row.read
+    def slot_in(self, seq: Sequence) -> list[Copy]:
+        slot = self.header.layer, seq.read
         return [
-            Copy(self.states_hbm.at[slot], self.vmem.state_in, row.stored > 0),
-            Copy(self.conv_hbm.at[slot], self.vmem.conv_in, row.stored > 0),
+            Copy(self.states_hbm.at[slot], self.vmem.state_in, seq.stored > 0),
+            Copy(self.conv_hbm.at[slot], self.vmem.conv_in, seq.stored > 0),
         ]
 
-    def slot_out(self, row: Row) -> list[Copy]:
-        slot = self.header.layer, row.write
+    def slot_out(self, seq: Sequence) -> list[Copy]:
+        slot = self.header.layer, seq.write
         return [Copy(self.vmem.state_out, self.states_hbm.at[slot]), Copy(self.vmem.conv_out, self.conv_hbm.at[slot])]

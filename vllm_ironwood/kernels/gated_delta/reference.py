@@ -1,4 +1,4 @@
-"""The definition: one row after another, one token after another, all in float32."""
+"""The definition: one sequence after another, one token after another, all in float32."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -39,21 +39,21 @@ class Update(NamedTuple):
 
 def gated_delta(
     cache: RecurrentCache,
-    qkv: Array,  # [tokens, channels]: every query head, then every key head, then every value head
+    qkv: Array,
     *,
-    conv_weight: Array,  # f32[taps, channels]: the last tap multiplies the current token
-    log_decay: Array,  # f32[tokens, value_heads]
-    beta: Array,  # f32[tokens, value_heads]
-    layer: Array,  # i32[]
+    conv_weight: Array,
+    log_decay: Array,
+    beta: Array,
+    layer: Array,
     batch: RaggedBatch,
     slots: StateSlots,
 ) -> tuple[Array, RecurrentCache]:
-    """Return the output, [tokens, value_heads * value_dim] and zero on padding, and the cache after the step."""
+    """See `pallas.gated_delta`. This takes heads of any size, and any number of tokens."""
     step = _Step(qkv, conv_weight, log_decay, beta, layer, batch, slots)
     value_heads, _, value_dim = cache.states.shape[2:]
     out = jnp.zeros((qkv.shape[0], value_heads * value_dim), qkv.dtype)
-    carry = lax.fori_loop(0, batch.num_decodes, step.decode_row, (out, cache))
-    return lax.fori_loop(batch.num_decodes, batch.num_seqs, step.prefill_row, carry)
+    carry = lax.fori_loop(0, batch.num_decodes, step.decode_sequence, (out, cache))
+    return lax.fori_loop(batch.num_decodes, batch.num_seqs, step.prefill_sequence, carry)
 
 
 def advance(
@@ -70,11 +70,7 @@ def advance(
     corrected = beta[:, None] * (v.reshape(value_heads, value_dim) - _read(state, k))
     state = state + k[:, :, None] * corrected[:, None, :]
     out = _read(state, q * key_dim**-0.5)
-    return (
-        out.ravel().astype(x.dtype),
-        Memory(state, window[1:]),
-        Update(qk[1], corrected, log_decay, x),
-    )
+    return out.ravel().astype(x.dtype), Memory(state, window[1:]), Update(qk[1], corrected, log_decay, x)
 
 
 def replay(memory: Memory, ring: Update, *, start: Array, stop: Array) -> Memory:
@@ -102,7 +98,7 @@ def _read(state: Array, vectors: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Step:
-    """The arguments that every row reads."""
+    """The arguments that every sequence reads."""
 
     qkv: Array
     conv_weight: Array
@@ -112,7 +108,7 @@ class _Step:
     batch: RaggedBatch
     slots: StateSlots
 
-    def prefill_row(self, row: Array, carry: tuple[Array, RecurrentCache]) -> tuple[Array, RecurrentCache]:
+    def prefill_sequence(self, seq: Array, carry: tuple[Array, RecurrentCache]) -> tuple[Array, RecurrentCache]:
         def take(token: Array, carry: tuple[Array, Memory]) -> tuple[Array, Memory]:
             out, memory = carry
             result, memory, _ = self.advance(memory, token)
@@ -120,11 +116,11 @@ class _Step:
 
         out, cache = carry
         out, memory = lax.fori_loop(
-            self.batch.starts[row], self.batch.starts[row + 1], take, (out, self.load(cache, row))
+            self.batch.starts[seq], self.batch.starts[seq + 1], take, (out, self.load(cache, seq))
         )
-        return out, self.store(cache, row, memory)
+        return out, self.store(cache, seq, memory)
 
-    def decode_row(self, row: Array, carry: tuple[Array, RecurrentCache]) -> tuple[Array, RecurrentCache]:
+    def decode_sequence(self, seq: Array, carry: tuple[Array, RecurrentCache]) -> tuple[Array, RecurrentCache]:
         def take(token: Array, carry: tuple[Array, Memory, Update]) -> tuple[Array, Memory, Update]:
             out, memory, ring = carry
             result, memory, update = self.advance(memory, token)
@@ -132,43 +128,45 @@ class _Step:
             return out.at[token].set(result), memory, jax.tree.map(lambda x, new: x.at[index].set(new), ring, update)
 
         out, cache = carry
-        first, context, stored = self.batch.starts[row], self.batch.context[row], self.slots.stored[row]
-        stored_memory, ring = self.load(cache, row), self.load_ring(cache, row)
+        first = self.batch.starts[seq]
+        context = self.batch.context[seq]
+        stored = self.slots.stored[seq]
+        stored_memory = self.load(cache, seq)
+        ring = self.load_ring(cache, seq)
         memory = replay(stored_memory, ring, start=stored, stop=context)
-        out, _, ring = lax.fori_loop(first, self.batch.starts[row + 1], take, (out, memory, ring))
-        cache = self.store(cache, row, replay(stored_memory, ring, start=stored, stop=self.slots.write_at[row]))
-        return out, self.store_ring(cache, row, ring)
+        out, _, ring = lax.fori_loop(first, self.batch.starts[seq + 1], take, (out, memory, ring))
+        cache = self.store(cache, seq, replay(stored_memory, ring, start=stored, stop=self.slots.write_at[seq]))
+        return out, self.store_ring(cache, seq, ring)
 
     def advance(self, memory: Memory, token: Array) -> tuple[Array, Memory, Update]:
-        x, log_decay, beta = self.qkv[token], self.log_decay[token], self.beta[token]
-        return advance(memory, x, conv_weight=self.conv_weight, log_decay=log_decay, beta=beta)
+        x = self.qkv[token]
+        return advance(memory, x, conv_weight=self.conv_weight, log_decay=self.log_decay[token], beta=self.beta[token])
 
-    def load(self, cache: RecurrentCache, row: Array) -> Memory:
-        slot = self.layer, self.slots.read[row]
+    def load(self, cache: RecurrentCache, seq: Array) -> Memory:
+        slot = self.layer, self.slots.read[seq]
         memory = Memory(cache.states[slot].astype(jnp.float32), unfold(cache.conv[slot], self.qkv.shape[1]))
-        return jax.tree.map(lambda x: jnp.where(self.slots.stored[row] > 0, x, 0), memory)
+        return jax.tree.map(lambda x: jnp.where(self.slots.stored[seq] > 0, x, 0), memory)
 
-    def store(self, cache: RecurrentCache, row: Array, memory: Memory) -> RecurrentCache:
-        write, past_the_end = self.slots.write[row], cache.states.shape[1]
-        slot = self.layer, jnp.where(write == NULL_STATE_SLOT, past_the_end, write)
+    def store(self, cache: RecurrentCache, seq: Array, memory: Memory) -> RecurrentCache:
+        write = self.slots.write[seq]
+        slot = self.layer, jnp.where(write == NULL_STATE_SLOT, cache.states.shape[1], write)  # past the end
         return replace(
             cache,
             states=cache.states.at[slot].set(memory.state.astype(cache.states.dtype), mode="drop"),
             conv=cache.conv.at[slot].set(fold(memory.window), mode="drop"),
         )
 
-    def load_ring(self, cache: RecurrentCache, row: Array) -> Update:
-        req_idx, layout = (self.layer, self.batch.req_indices[row]), cache.layout(self.qkv.shape[1])
-        updates = unpack_updates(cache.replay_updates[req_idx], layout)
-        return Update(*updates, unfold(cache.replay_conv[req_idx], layout.conv_channels))
+    def load_ring(self, cache: RecurrentCache, seq: Array) -> Update:
+        place = self.layer, self.batch.req_indices[seq]
+        layout = cache.layout(self.qkv.shape[1])
+        updates = unpack_updates(cache.replay_updates[place], layout)
+        return Update(*updates, unfold(cache.replay_conv[place], layout.conv_channels))
 
-    def store_ring(self, cache: RecurrentCache, row: Array, ring: Update) -> RecurrentCache:
-        req_idx, updates = (
-            (self.layer, self.batch.req_indices[row]),
-            pack_updates(ring.keys, ring.values, ring.log_decays),
-        )
+    def store_ring(self, cache: RecurrentCache, seq: Array, ring: Update) -> RecurrentCache:
+        place = self.layer, self.batch.req_indices[seq]
+        updates = pack_updates(ring.keys, ring.values, ring.log_decays)
         return replace(
             cache,
-            replay_updates=cache.replay_updates.at[req_idx].set(updates),
-            replay_conv=cache.replay_conv.at[req_idx].set(fold(ring.conv_inputs)),
+            replay_updates=cache.replay_updates.at[place].set(updates),
+            replay_conv=cache.replay_conv.at[place].set(fold(ring.conv_inputs)),
         )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.gated_delta.rows import Ref
+from vllm_ironwood.kernels.gated_delta.copies import Ref
 from vllm_ironwood.specs.tiles import SUBLANES, round_up
 
 
@@ -49,14 +49,16 @@ def advance_tokens(
 ) -> tuple[Array, Array]:
     """Return the outputs and the corrected values, both shaped as `v`."""
     tokens, ratio, key_heads, _ = v.shape
-    decay, beta = _by_head(jnp.exp(log_decay), ratio, key_heads), _by_head(beta, ratio, key_heads)
+    decay = _by_head(jnp.exp(log_decay), ratio, key_heads)
+    beta = _by_head(beta, ratio, key_heads)
     probes = jnp.concatenate([q, k])
 
     def read_update(key: Array, value: Array) -> Array:
         return (probes * key).sum(axis=-1, keepdims=True)[:, None] * value
 
     reads = pending.decay * _read_stored(stored_vmem, probes) + add_up(map(read_update, pending.keys, pending.values))
-    outputs, corrected = [], []
+    outputs = []
+    corrected = []
     for token in range(tokens):
         reads = decay[token] * reads
         corrected.append(beta[token] * (v[token] - reads[tokens + token]))
@@ -69,7 +71,8 @@ def apply_pending(stored: Array, pending: Pending) -> Array:
     """The state itself, f32[value_heads, key_dim, value_dim]."""
     _, ratio, key_heads, dim = pending.values.shape
     values = jnp.concatenate(jnp.unstack(pending.values, axis=1), axis=2)
-    (k0, k1, k2), (v0, v1, v2) = _parts(_by_key_head(pending.keys)), _parts(_by_key_head(values))
+    k0, k1, k2 = _parts(_by_key_head(pending.keys))
+    v0, v1, v2 = _parts(_by_key_head(values))
     # The six products that matter in float32 lie end to end along the contraction, and so take one pass.
     keys = jnp.concatenate([k0, k0, k0, k1, k1, k2], axis=1).swapaxes(1, 2)
     change = _dot(keys, jnp.concatenate([v0, v1, v2, v0, v1, v0], axis=1))

@@ -30,8 +30,8 @@ def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:
     if not is_fp4 and (matrix.scales is None or matrix.takes_fp8):
         # XLA feeds these forms to the matrix unit straight from the stack, and fuses their neighbours in.
         return reference.project(matrix, x, layer=layer)
-    tokens, (inputs, outputs) = len(x), matrix.sides
-    rows, depth, columns = projection_tiles(tokens, inputs, outputs, is_fp4=is_fp4)
+    inputs, outputs = matrix.sides
+    rows, depth, columns = projection_tiles(len(x), inputs, outputs, is_fp4=is_fp4)
 
     def tile_of(stack: Array) -> Any:
         if stack.shape[1] == 1:
@@ -45,18 +45,19 @@ def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:
         by_block = jnp.broadcast_to(by_column, (inputs // SCALE_BLOCK, outputs))
         column_scales = by_block.reshape(inputs // depth, -1, outputs)
         scales_tile: Any = pl.BlockSpec((None, depth // SCALE_BLOCK, columns), lambda t, o, i, layer: (i, 0, o))
-        matrix, tiles = Matrix(matrix.values, column_scales), Matrix(tiles.values, scales_tile)
+        matrix = Matrix(matrix.values, column_scales)
+        tiles = Matrix(tiles.values, scales_tile)
     return pl.pallas_call(
         partial(_kernel, multiply=multiply_fp4 if is_fp4 else _multiply_blocks),
         name="fp4_projection" if is_fp4 else "block_scaled_projection",
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(tokens // rows, outputs // columns, inputs // depth),
+            grid=(len(x) // rows, outputs // columns, inputs // depth),
             in_specs=[pl.BlockSpec((rows, depth), lambda t, o, i, layer: (t, i)), tiles],
             out_specs=pl.BlockSpec((rows, columns), lambda t, o, i, layer: (t, o)),
             scratch_shapes=[pltpu.VMEM((rows, columns), jnp.float32)],
         ),
-        out_shape=jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
+        out_shape=jax.ShapeDtypeStruct((len(x), outputs), x.dtype),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
         interpret=target.interpret,
     )(jnp.reshape(layer, 1).astype(jnp.int32), x, matrix)
@@ -64,7 +65,8 @@ def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:
 
 def _multiply_blocks(x: Array, tile_vmem: Matrix) -> Array:
     assert tile_vmem.scales is not None
-    values, scales = tile_vmem.values[...].astype(x.dtype), tile_vmem.scales[...]
+    values = tile_vmem.values[...].astype(x.dtype)
+    scales = tile_vmem.scales[...]
     blocks = zip(jnp.split(x, len(scales), axis=1), jnp.split(values, len(scales)), strict=True)
     return reduce(jnp.add, (reference.dot(*pair) * scales[row : row + 1] for row, pair in enumerate(blocks)))
 

@@ -14,7 +14,8 @@ def project(matrix: Matrix, x: Array, *, layer: Array) -> Array:
         return dot(x.astype(jnp.float32), jax.tree.map(lambda stack: stack[layer], matrix).decode()).astype(x.dtype)
     if matrix.scales is None:
         return dot(x, matrix.values[layer]).astype(x.dtype)
-    values, scales = matrix.values[layer], matrix.scales[layer]
+    values = matrix.values[layer]
+    scales = matrix.scales[layer]
     if matrix.takes_fp8:
         rounded, token_scales = round_to_fp8(x)
         return (dot(rounded, values) * token_scales * scales).astype(x.dtype)

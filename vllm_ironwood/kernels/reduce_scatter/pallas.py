@@ -1,8 +1,8 @@
 """The reduce-scatter by remote DMA: across each chip first, then along its links, several at once.
 
 There is no grid. Micro-batches of rows flow through the relays of a `Tree`, one relay further at each
-step of a loop, so that HBM, the crossing of the chip and both links are all busy together. Every buffer has two slots.
-A relay may refill a slot of its inbox on the neighbour only when the neighbour has signalled that it is free.
+step of a loop, so that HBM, the crossing of the chip and both links are busy together. Each relay has two buffers.
+A relay may refill a buffer of its inbox on the neighbour only when the neighbour has signalled that it is free.
 """
 
 import functools
@@ -17,17 +17,35 @@ from jax.experimental.pallas import tpu as pltpu
 
 from vllm_ironwood.kernels.barriers import Barrier, meet
 from vllm_ironwood.kernels.reduce_scatter.tree import BUFFERS, Tree, micro_batch_rows, vmem_bytes
-from vllm_ironwood.kernels.target import Target
+from vllm_ironwood.kernels.target import IRONWOOD, Target
 from vllm_ironwood.specs.chip import MIB
 
 SPILL_BYTES = 4 * MIB
 
 
-def reduce_scatter(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:
-    """See the reference. Partial sums travel in x's dtype, and `axes` must span neighbours in a `make_mesh`."""
+def reduce_scatter(
+    x: Array, *, axes: str | tuple[str, ...], collective_id: int | None = None, target: Target = IRONWOOD
+) -> Array:
+    """Sum x, [devices * rows, ..., columns], over the mesh `axes`, and return this device's [rows, ..., columns].
+
+    Call it inside `shard_map`. Devices are counted along `axes`, the last one fastest, and are a power of two up to 64.
+    Rows are a multiple of 16, and columns of 128. Partial sums travel in x's type. Any order of devices is right, and
+    that of `tree.py` is fastest. Calls over different axes need different values of Pallas's `collective_id`: the
+    default is 2 for one axis and 1 for several, and other kernels here take 3 and 4.
+
+    >>> mesh = jax.make_mesh((2,), ("model",))
+    >>> @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P("model"), check_vma=False)
+    ... def add_up(x):
+    ...     return reduce_scatter(x, axes="model", target=INTERPRETER)
+    >>> jax.jit(add_up)(jnp.ones((32, 128))).shape
+    (32, 128)
+    """
+    axes = (axes,) if isinstance(axes, str) else axes
+    if collective_id is None:
+        collective_id = Barrier.REDUCE_SCATTER if len(axes) > 1 else Barrier.REDUCE_SCATTER_IN_RANK
     tree = Tree(jax.lax.axis_size(axes))
     if x.shape[0] % tree.devices:
-        raise ValueError(f"Cannot split {x.shape[0]} rows over {tree.devices} devices; pad them to a multiple.")
+        raise ValueError(f"Cannot split the {len(x)} rows of `x` over {tree.devices} devices; pad them to a multiple.")
     if tree.devices == 1:
         return x
     shard = (x.shape[0] // tree.devices, *x.shape[1:])
@@ -44,7 +62,7 @@ def reduce_scatter(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:
             pltpu.SemaphoreType.REGULAR((tree.devices,)),
         ],
         compiler_params=pltpu.CompilerParams(
-            collective_id=Barrier.REDUCE_SCATTER if len(axes) > 1 else Barrier.REDUCE_SCATTER_IN_RANK,
+            collective_id=collective_id,
             vmem_limit_bytes=vmem_bytes(tree, micro_batch, x.dtype.itemsize) + SPILL_BYTES,
         ),
         interpret=target.interpret,
@@ -70,15 +88,15 @@ def _kernel(*refs: Any, tree: Tree, axes: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class _Relays:
-    """One device's relays. The semaphores are indexed by relay, and those of DMAs by slot as well."""
+    """One device's relays. The semaphores are indexed by relay, and those of DMAs by buffer as well."""
 
     tree: Tree
     axes: tuple[str, ...]
     device: Array  # i32[]
     x_hbm: Any  # [devices * rows, ...]
     out_hbm: Any  # [rows, ...]
-    sums_vmem: Any  # [devices / 2, slots, micro-batch rows, ...]: an even relay's own rows, then its sum
-    inboxes_vmem: Any  # [devices - 1, slots, micro-batch rows, ...]: what the neighbours' relays from 1 on have sent
+    sums_vmem: Any  # [devices / 2, buffers, micro-batch rows, ...]: an even relay's own rows, then its sum
+    inboxes_vmem: Any  # [devices - 1, buffers, micro-batch rows, ...]: what the neighbours' relays from 1 on have sent
     loaded: Any
     sent: Any
     received: Any
@@ -134,7 +152,8 @@ class _Relays:
 
     def _send(self, relay: int, batch: Array) -> Any:
         source = self._sum(relay, batch) if self.tree.children(relay) else self._own_rows(relay, batch)
-        sent, received = self.sent.at[relay, batch % BUFFERS], self.received.at[relay, batch % BUFFERS]
+        sent = self.sent.at[relay, batch % BUFFERS]
+        received = self.received.at[relay, batch % BUFFERS]
         if relay == 0:
             return pltpu.make_async_copy(source, self._rows(self.out_hbm, batch), sent)
         neighbour = self._neighbour(self.tree.level(relay))

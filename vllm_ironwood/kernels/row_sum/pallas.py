@@ -28,27 +28,25 @@ warnings.filterwarnings("ignore", category=plsc.SparseCorePushStreamWarning)
 
 def row_sum(words: Array, *, places: Array, target: Target) -> Array:
     """See `reference.row_sum`."""
-    (top_k, tokens), hidden, chip = places.shape, 2 * words.shape[1], target.chip
+    top_k, tokens = places.shape
+    hidden = 2 * words.shape[1]
+    chip = target.chip
     subcores = subcores_for(chip, tokens=tokens, top_k=top_k, hidden=hidden)
     if not subcores:
         raise ValueError(f"The SparseCores cannot sum {top_k} rows of {hidden} for {tokens} tokens; use the reference.")
     columns = hidden // chip.sparse_cores
     sums = jax.ShapeDtypeStruct((tokens, hidden), jnp.bfloat16)
-    scratch = [
+    scratch: list[Any] = [
         pltpu.VMEM((tokens // subcores * SUBCORE_LANES,), jnp.int32),
         pltpu.VMEM((2, PAIR * top_k, 1, columns // 2), jnp.uint32),
         pltpu.VMEM((TILE_TOKENS, columns), jnp.bfloat16),
         pltpu.SemaphoreType.DMA((2,)),
     ]
     if target.interpret:  # it would give every subcore of a mesh the index 0, so they take turns in a grid
-        in_hbm, grid = pl.BlockSpec(memory_space=pl.ANY), (("core", chip.sparse_cores), ("subcore", subcores))
-        specs: dict[str, Any] = {
-            "grid": grid,
-            "in_specs": [in_hbm, in_hbm],
-            "out_specs": in_hbm,
-            "scratch_shapes": scratch,
-        }
-        return pl.pallas_call(_kernel, sums, interpret=target.interpret, **specs)(words, _lists(places))
+        in_hbm = pl.BlockSpec(memory_space=pl.ANY)
+        grid: Any = (("core", chip.sparse_cores), ("subcore", subcores))
+        specs: dict[str, Any] = {"in_specs": [in_hbm, in_hbm], "out_specs": in_hbm, "scratch_shapes": scratch}
+        return pl.pallas_call(_kernel, sums, grid=grid, interpret=target.interpret, **specs)(words, _lists(places))
     mesh = plsc.VectorSubcoreMesh(
         core_axis_name="core", subcore_axis_name="subcore", num_cores=chip.sparse_cores, num_subcores=subcores
     )
@@ -57,7 +55,8 @@ def row_sum(words: Array, *, places: Array, target: Target) -> Array:
 
 def _lists(places: Array) -> Array:
     """For each token one vector register: its rows, moved to the front, and in the last lane their number."""
-    is_row, lanes = places >= 0, jnp.arange(SUBCORE_LANES)[:, None]
+    is_row = places >= 0
+    lanes = jnp.arange(SUBCORE_LANES)[:, None]
     listed = jnp.where(is_row & (jnp.cumsum(is_row, axis=0) == lanes[:, None] + 1), places, 0).sum(axis=1)
     return jnp.where(lanes == SUBCORE_LANES - 1, is_row.sum(axis=0), listed).T.reshape(-1)
 
@@ -124,7 +123,7 @@ class _Subcore:
         """One line of words, summed over a token's rows: for each register of it, the low halves and the high ones."""
 
         def add(index: Array, totals: list[Array]) -> list[Array]:
-            row_vmem = self.rows_vmem.at[_slot(token), member * self.top_k + index]
+            row_vmem = self.rows_vmem.at[_buffer(token), member * self.top_k + index]
             words = [row_vmem[0, _register(first_word + lane)] for lane in range(0, LANES, SUBCORE_LANES)]
             halves = [half for register in words for half in unpack_words(register)]
             return [total + half for total, half in zip(totals, halves, strict=True)]
@@ -137,7 +136,7 @@ class _Subcore:
 
     def _fetch(self, token: Any, *, index: Any, place: Any) -> Any:
         row_hbm = self.words_hbm.at[pl.ds(place, 1), self._own(self.columns // 2)]
-        return pltpu.make_async_copy(row_hbm, self.rows_vmem.at[_slot(token), index], self.fetched.at[_slot(token)])
+        return pltpu.make_async_copy(row_hbm, self.rows_vmem.at[_buffer(token), index], self.fetched.at[_buffer(token)])
 
     def _count(self, token: Any) -> Array:
         return self.lists_vmem[_register(token * SUBCORE_LANES)][SUBCORE_LANES - 1]
@@ -146,7 +145,7 @@ class _Subcore:
         return pl.ds(pl.multiple_of(self.core * width, width), width)
 
 
-def _slot(token: Any) -> Any:
+def _buffer(token: Any) -> Any:
     return token >> 1 & 1
 
 

@@ -29,9 +29,10 @@ NO_SCORE = -1e30  # finite, so that a query that has seen nothing yet subtracts 
 
 def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array, target: Target) -> Array:
     """See the reference."""
-    (queries, heads, head_dim), keys = q.shape, len(k)
-    query_tile, key_tile = attention_tiles(queries, keys, item_bytes=q.dtype.itemsize)
-    depth, rows = round_up(head_dim, LANES), round_up(head_dim + 1, PACKED_ROWS)
+    queries, heads, head_dim = q.shape
+    query_tile, key_tile = attention_tiles(queries, len(k), item_bytes=q.dtype.itemsize)
+    depth = round_up(head_dim, LANES)
+    rows = round_up(head_dim + 1, PACKED_ROWS)
     scaled = (q.astype(jnp.float32) * (math.log2(math.e) / math.sqrt(head_dim))).astype(q.dtype)
 
     def keys_for(tile: Array, step: Array, reach: Any) -> Array:
@@ -43,7 +44,7 @@ def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array
         functools.partial(_kernel, head_dim=head_dim),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(queries // query_tile, keys // key_tile),
+            grid=(queries // query_tile, len(k) // key_tile),
             in_specs=[
                 pl.BlockSpec((2, query_tile), lambda tile, *_: (0, tile)),
                 pl.BlockSpec((heads, depth, query_tile), lambda tile, *_: (0, 0, tile)),
@@ -58,7 +59,7 @@ def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array
         interpret=target.interpret,
         name="vision_attention",
     )(
-        _reach(starts.reshape(-1, query_tile), ends.reshape(-1, query_tile), key_tile=key_tile, keys=keys),
+        _reach(starts.reshape(-1, query_tile), ends.reshape(-1, query_tile), key_tile=key_tile, keys=len(k)),
         jnp.stack([starts, ends]),
         _widen(scaled, depth, 0).transpose(1, 2, 0),
         _widen(k, depth, 0).transpose(1, 0, 2),
@@ -89,9 +90,14 @@ def _kernel(
     *,
     head_dim: int,
 ) -> None:
-    (heads, keys, _), queries, tile, step = k_vmem.shape, q_vmem.shape[2], pl.program_id(0), pl.program_id(1)
+    heads, keys, _ = k_vmem.shape
+    queries = q_vmem.shape[2]
+    tile = pl.program_id(0)
+    step = pl.program_id(1)
     key_tile = reach_smem[FIRST, tile] + step
-    first_key, width, height = key_tile * keys, math.gcd(queries, CHUNK_QUERIES), math.gcd(keys, CHUNK_KEYS)
+    first_key = key_tile * keys
+    width = math.gcd(queries, CHUNK_QUERIES)
+    height = math.gcd(keys, CHUNK_KEYS)
     chunks = [(pl.ds(y, height), pl.ds(x, width)) for y in range(0, keys, height) for x in range(0, queries, width)]
 
     def scores_of(head: Array, rows: Any, columns: Any, *, masked: bool) -> Array:

@@ -15,7 +15,8 @@ def vision_attention(q: Array, *, k: Array, v: Array, starts: Array, ends: Array
     Query i sees the keys starts[i]:ends[i]. One that sees none is padding, and gets zeros.
     """
     precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-    key, v = jnp.arange(len(k)), jnp.where(jnp.isfinite(v), v, 0)  # or a zero weight would still pass a NaN on
+    key = jnp.arange(len(k))
+    v = jnp.where(jnp.isfinite(v), v, 0)  # or a zero weight would still pass a NaN on
 
     def attend(q: Array, starts: Array, ends: Array) -> Array:
         sees = (starts[:, None] <= key) & (key < ends[:, None])
