@@ -52,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"ironwood {args.command}: {_message(error)}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:  # without an extra, only the kernels are installed
+        print(f"ironwood {args.command}: {error}; run pip install -c constraints.txt '.[server]'", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0
