@@ -17,6 +17,7 @@ from websockets.sync.client import connect
 
 from tests.deploy.manifests import servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, paths_of
+from tests.docs.pages import curl_requests, read_page
 from tests.multimodal import MARKS, noise, write_multimodal_checkpoint
 from tests.server.test_multimodal_over_http import film
 from vllm_ironwood.cli.server import local_server, loopback
@@ -164,6 +165,17 @@ class TestAsShipped:
         assert post(f"{url}/v1/completions/render", {"model": MODEL, "prompt": "hello"}).ok
         for route in ("/v1/models", "/kv_event_sources", "/load", "/version"):
             assert loopback().get(url + route, headers=WITH_KEY, timeout=60).ok
+
+    def test_the_requests_of_the_agents_page_are_answered(self, url):
+        """The manifest has the page's parsers. Random weights call no tool, so two tokens are enough."""
+        answer_fields = {"/v1/chat/completions": "choices", "/v1/responses": "output", "/v1/messages": "content"}
+        requests = curl_requests(read_page("agents.md"))
+        assert {route for route, _ in requests} == answer_fields.keys()
+        for route, body in requests:
+            (limit,) = body.keys() & {"max_tokens", "max_output_tokens"}
+            reply = post(url + route, body | {"model": MODEL, limit: 2})
+            assert reply.ok, (route, reply.text)
+            assert answer_fields[route] in reply.json()
 
     def test_no_route_fetches_a_url_and_each_names_the_remedy(self, url, media):
         for route, body in requests_for(media, LISTED):
