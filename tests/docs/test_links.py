@@ -16,7 +16,8 @@ PAGES_OF_THE_PRESENT_TREE = [page for page in PAGES if page == "README.md" or pa
 FROM_THE_ROOT = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w./-]*[\w/]")
 RUN_AS_A_MODULE = re.compile(r"python -m ((?:benchmarks|training)[\w.]*\w)")
 MODULE_OR_FOLDER = re.compile(r"[\w/]+(\.py|/)")
-NOT_IN_THE_REPOSITORY = {"ironwood/", "build/pretrained/"}  # folders that commands make
+NOT_IN_THE_REPOSITORY = {"ironwood/", "build/pretrained/", "python/sgl_jax/srt/"}  # outputs, and SGLang-JAX's source
+SGLANG_FILES = re.compile(r"^\| `[\w/]+\.py` \| `[0-9a-f]{7}` \|$", re.MULTILINE)  # cited with their hashes
 
 
 def prose(path):
@@ -53,7 +54,8 @@ def test_every_named_path_exists(page):
     missing += [module for module in RUN_AS_A_MODULE.findall(text) if not can_be_run(module)]
 
     # These may start from any folder.
-    names = set(filter(MODULE_OR_FOLDER.fullmatch, code_spans(prose(REPOSITORY / page)))) - NOT_IN_THE_REPOSITORY
+    spans = code_spans(SGLANG_FILES.sub("", prose(REPOSITORY / page)))
+    names = set(filter(MODULE_OR_FOLDER.fullmatch, spans)) - NOT_IN_THE_REPOSITORY
     missing += [name for name in names if not any(path.endswith(f"/{name}") for path in PATHS)]
     assert missing == []
 
