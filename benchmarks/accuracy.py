@@ -17,7 +17,7 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.endpoint import Endpoint, find_endpoint
-from vllm_ironwood.cli.values import positive
+from vllm_ironwood.cli.plan_flags import positive
 
 REQUEST_SECONDS = 1800
 

@@ -22,7 +22,7 @@ from random import Random
 from tabulate import tabulate
 
 from training.chats import NOTED
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
 CONVERSATIONS = 16

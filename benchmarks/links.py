@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
+from tests.compile.traffic import butterfly_link_bytes, tree_link_bytes
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.all_reduce.pallas import Butterfly, all_reduce
@@ -68,7 +69,9 @@ def _all_reduce(tokens: int) -> Traffic:
     ours = functools.partial(all_reduce, axes=ALL_AXES, target=Target())
     sums = ShapeDtypeStruct((tokens, HIDDEN), jnp.bfloat16)
     case = _case("all_reduce", tokens, ours, sums, 2 * message_bytes // DEVICES)
-    return Traffic(case, [butterfly.link_bytes(message_bytes)] * 2, butterfly.steps, measure(case).issue_seconds)
+    return Traffic(
+        case, [butterfly_link_bytes(butterfly, message_bytes)] * 2, butterfly.steps, measure(case).issue_seconds
+    )
 
 
 def _message(tokens: int) -> ShapeDtypeStruct:
@@ -98,7 +101,7 @@ def _case(name: str, tokens: int, function: Callable[..., Any], own: ShapeDtypeS
 
 def _ours(case: Case, shard_bytes: int) -> Traffic:
     tree = Tree(DEVICES)
-    sent = [size for (chip, _), size in tree.link_bytes(shard_bytes).items() if chip == 0]
+    sent = [size for (chip, _), size in tree_link_bytes(tree, shard_bytes).items() if chip == 0]
     return Traffic(case, sent, tree.levels, measure(case).issue_seconds)
 
 

@@ -27,6 +27,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tabulate import tabulate
 
+from tests.deployments import deploy
 from tests.flagship import flagship_config
 from vllm_ironwood.checkpoint.file_names import INDEX_FILE
 from vllm_ironwood.checkpoint.files import list_tensors
@@ -39,7 +40,6 @@ from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.plugin.config.devices import find_devices
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.deployment import Deployment

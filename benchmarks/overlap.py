@@ -12,11 +12,12 @@ from tabulate import tabulate
 from benchmarks.machine import ironwood_mesh
 from tests.compile.hlo_arrays import results_of
 from tests.compile.overlap import overlaps
+from tests.deployments import deploy
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import parse
 from vllm_ironwood.costs.collectives import least_link_bytes
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
-from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
+from vllm_ironwood.plugin.config.deployment import size_pools
+from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.chip import TPU7X
 
 DEVICES = 8
@@ -30,7 +31,7 @@ def main() -> None:
         deployment, mesh = deploy(config, list(ironwood_mesh(DEVICES).devices.flat))
         memory = size_pools(config, deployment, on_tpu=True)
         shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
-        text = define_programs(deployment, mesh, shapes)[forward_name(tokens)]().compile().as_text()
+        text = define_programs(deployment, mesh, shapes)[f"forward_{tokens}"]().compile().as_text()
         for overlap in overlaps(parse(text or "")):
             link_bytes = least_link_bytes(DEVICES, results_of(overlap.gather)[0].nbytes // DEVICES)
             link_us = link_bytes / TPU7X.link_bytes_per_second * 1e6

@@ -24,7 +24,7 @@ from tabulate import tabulate
 
 from benchmarks.agents import BLOCK_TOKENS, CONVERSATIONS, FLAGS, Agents, hit_rates
 from tests.plugin.indexer import Indexer
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER
 
 SERVERS = 3

@@ -17,14 +17,16 @@ from benchmarks.machine import ironwood_mesh
 from benchmarks.schedule import Case, measure
 from tests.compile import traffic
 from tests.compile.hlo_arrays import results_of
+from tests.compile.traffic import butterfly_link_bytes, tree_link_bytes
+from tests.deployments import deploy
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.memory import expert_bytes, held_bytes, weight_bytes
 from vllm_ironwood.costs.step import decode_step_bytes, layer_weights
 from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
 from vllm_ironwood.kernels.reduce_scatter.tree import Tree
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
-from vllm_ironwood.runner.programs import Signatures, define_programs, draft_keys_name, forward_name
+from vllm_ironwood.plugin.config.deployment import size_pools
+from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.deployment import Deployment
 from vllm_ironwood.specs.layout import Layout
@@ -100,8 +102,8 @@ def costs_of(program: list[Operation], kernels: Mapping[str, Cost]) -> dict[str,
             )
             result = results_of(operation)[0]
             scatters = operation.kernel == "reduce_scatter"
-            whole = Butterfly(DEVICES, result.shape[-1]).link_bytes(result.nbytes)
-            busiest = max(Tree(DEVICES).link_bytes(result.nbytes).values()) if scatters else whole
+            whole = butterfly_link_bytes(Butterfly(DEVICES, result.shape[-1]), result.nbytes)
+            busiest = max(tree_link_bytes(Tree(DEVICES), result.nbytes).values()) if scatters else whole
             cost = Cost(moved, 0, busiest, moved / TPU7X.hbm_bytes_per_second)
         elif not operation.kernel:
             moved = traffic.hbm_bytes(operation)
@@ -134,10 +136,10 @@ class Steps:
         bucket = next(bucket for bucket in deployment.token_buckets if bucket >= num_seqs * tokens)
         kernels = kernel_costs(num_seqs, tokens, bucket=bucket, tp=deployment.layout.tp)
         # The sampler's loop runs once for each token of a sequence.
-        runs = {forward_name(bucket): (1, kernels), "sample": (tokens, {})}
+        runs = {f"forward_{bucket}": (1, kernels), "sample": (tokens, {})}
         if deployment.drafts:
             runs |= {
-                draft_keys_name(bucket): (1, kernels),
+                f"draft_keys_{bucket}": (1, kernels),
                 "draft": (1, kernel_costs(num_seqs, 1, bucket=deployment.max_num_seqs)),
             }
         table = []

@@ -16,7 +16,7 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.endpoint import Endpoint, find_endpoint
-from vllm_ironwood.cli.values import positive
+from vllm_ironwood.cli.plan_flags import positive
 from vllm_ironwood.planning.published import PEER, PEER_LAYOUTS, SHORTEST_FRACTION, Point
 
 # Total tokens/s per chip, from a summary of Google's July 2026 report.

@@ -7,7 +7,7 @@ from typing import Any
 
 import requests
 
-from vllm_ironwood.cli.server import loopback
+from vllm_ironwood.cli.demo import loopback
 
 FOR_PREFILL = {
     "do_remote_decode": True,

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 from benchmarks.endpoint import Endpoint, find_endpoint
 from benchmarks.pretrained.convert import ORIGINAL, load_original
 from benchmarks.pretrained.recordings import original_logprobs, require_close
-from vllm_ironwood.cli.values import positive
+from vllm_ironwood.cli.plan_flags import positive
 
 TOP_LOGPROBS = 5
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
+from tests.deployments import deploy
 from tests.oracle import write_shards
 from tests.small import small_config
 from vllm_ironwood.compilation.compiler import Compilation
 from vllm_ironwood.compilation.lowering import lower_and_compile
 from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint
 
 SMALLEST = {

@@ -19,7 +19,7 @@ from tests.small import small_config, write_tokenizer
 from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.plugin import MODEL_CLASSES
 from vllm_ironwood.plugin.config import hf_config
-from vllm_ironwood.plugin.config.model_config import model_spec
+from vllm_ironwood.plugin.config.hf_config import model_spec
 from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.flagship import FP8_CONFIG, VISION_CONFIG
 from vllm_ironwood.specs.model import AttentionSpec, Yarn

@@ -11,6 +11,7 @@ import pytest
 
 from tests.checkpoint import stand_ins
 from tests.checkpoint.loaded import load_configured
+from tests.deployments import deploy
 from vllm_ironwood.checkpoint.files import list_tensors
 from vllm_ironwood.checkpoint.inventory import find_tensors
 from vllm_ironwood.checkpoint.pieces import plan_batches
@@ -18,7 +19,6 @@ from vllm_ironwood.checkpoint.read import read_batches
 from vllm_ironwood.checkpoint.storage import Folder, Read
 from vllm_ironwood.checkpoint.streamer import open_streamer
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy
 
 URL = f"gs://{stand_ins.BUCKET}/qwen"
 

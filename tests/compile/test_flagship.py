@@ -9,13 +9,13 @@ import pytest
 from tests.compile.flagship_decode import PAGES, SLOTS, compiled_decode
 from tests.compile.hlo_arrays import results_of
 from tests.compile.overlap import overlaps
-from tests.deployments import WITH_TOWER, config_folder
+from tests.deployments import WITH_TOWER, config_folder, deploy
 from tests.kernels.instruments import compile_for_ironwood, ironwood_devices
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.compilation.report import check_room
 from vllm_ironwood.costs.memory import encoding_bytes, weight_bytes
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.chip import TPU7X
 

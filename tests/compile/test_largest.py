@@ -15,7 +15,7 @@ from vllm_ironwood.kernels.experts import pallas
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
-from vllm_ironwood.runner.programs import Signatures, define_programs, forward_name
+from vllm_ironwood.runner.programs import Signatures, define_programs
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.layout import Layout
 
@@ -54,7 +54,7 @@ def test_with_default_flags_decode_and_prefill_lower_and_their_experts_fit_vmem(
     memory = size_pools(config, deployment, on_tpu=True)
     mesh = mesh_for(deployment, devices).abstract_mesh
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
-    text = define_programs(deployment, mesh, shapes)[forward_name(bucket)]().as_text()
+    text = define_programs(deployment, mesh, shapes)[f"forward_{bucket}"]().as_text()
     assert {"routed_experts", "attention", exchange} <= set(re.findall(r'kernel_name = "(\w+)"', text))
     assert "block_scaled_projection" not in text  # only the routed experts are quantised
     # Gate and up's buffers alone are a quarter of VMEM, so less would be a miscount.

@@ -1,11 +1,14 @@
-"""The HBM bytes, matrix work and link bytes of one of XLA's operations, from its operands and results."""
+"""The HBM bytes, matrix work and link bytes of one of XLA's operations; and the link bytes of our collectives."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from tests.compile.hlo_arrays import Array, results_of
 from vllm_ironwood.compilation.hlo import Operation
 from vllm_ironwood.costs.collectives import least_link_bytes
+from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
+from vllm_ironwood.kernels.reduce_scatter.tree import Tree
 
 NAMES_AN_ARRAY = ("parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier", "custom-call")
 RUNS_OTHERS = ("while", "conditional", "call")
@@ -97,3 +100,17 @@ def _elements_used(value: Operation, body: list[Operation]) -> int:
 def _passes_on(operation: Operation) -> bool:
     """Within a fusion, a change of layout is made only for the elements that are used."""
     return all(inner.opcode in ("parameter", "bitcast", "copy", "fusion") for inner in _inside(operation))
+
+
+def tree_link_bytes(tree: Tree, shard_bytes: int) -> Counter[tuple[int, int]]:
+    """What goes from chip to chip, when each device ends with `shard_bytes`."""
+    sent = Counter[tuple[int, int]]()
+    for device in range(tree.devices):
+        for relay in range(2, tree.devices, 2):
+            sent[device // 2, tree.neighbour(device, tree.level(relay)) // 2] += shard_bytes
+    return sent
+
+
+def butterfly_link_bytes(butterfly: Butterfly, message_bytes: int) -> int:
+    """On each link, one way: every part once, from both halves of the chip."""
+    return 2 * message_bytes if butterfly.steps > 1 else 0

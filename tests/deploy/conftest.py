@@ -3,9 +3,10 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.deployments import deploy
 from tests.flagship import serve_flagship
 from tests.slices import describe_slice
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 from tests.deploy.manifests import FOLDERS, servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, serve_parser
 from tests.proxy import Proxy
-from vllm_ironwood.cli.server import loopback
+from vllm_ironwood.cli.demo import loopback
 
 SERVERS = servers()
 

@@ -9,10 +9,10 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from tests.deploy.manifests import of_kind
 from tests.deploy.test_gke import OLDEST_KUBERNETES
-from tests.deployments import config_folder
+from tests.deployments import config_folder, deploy
 from tests.flagship import flagship_config
 from tests.slices import describe_slice
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 
 (SET,) = of_kind("gke-slice", "LeaderWorkerSet").values()
 (SERVICE,) = of_kind("gke-slice", "Service").values()

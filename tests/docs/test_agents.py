@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from tests.deployments import WITH_TOWER, config_folder
+from tests.deployments import WITH_TOWER, config_folder, deploy
 from tests.docs.pages import commands, read_page, table_under
 from tests.multimodal import write_processor_configs
 from tests.slices import describe_slice
 from vllm_ironwood.cli.main import main
 from vllm_ironwood.costs.memory import requests_that_fit
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 
 PAGE = read_page("agents.md")
 MODEL, *FLAGS = commands("vllm serve", PAGE)[0]

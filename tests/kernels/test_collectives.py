@@ -11,6 +11,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tests.compile.traffic import tree_link_bytes
 from tests.kernels.instruments import INTERPRETER, ironwood_devices
 from tests.slices import describe_slice
 from vllm_ironwood.costs.collectives import least_link_bytes
@@ -128,7 +129,7 @@ def test_every_real_link_carries_the_least_possible_and_nothing_else_leaves_a_ch
     chips = [device.coords for device in make_mesh(describe_slice(), dp=devices, tp=1).devices.flat[::2]]
     links = [(a, b) for a in range(len(chips)) for b in range(len(chips)) if math.dist(chips[a], chips[b]) == 1]
     assert carried == dict.fromkeys(links, {4: 2, 8: 3}[devices] * shard_bytes)
-    assert carried == Tree(devices).link_bytes(shard_bytes)
+    assert carried == tree_link_bytes(Tree(devices), shard_bytes)
     assert max(carried.values()) == least_link_bytes(devices, shard_bytes)
 
 
@@ -149,7 +150,7 @@ def test_on_a_larger_slice_each_devices_rows_are_added_once_into_each_sum(device
 
 def test_on_two_hosts_only_real_links_are_used_and_the_busiest_is_near_the_least():
     chips = [device.coords for device in make_mesh(describe_slice("tpu7x:2x2x2"), dp=16, tp=1).devices.flat[::2]]
-    carried = Tree(16).link_bytes(3)
+    carried = tree_link_bytes(Tree(16), 3)
     assert {math.dist(chips[a], chips[b]) for a, b in carried} == {1}
     assert (max(carried.values()), least_link_bytes(16, 3)) == (15, 14)
 

@@ -10,6 +10,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.sharding import NamedSharding
 
+from tests.compile.traffic import butterfly_link_bytes
 from tests.kernels.instruments import INTERPRETER
 from tests.kernels.test_collectives import EAGER, SPLIT, on_mesh, run
 from vllm_ironwood.compilation.topology import compile_only_devices
@@ -65,7 +66,7 @@ def test_each_link_carries_what_the_arithmetic_says_and_both_are_busy_at_each_st
     monkeypatch.setattr(interpret_pallas_call, "dma_start", record)
     run(all_reduce(INTERPRETER), np.ones((8, 16, 256), np.float32))
     links = [(chip, chip ^ axis) for chip in range(4) for axis in (1, 2)]
-    assert sends == dict.fromkeys(links, butterfly.link_bytes(16 * 256 * 4))
+    assert sends == dict.fromkeys(links, butterfly_link_bytes(butterfly, 16 * 256 * 4))
     assert [{butterfly.bit(step, part) for part in (0, 1)} for step in (1, 2)] == [{2, 4}] * 2
 
 

@@ -18,11 +18,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from tests.deployments import deploy
 from tests.flagship import serve_flagship
 from tests.slices import describe_slice
 from vllm_ironwood.costs.memory import state_slots_with_caching
 from vllm_ironwood.plugin.cache.backends import layer_configs
-from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.plugin.internals.cache_config import STATES, TwoGroups
 
 RANKS = 8

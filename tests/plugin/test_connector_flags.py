@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.deployments import config_folder
+from tests.deployments import config_folder, deploy
 from tests.small import small_config
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy
 from vllm_ironwood.plugin.transfer.handover.facts import difference, facts_of
 from vllm_ironwood.plugin.transfer.handover.offers import listen
 from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory

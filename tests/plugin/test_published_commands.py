@@ -5,13 +5,13 @@ import shlex
 
 import pytest
 
-from tests.deployments import WITH_TOWER, config_folder
+from tests.deployments import WITH_TOWER, config_folder, deploy
 from tests.flagship import NVFP4_CONFIG
 from tests.multimodal import write_processor_configs
 from tests.oracle import conditional_generation
 from tests.slices import describe_slice
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, VISION_CONFIG
 

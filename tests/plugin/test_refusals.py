@@ -10,10 +10,10 @@ import jax
 import pytest
 from vllm import LLM, EngineArgs
 
-from tests.deployments import config_folder
+from tests.deployments import config_folder, deploy
 from tests.small import small_config
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 from vllm_ironwood.plugin.config.flag_support import ENGINE
 from vllm_ironwood.plugin.config.flags import drop_hints, refuse_unsupported
 from vllm_ironwood.plugin.config.refusals import Refusals

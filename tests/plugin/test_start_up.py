@@ -10,13 +10,13 @@ import jax
 import pytest
 from vllm import EngineArgs
 
-from tests.deployments import WITH_TOWER, config_folder
+from tests.deployments import WITH_TOWER, config_folder, deploy
 from tests.flagship import flagship_config
 from tests.slices import describe_slice
 from tests.small import small_config
 from vllm_ironwood import plugin
 from vllm_ironwood.plugin.config.command_line import serve_config
-from vllm_ironwood.plugin.config.deployment import deploy, size_pools
+from vllm_ironwood.plugin.config.deployment import size_pools
 from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.plugin.platform import IronwoodPlatform

@@ -19,9 +19,9 @@ def test_packing_leaves_the_request_table_as_it_was_and_only_advancing_moves_it(
     step = pack(table, plan)
     assert pickle.dumps(table) == before
     assert step.batch.new_pages[0, :2, 1:].tolist() == [[1, 5], [2, 6]]
-    assert (step.batch.prefill_context[0, 0], *step.batch.state_orders[:, 0, 0]) == (256, 1, 2, 0, 0)
+    assert (step.batch.prefill_context[0, 0], *np.array(step.batch.state_orders)[:, 0, 0]) == (256, 1, 2, 0, 0)
 
     table.advance(step.req_indices, step.tokens)
     batch = pack(table, StepPlan(scheduled={"a": 10})).batch
-    assert (batch.prefill_context[0, 0], *batch.state_orders[:, 0, 0]) == (556, 1, 0, 0, 0)
+    assert (batch.prefill_context[0, 0], *np.array(batch.state_orders)[:, 0, 0]) == (556, 1, 0, 0, 0)
     np.testing.assert_array_equal(batch.token_ids[0, :10], range(556, 566))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.oracle import FLOAT32_LIMIT
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 
 PIXEL = (
     "data:image/png;base64,"

@@ -20,7 +20,7 @@ from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, path
 from tests.docs.pages import curl_requests, read_page
 from tests.multimodal import MARKS, noise, write_multimodal_checkpoint
 from tests.server.test_multimodal_over_http import film
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 
 pytestmark = pytest.mark.thorough
 

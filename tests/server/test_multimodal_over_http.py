@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.multimodal import IMAGE, VIDEO, noise, write_multimodal_checkpoint
 from tests.oracle import FLOAT32_LIMIT
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 
 FPS = 2
 ORIENTATION = 0x0112

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from vllm_ironwood.cli.server import START_SECONDS, local_server, loopback
+from vllm_ironwood.cli.demo import START_SECONDS, local_server, loopback
 from vllm_ironwood.demo import MODEL_FOLDER
 
 TOKENS = 200

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
-from vllm_ironwood.cli.server import local_server, loopback
+from vllm_ironwood.cli.demo import local_server, loopback
 
 PATIENCE_SECONDS = 300  # tells a hang from a slow machine
 

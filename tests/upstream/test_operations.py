@@ -13,7 +13,7 @@ from vllm.v1.engine.core_client import AsyncMPClient, BackgroundResources
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_ironwood.plugin.internals.sleep import refuse_to_free_memory
+from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
 from vllm_ironwood.plugin.worker.unsupported import RefusingWorker
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vllm_ironwood.specs.formats import Encoding, Format
+from vllm_ironwood.specs import Encoding, Format
 
 SEVENS = 0x77777777  # words of 4-bit numbers
 EIGHTS = 0x88888888

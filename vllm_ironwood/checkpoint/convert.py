@@ -11,8 +11,8 @@ from jax import Array, lax
 from vllm_ironwood.checkpoint.unpack import decoded, packed, transposed
 from vllm_ironwood.kernels.fp4 import Fp4Matrix, in_steps
 from vllm_ironwood.kernels.matrix import FP8, FP8_MAX, Matrix, round_to_fp8
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Encoding, Form, Format
-from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, MatrixSpec, ShardSpec, TableSpec
+from vllm_ironwood.specs import SCALE_BLOCK, Encoding, Form, Format, MatrixSpec, TableSpec
+from vllm_ironwood.specs.weight import INPUTS, OUTPUTS, Interleaved, ShardSpec
 
 
 def convert_layer(arrays: Mapping[str, Array], *, weight: MatrixSpec, encoding: Encoding, form: Form) -> Matrix:

@@ -9,15 +9,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from vllm_ironwood.checkpoint.file_names import (
-    DRAFT_FILE,
-    INDEX_FILE,
-    WHOLE_FILE,
-    NoWeights,
-    model_files,
-    shard_sets,
-    why_no_model,
-)
+from vllm_ironwood.checkpoint import file_names
+from vllm_ironwood.checkpoint.file_names import DRAFT_FILE, INDEX_FILE, WHOLE_FILE, NoWeights, model_files, shard_sets
 from vllm_ironwood.checkpoint.headers import DamagedFile, Header, StoredTensor, read_each, read_headers
 from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Storage, is_weights_file
 
@@ -79,7 +72,7 @@ def _index_in_force(storage: Storage, sizes: Mapping[str, int]) -> dict[str, str
     other_saves = [WHOLE_FILE] if WHOLE_FILE in unlisted else whole_sets
     if not other_saves:
         lack = _lacks_shards(storage, missing, total=len(listed))
-        is_bare = isinstance(why_no_model(storage.location, sizes), NoWeights) and not model_files(sizes)
+        is_bare = isinstance(file_names.why_no_model(storage.location, sizes), NoWeights) and not model_files(sizes)
         raise NoWeights(lack) if is_bare else ValueError(lack)
     if left := [file for name, file in weight_map.items() if file in sizes and not DRAFT_TENSOR.search(name)]:
         raise _two_saves(storage, other_saves[0], f"some of the shards that {INDEX_FILE} lists, such as {min(left)}")
@@ -137,7 +130,7 @@ def _with_index(storage: Storage, sizes: Mapping[str, int], weight_map: Mapping[
 def _without_index(storage: Storage, sizes: Mapping[str, int]) -> Contents:
     files = [WHOLE_FILE] if WHOLE_FILE in sizes else model_files(sizes)
     if not files:
-        raise why_no_model(storage.location, sizes)
+        raise file_names.why_no_model(storage.location, sizes)
     sets = shard_sets(files)
     if len(sets) > 1:
         raise _two_saves(storage, sets[0].present[0], sets[1].present[0])

@@ -33,6 +33,7 @@ class StoredTensor(NamedTuple):
     offset_bytes: int
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+    stored_name: str = ""  # once it is renamed: of this tensor, or of the stack that it is a part of
 
 
 Header = dict[str, StoredTensor]

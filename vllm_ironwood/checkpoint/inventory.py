@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from vllm_ironwood.checkpoint.headers import StoredTensor
-from vllm_ironwood.checkpoint.names import Tensor, rename
+from vllm_ironwood.checkpoint.headers import Header, StoredTensor
+from vllm_ironwood.checkpoint.names import rename
 from vllm_ironwood.checkpoint.parts import Part, parts_of
+from vllm_ironwood.specs import UNQUANTISED, Encoding, Layout, MatrixSpec, ModelSpec, WeightSpec
 from vllm_ironwood.specs.declared import with_encodings
-from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
-from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.quantization import DRAFT, HEAD, Quantization
-from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import EMBEDDING_NAME, HEAD_NAME, weights_of
 
 ONE_MODEL = "check that config.json and the weights are of one model"
@@ -23,7 +20,7 @@ UNUSED = re.compile(
 OF_A_FORMAT = re.compile(r".*\.(weight_\w+|qweight|qzeros|scales|g_idx)")
 
 
-def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draft: bool) -> ModelSpec:
+def as_stored(model: ModelSpec, stored: Header, *, with_draft: bool) -> ModelSpec:
     """The config's `model`, with the formats and the head that the files have. Raise ValueError if they do not fit."""
     tensors = rename(stored, model, with_draft=with_draft)
     if EMBEDDING_NAME in tensors and any(name.startswith("lm_head.") for name in tensors):
@@ -41,15 +38,13 @@ def as_stored(model: ModelSpec, stored: Mapping[str, StoredTensor], *, with_draf
     return model
 
 
-def find_tensors(
-    stored: Mapping[str, StoredTensor], model: ModelSpec, weights: Sequence[WeightSpec]
-) -> dict[str, Tensor]:
+def find_tensors(stored: Mapping[str, StoredTensor], model: ModelSpec, weights: Sequence[WeightSpec]) -> Header:
     """The tensors of `weights`, by our names. Raise ValueError if one is amiss, or if another has no place."""
     with_draft = any(weight.path.startswith(DRAFT) for weight in weights)
     return _checked(rename(stored, model, with_draft=with_draft), model, weights)
 
 
-def _checked(tensors: dict[str, Tensor], model: ModelSpec, weights: Sequence[WeightSpec]) -> dict[str, Tensor]:
+def _checked(tensors: Header, model: ModelSpec, weights: Sequence[WeightSpec]) -> Header:
     if model.tied_embeddings and EMBEDDING_NAME not in tensors and HEAD_NAME in tensors:
         tensors[EMBEDDING_NAME] = tensors.pop(HEAD_NAME)  # savers keep one name of a shared tensor, and not always ours
     expected = dict(expected_tensors(model, weights))
@@ -70,7 +65,7 @@ def expected_tensors(model: ModelSpec, weights: Sequence[WeightSpec]) -> Iterato
             yield from ((part.name_in(name), part) for name in weight.stored_names(layer) for part in parts)
 
 
-def _encoding(weight: WeightSpec, layer: int, quantization: Quantization, tensors: Mapping[str, Tensor]) -> Encoding:
+def _encoding(weight: WeightSpec, layer: int, quantization: Quantization, tensors: Header) -> Encoding:
     """The one that fits the layer's first matrix, of those that the config knows. Failing that, the nearest."""
     name = weight.stored_names(layer)[0]
 
@@ -82,9 +77,7 @@ def _encoding(weight: WeightSpec, layer: int, quantization: Quantization, tensor
     return max((quantization.encoding(weight.path, layer), UNQUANTISED, *quantization.declared), key=likeness)
 
 
-def _fault(
-    faulty: list[str], expected: Mapping[str, Part], tensors: Mapping[str, Tensor], quantization: Quantization
-) -> str:
+def _fault(faulty: list[str], expected: Mapping[str, Part], tensors: Header, quantization: Quantization) -> str:
     name = faulty[0]
     part = expected[name]
     tensor = tensors.get(name)
@@ -123,7 +116,7 @@ def _remedy_for_format(name: str, quantization: Quantization) -> str:
     )
 
 
-def _remedy_for_missing(name: str, tensors: Mapping[str, Tensor]) -> str:
+def _remedy_for_missing(name: str, tensors: Header) -> str:
     if any(".lora_" in other for other in tensors):
         return _remedy_for_extra(".lora_")
     if name.startswith("lm_head."):

@@ -23,9 +23,7 @@ from vllm_ironwood.compilation.lowering import Compile, Lower, lower_and_compile
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
-from vllm_ironwood.specs.weight import MatrixSpec
+from vllm_ironwood.specs import UNQUANTISED, Deployment, Encoding, MatrixSpec
 
 
 def load_weights(

@@ -3,10 +3,9 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from vllm_ironwood.checkpoint.headers import DTYPES, StoredTensor
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs import ModelSpec
 
 # Whatever wrapped the model, its parts are known by how their own names start.
 PARTS = re.compile(
@@ -16,22 +15,14 @@ KV_SCALE = re.compile(r"(.*\.self_attn\.)(?:attn\.|[kv]_proj\.)?(?:([kv]|kv)_sca
 STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj(?:\.weight)?(_\w+)?")
 
 
-class Tensor(NamedTuple):
-    file: str
-    offset_bytes: int
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-    stored_name: str  # of this tensor, or of the stack that it is a part of
-
-
-def rename(stored: Mapping[str, StoredTensor], model: ModelSpec, *, with_draft: bool) -> dict[str, Tensor]:
+def rename(stored: Mapping[str, StoredTensor], model: ModelSpec, *, with_draft: bool) -> dict[str, StoredTensor]:
     """Leave out the parts that are not served. Raise ValueError if two tensors stand for the same weight."""
     unserved = tuple(root for root, is_served in (("visual.", model.vision), ("mtp.", with_draft)) if not is_served)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     for stored_name, whole in stored.items():
         if (standard := _without_prefix(stored_name)).startswith(unserved):
             continue
-        for name, tensor in _spellings(standard, Tensor(*whole, stored_name), model):
+        for name, tensor in _spellings(standard, whole._replace(stored_name=stored_name), model):
             if (other := tensors.setdefault(name, tensor)) is not tensor:
                 raise ValueError(
                     f"{other.stored_name} in {other.file} and {stored_name} in {tensor.file} stand for the same "
@@ -46,7 +37,7 @@ def _without_prefix(name: str) -> str:
     return name[part.start(1) :].replace("vision_tower.", "visual.") if part[1] else "model." + name[part.start(2) :]
 
 
-def _spellings(name: str, tensor: Tensor, model: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+def _spellings(name: str, tensor: StoredTensor, model: ModelSpec) -> Iterator[tuple[str, StoredTensor]]:
     if name.endswith("_scale") and (scale := KV_SCALE.fullmatch(name)):
         yield from ((f"{scale[1]}{kind}_scale", tensor) for kind in scale[2] or scale[3])
     elif model.experts and (stack := STACKED_EXPERTS.fullmatch(name)):
@@ -57,15 +48,15 @@ def _spellings(name: str, tensor: Tensor, model: ModelSpec) -> Iterator[tuple[st
         yield name, tensor
 
 
-def _refuse_transposed(tensor: Tensor, projections: str, *, width: int, hidden: int) -> None:
+def _refuse_transposed(tensor: StoredTensor, projections: str, *, width: int, hidden: int) -> None:
     sides = (2 * width, hidden) if projections == "gate_up" else (hidden, width)
     if tensor.shape[1:] != sides and tensor.shape[1:] == sides[::-1]:
         raise ValueError(f"{tensor.stored_name} is transposed; save the experts as [experts, outputs, inputs].")
 
 
 def _unstack(
-    tensor: Tensor, prefix: str, projections: str, suffix: str, *, experts: int
-) -> Iterator[tuple[str, Tensor]]:
+    tensor: StoredTensor, prefix: str, projections: str, suffix: str, *, experts: int
+) -> Iterator[tuple[str, StoredTensor]]:
     """Each expert's gate and up are runs of a stack's bytes, so they can be read as tensors of their own."""
     if tensor.dtype not in DTYPES or tensor.shape[:1] != (experts,):
         raise ValueError(

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from vllm_ironwood.checkpoint.checks import EIGHTS, cache_scale_fault, order_fault, zero_point_fault
-from vllm_ironwood.checkpoint.names import Tensor
-from vllm_ironwood.specs.arrays import ArraySpec
-from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
-from vllm_ironwood.specs.weight import WeightSpec
+from vllm_ironwood.checkpoint.headers import StoredTensor
+from vllm_ironwood.specs import SCALE_BLOCK, VALUES_PER_WORD, ArraySpec, Encoding, Format, WeightSpec
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 FP8 = ("F8_E4M3",)
@@ -33,7 +31,7 @@ class Part:
     def name_in(self, unquantised: str) -> str:
         return unquantised if self.suffix == "weight" else unquantised.removesuffix("weight") + self.suffix
 
-    def fits(self, tensor: Tensor | None) -> bool:
+    def fits(self, tensor: StoredTensor | None) -> bool:
         """A vector may have any axes of one."""
         if tensor is None:
             return self.default is not None
@@ -99,13 +97,12 @@ def _fp4(format: Format, outputs: int, inputs: int, *, method: str | None) -> di
 
 
 def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
-    format = encoding.format
     group = encoding.group or inputs
     groups = math.ceil(inputs / group)
     input_words, output_words = (math.ceil(side / VALUES_PER_WORD) for side in (inputs, outputs))
     in_order = np.arange(inputs) // group
     order = _as_stored(
-        "weight_g_idx" if format is Format.INT4 else "g_idx",
+        "weight_g_idx" if encoding.format is Format.INT4 else "g_idx",
         (inputs,),
         ("I32", "I64"),
         "int32",
@@ -113,7 +110,7 @@ def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
         fault_in=partial(order_fault, in_order=in_order),
     )
     fault_in = partial(zero_point_fault, encoding=encoding)
-    if format is Format.INT4:
+    if encoding.format is Format.INT4:
         middle = EIGHTS if encoding.symmetric else None
         return {
             "values": _as_stored("weight_packed", (outputs, input_words), WORDS, "uint32"),
@@ -123,7 +120,7 @@ def _integers(encoding: Encoding, outputs: int, inputs: int) -> dict[str, Part]:
             "scales": _as_stored("weight_scale", (outputs, groups), FLOATS, "float32"),
             "order": order,
         }
-    shape = (inputs, output_words) if format is Format.AWQ else (input_words, outputs)
+    shape = (inputs, output_words) if encoding.format is Format.AWQ else (input_words, outputs)
     return {
         "values": _as_stored("qweight", shape, WORDS, "uint32"),
         "zeros": _as_stored("qzeros", (groups, output_words), WORDS, "uint32", fault_in=fault_in),

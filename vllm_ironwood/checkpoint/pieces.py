@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from vllm_ironwood.checkpoint.names import Tensor
+from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.parts import Part, parts_of
 from vllm_ironwood.model.shapes import Shapes
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
-from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
+from vllm_ironwood.specs import UNQUANTISED, Deployment, Encoding, MatrixSpec, WeightSpec
 
 
 class Wanted(NamedTuple):
@@ -39,7 +37,7 @@ class Piece:
         return sum(math.prod(like.shape) * like.dtype.itemsize for *_, like in self.arrays.values())
 
 
-def plan_batches(tensors: Mapping[str, Tensor], deployment: Deployment, mesh: Mesh) -> list[list[Piece]]:
+def plan_batches(tensors: Mapping[str, StoredTensor], deployment: Deployment, mesh: Mesh) -> list[list[Piece]]:
     """The vocabulary's tables come before the buffers for the stacks fill up.
 
     Layers follow the files, so that reading ahead pays. A batch is read at once. Small pieces share one, or each would

@@ -13,12 +13,10 @@ from jax.stages import Lowered
 from vllm_ironwood.checkpoint.convert import convert_head, convert_layer
 from vllm_ironwood.checkpoint.pieces import Piece, pieces_of
 from vllm_ironwood.compilation.lowering import Lower, lower_for
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Matrix
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import partitions
-from vllm_ironwood.specs.formats import UNQUANTISED, Encoding
-from vllm_ironwood.specs.quantization import HEAD
-from vllm_ironwood.specs.weight import MatrixSpec, TableSpec
+from vllm_ironwood.specs import HEAD, UNQUANTISED, Encoding, MatrixSpec, TableSpec
 from vllm_ironwood.specs.weights import HEAD_SCALES
 
 CACHE_LINE_BYTES = 64
@@ -26,14 +24,13 @@ CACHE_LINE_BYTES = 64
 
 def placing_programs(shapes: Shapes) -> dict[tuple[str, Encoding], tuple[str, Lower]]:
     """A named program for each weight's path, and each encoding that it comes in. Like stacks share one."""
-    deployment = shapes.deployment
     programs: dict[tuple[str, Encoding], tuple[str, Lower]] = {}
     shared: dict[Any, tuple[str, Lower]] = {}
-    for weight in deployment.weights:
+    for weight in shapes.deployment.weights:
         for encoding, piece in {piece.encoding: piece for piece in pieces_of(weight, shapes)}.items():
             if isinstance(weight, MatrixSpec):
                 unnamed = replace(weight, path="", layers=(), names=())
-                work = unnamed, weight.stack, len(weight.names), deployment.form_of(weight), encoding
+                work = unnamed, weight.stack, len(weight.names), shapes.deployment.form_of(weight), encoding
                 name = f"place_{weight.path}_{len(shared)}"
                 programs[weight.path, encoding] = shared.setdefault(
                     work, (name, partial(_lower_placing, weight, piece, shapes))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from vllm_ironwood.checkpoint.headers import DTYPES
-from vllm_ironwood.checkpoint.names import Tensor
+from vllm_ironwood.checkpoint.headers import DTYPES, StoredTensor
 from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import Piece, Wanted
 from vllm_ironwood.checkpoint.storage import Read, Storage
@@ -26,7 +25,7 @@ class _Run(NamedTuple):
 
     file: str
     offset_bytes: int
-    tensor: Tensor
+    tensor: StoredTensor
     dtype: np.dtype
     out: np.ndarray  # flat
     part: Part
@@ -42,7 +41,7 @@ class _Run(NamedTuple):
 
 
 def read_batches(
-    storage: Storage, stored: Mapping[str, Tensor], batches: list[list[Piece]]
+    storage: Storage, stored: Mapping[str, StoredTensor], batches: list[list[Piece]]
 ) -> Iterator[list[dict[str, Shards]]]:
     """Yield the arrays of each piece of each batch. The batch after the next overwrites its matrices.
 
@@ -108,7 +107,7 @@ def _shards(like: ShapeDtypeStruct, allocate: Callable[..., np.ndarray]) -> Shar
     return {start: allocate(like.sharding.shard_shape(like.shape), like.dtype) for start in starts}
 
 
-def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, Tensor]) -> Iterator[_Run]:
+def _runs(wanted: Wanted, shards: Shards, stored: Mapping[str, StoredTensor]) -> Iterator[_Run]:
     """A tensor that is not stored has no run: its default is written here."""
     size = math.prod(wanted.part.array.shape)
     for start, shard in shards.items():

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from vllm_ironwood.kernels import Matrix
 from vllm_ironwood.kernels.fp4 import Fp4Matrix
-from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.specs.formats import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
+from vllm_ironwood.specs import SCALE_BLOCK, VALUES_PER_WORD, Encoding, Format
 
 MIDDLE = 8  # the zero point of symmetric weights
 ONES = 0x11111111
@@ -27,16 +27,15 @@ def packed(arrays: Mapping[str, Array], format: Format) -> Matrix:
 
 def decoded(arrays: Mapping[str, Array], encoding: Encoding, *, outputs: int) -> Array:
     """The numbers that the tensors stand for: in float32, unless they are not quantised."""
-    format = encoding.format
-    if format is Format.PLAIN:
+    if encoding.format is Format.PLAIN:
         return arrays["values"]
-    if format.is_integer:
+    if encoding.format.is_integer:
         return _integers(arrays, encoding, outputs=outputs)
-    if format is Format.FP8_BLOCKS:  # the last blocks need not be whole
+    if encoding.format is Format.FP8_BLOCKS:  # the last blocks need not be whole
         values = arrays["values"].astype(jnp.float32)
         scales = arrays["scales"].repeat(SCALE_BLOCK, axis=-2).repeat(SCALE_BLOCK, axis=-1)
         return values * scales[..., :outputs, : values.shape[-1]]
-    return transposed(packed(arrays, format)).decode().mT
+    return transposed(packed(arrays, encoding.format)).decode().mT
 
 
 def transposed[M: Matrix](matrix: M) -> M:

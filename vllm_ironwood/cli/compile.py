@@ -25,7 +25,7 @@ from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
 from vllm_ironwood.plugin.config.settings import Settings, cache_folder
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 def compile_deployment(

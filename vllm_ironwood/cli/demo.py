@@ -1,17 +1,27 @@
 """`ironwood demo`: the real server and API, on a small trained model and 8 simulated devices."""
 
+import contextlib
+import os
 import shlex
 import signal
+import socket
+import subprocess
+import sys
 import tempfile
 import textwrap
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from random import Random
 
-from vllm_ironwood.cli.server import local_server, loopback
+import requests
+
 from vllm_ironwood.demo import MODEL_FOLDER, chats
 
+START_SECONDS = 900
+STOP_SECONDS = 20
 # Few sizes of step mean few programs to compile, and each further API server takes long to start on a small machine.
 FLAGS = shlex.split(
     "--data-parallel-size 8 --enable-expert-parallel --max-num-seqs 16 --max-num-batched-tokens 64 "
@@ -54,3 +64,43 @@ def _shown(chat: chats.Chat) -> str:
         return text
     between, _, question = text.partition(chat.answer)[2].rpartition(". ")
     return f"... {chat.answer} [{chats.count_tokens(between):,} more tokens] {question}"
+
+
+@contextlib.contextmanager
+def local_server(model: Path, flags: Sequence[str], *, log: Path) -> Iterator[str]:
+    """Yield the server's URL once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *flags]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        url = f"http://127.0.0.1:{port}"
+        deadline = time.monotonic() + START_SECONDS
+        while not _is_healthy(url):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise OSError(f"The server did not start. Its log ends:\n{log.read_text()[-4000:]}")
+            time.sleep(0.5)
+        yield url
+    finally:
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def loopback() -> requests.Session:
+    """A client that no proxy setting can send elsewhere."""
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        return loopback().get(f"{url}/health", timeout=5).ok
+    except requests.RequestException:
+        return False

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from vllm_ironwood.cli.plan_flags import add_plan_flags
-from vllm_ironwood.specs.chip import ONE_HOST
+from vllm_ironwood.specs import ONE_HOST
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             run_demo()
     except (ValueError, OSError) as error:
-        print(f"ironwood {args.command}: {_message(error)}", file=sys.stderr)
+        from vllm_ironwood.plugin.config.refusals import message_of
+
+        print(f"ironwood {args.command}: {message_of(error)}", file=sys.stderr)
         return 1
     except ModuleNotFoundError as error:  # without an extra, only the kernels are installed
         print(f"ironwood {args.command}: {error}; run pip install -c constraints.txt '.[server]'", file=sys.stderr)
@@ -105,10 +107,3 @@ def _parser() -> argparse.ArgumentParser:
     pilot.add_argument("--out", metavar="DIR", type=Path, help="for runs and reports; default: FILE's stem + -results")
     pilot.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
-
-
-def _message(error: Exception) -> str:
-    """pydantic wraps an error that arises in vLLM's configuration in a dump of the whole input."""
-    if hasattr(error, "errors"):
-        return "; ".join(detail["msg"].removeprefix("Value error, ") for detail in error.errors())
-    return str(error)

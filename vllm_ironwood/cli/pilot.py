@@ -82,9 +82,8 @@ def _measure(missing: list[RunKey], pilot: Pilot, workload: Workload, store: Sto
 
 
 def _summary(comparison: Comparison) -> str:
-    repeats = comparison.pilot.repeats
     lines = [f"{_table(comparison, cells)}\n" for cells in (_latency_cells, _goal_cells, _cost_cells)]
-    times = f"{repeats} times" if repeats > 1 else "once"
+    times = f"{comparison.pilot.repeats} times" if comparison.pilot.repeats > 1 else "once"
     lines.append(f"Each level ran {times}. In brackets: {comparison.confidence:.0%} confidence intervals.")
     lines += [textwrap.fill(f"Warning: {warning}", WIDTH, subsequent_indent="  ") for warning in comparison.warnings]
     for verdict in comparison.verdicts:

@@ -20,9 +20,7 @@ from vllm_ironwood.planning.checkpoint import read_checkpoint
 from vllm_ironwood.planning.options import Misfit, Option, Question, Range
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, PEER, PEER_PRECISION
 from vllm_ironwood.planning.setup import PAGE_DTYPES, Setup
-from vllm_ironwood.specs.chip import GIB, TPU7X
-from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import CODECS, GIB, TPU7X, Layout
 
 FORMAT_VERSION = 1
 WIDTH = 120
@@ -193,22 +191,21 @@ def _notes(plan: Plan) -> Iterator[str]:
         f"{calibration.tie_factor:.2f}, so a smaller lead counts as a tie. This plugin has not been timed on a TPU, "
         "and may fall below the range."
     )
-    load = plan.question.load
     chosen = plan.chosen.setup
     levels = [point.concurrency for point in PEER]
     differences = {
         "model": not calibration.covers(chosen.checkpoint.model),
         "precision": bool(chosen.checkpoint.model.quantization.method) and chosen.precision != PEER_PRECISION,
         "number of chips": plan.chips != CHIPS,
-        "concurrency": not min(levels) <= load.concurrency <= max(levels),
-        "length": load.tokens > max(point.input_tokens + point.output_tokens for point in PEER),
-        "use of the cache": load.cache_hit_rate > 0,
+        "concurrency": not min(levels) <= plan.question.load.concurrency <= max(levels),
+        "length": plan.question.load.tokens > max(point.input_tokens + point.output_tokens for point in PEER),
+        "use of the cache": plan.question.load.cache_hit_rate > 0,
         "use of drafts": chosen.drafts > 0,
     }
     if beyond := [name for name, differs in differences.items() if differs]:
         yield f"The published runs differ from this load in {', '.join(beyond)}, so the error may well be larger."
     yield "The first token is that of a request that finds its rank free, after any queueing. Bursts add to it."
-    if load.cache_hit_rate and plan.chosen.projection.running < load.concurrency:
+    if plan.question.load.cache_hit_rate and plan.chosen.projection.running < plan.question.load.concurrency:
         yield "The pages hold only the running requests. The others need --kv-offloading-size for this hit rate."
     if not plan.question.precisions and (forced := why_not_usual(chosen.deployment(1))):
         yield f"{forced}."

@@ -1,13 +1,13 @@
 """The command line of `ironwood plan`."""
 
 import argparse
+import math
 from typing import get_args
 
-from vllm_ironwood.cli.values import amount, fraction, positive
 from vllm_ironwood.planning.options import SLICE_CHIPS
 from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS
 from vllm_ironwood.planning.setup import PAGE_DTYPES, VLLM_MEMORY_FRACTION
-from vllm_ironwood.specs.deployment import Precision
+from vllm_ironwood.specs import Precision
 
 ON_DEMAND_DOLLARS = 12.0  # for a chip-hour: Google's list price in October 2026
 USUAL_PAGES = ("auto", "fp8", "turboquant_k8v4")
@@ -53,3 +53,22 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
     add("--gpu-memory-utilization", metavar="F", type=fraction, default=VLLM_MEMORY_FRACTION, help="as in vllm serve")
     add("--language-model-only", action="store_true", help="leave out the vision tower")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def fraction(text: str) -> float:
+    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to 1, or a percentage such as 90%")
+    return value

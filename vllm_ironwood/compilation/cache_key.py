@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from vllm_ironwood.costs.memory import MemoryPlan
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 TRACING_SETTINGS = ("jax_default_matmul_precision", "jax_enable_x64", "jax_threefry_partitionable")
 

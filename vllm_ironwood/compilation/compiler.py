@@ -1,6 +1,5 @@
 """Loads or compiles programs side by side, and logs how far it has got."""
 
-import logging
 import os
 import threading
 import time
@@ -12,10 +11,9 @@ from jax.stages import Compiled
 
 from vllm_ironwood.compilation.lowering import Lower, compile_program
 from vllm_ironwood.compilation.program_cache import ProgramCache
+from vllm_ironwood.log import logger
 
 REPORT_SECONDS = 20
-
-logger = logging.getLogger("vllm.ironwood")
 
 
 class Compilation:

@@ -5,7 +5,6 @@ TPU `device_put` and the loading programs give the runtime's default, and the st
 bears on tiling. It should leave their arguments alone; if it does not, this turns a refusal into a copy.
 """
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from jax._src.interpreters.pxla import is_default_layout
 from jax.experimental.layout import Format
 from jax.stages import Compiled
 
-logger = logging.getLogger("vllm.ironwood")
+from vllm_ironwood.log import logger
 
 
 def accepting_any_layout(programs: Mapping[str, Compiled]) -> dict[str, Callable]:

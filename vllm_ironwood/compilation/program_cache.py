@@ -5,7 +5,6 @@ holds one line of JSON, with the format, the key and a digest of the rest; and t
 """
 
 import json
-import logging
 import pickle
 import uuid
 import zlib
@@ -18,11 +17,10 @@ from jax.stages import Compiled
 from vllm_ironwood.compilation.cache_key import digest, subject, toolchain
 from vllm_ironwood.compilation.lowering import Lower, compile_program
 from vllm_ironwood.costs.memory import MemoryPlan
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.log import logger
+from vllm_ironwood.specs import Deployment
 
 FORMAT = 1
-
-logger = logging.getLogger("vllm.ironwood")
 
 
 class ProgramCache:

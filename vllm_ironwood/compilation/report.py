@@ -9,7 +9,7 @@ from jax.stages import Compiled
 
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.costs.memory import MemoryPlan, gib
-from vllm_ironwood.specs.chip import Chip
+from vllm_ironwood.specs import Chip
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import jax
 from jax.experimental import topologies
 
-from vllm_ironwood.specs.chip import ONE_HOST
+from vllm_ironwood.specs import ONE_HOST
 
 LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 

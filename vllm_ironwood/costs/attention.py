@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.paged_layout import PagedLayout
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS
+from vllm_ironwood.specs import ITEM_BYTES, LANES, PACKED_ROWS, Chip, PagedLayout
 
 MATRIX_SIDE = 256
 PAGE_TOKENS = (128, 256, 512, 1024)

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.collectives import DEVICE_COUNTS, least_link_bytes
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.tiles import PACKED_ROWS
+from vllm_ironwood.specs import ITEM_BYTES, PACKED_ROWS, Chip, Deployment
 
 HOST_DEVICES = 8
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_ironwood.costs.row_sum import subcores_for
-from vllm_ironwood.specs.chip import MIB, Chip
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, SUBLANES, largest_divisor, round_up
+from vllm_ironwood.specs import LANES, MIB, PACKED_ROWS, SUBLANES, Chip, largest_divisor, round_up
 
 MAX_ROWS = 256  # of a tile's intermediate, as is the next, so that VMEM holds at least eight
 MAX_WIDTH = 2048

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.chip import MIB, Chip
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import ITEM_BYTES, LANES, MIB, Chip, RecurrentLayout
 
 # One head's token-by-token matrix is then as wide as a vector register.
 CHUNK_TOKENS = 128

@@ -10,7 +10,7 @@ from dataclasses import replace
 from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, requests_that_fit
 from vllm_ironwood.costs.service import Load, Service, added_up
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 PROMPT_TOKENS = 8192  # with the next, the load of the published benchmarks
 ANSWER_TOKENS = 1024

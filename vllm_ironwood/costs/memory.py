@@ -4,11 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.chip import GIB
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.tiles import LANES
-from vllm_ironwood.specs.weight import WeightSpec
+from vllm_ironwood.specs import GIB, ITEM_BYTES, LANES, Deployment, WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
 SAMPLER_BYTES_PER_LOGIT = 10  # a count, a bias and two flags

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_ironwood.costs.experts import most_round_width
-from vllm_ironwood.specs.deployment import Deployment, Precision
+from vllm_ironwood.specs import Deployment, Precision
 
 USUAL_PRECISION: Precision = "balanced"
 

@@ -1,7 +1,6 @@
 """Tiles for the projection by 4-bit or block-scaled FP8 weights."""
 
-from vllm_ironwood.specs.formats import SCALE_BLOCK, Format
-from vllm_ironwood.specs.tiles import PACKED_ROWS, SUBLANES, largest_divisor
+from vllm_ironwood.specs import PACKED_ROWS, SCALE_BLOCK, SUBLANES, Format, largest_divisor
 
 # A weight tile is then 1 MiB. The kernel's body is unrolled over a tile, so larger ones cost compile time.
 MOST_TOKENS = 256

@@ -3,11 +3,7 @@
 import math
 
 from vllm_ironwood.costs.vision import VISION_QUERIES
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.kernel_choice import Operation
-from vllm_ironwood.specs.quantization import is_expert
-from vllm_ironwood.specs.weight import MatrixSpec
+from vllm_ironwood.specs import Deployment, Format, MatrixSpec, Operation, is_expert
 
 FLOAT32_BYTES = 4
 SCORE_COPIES = 3  # the scores, their exponentials and the weights
@@ -18,14 +14,13 @@ STATE_COPIES = 4  # as stored, as replayed, and before and after a token
 def reference_step_bytes(deployment: Deployment) -> int:
     """One operation runs at a time. The all-to-all's reference never serves, and an all-reduce has few tokens."""
     model = deployment.shard
-    tokens = deployment.max_tokens
-    all_tokens = deployment.ranks * tokens if model.experts else tokens
+    all_tokens = deployment.ranks * deployment.max_tokens if model.experts else deployment.max_tokens
     expert = 3 * model.hidden * model.experts.width if model.experts else 0
     state = deployment.recurrent.key_dim * deployment.recurrent.value_width
     numbers: dict[Operation, int] = {
         "project": DECODING_COPIES * _largest_decoded_matrix(deployment),
         "gated_delta": STATE_COPIES * state,
-        "paged_attention": 2 * tokens * model.attention.heads * model.attention.head_dim,
+        "paged_attention": 2 * deployment.max_tokens * model.attention.heads * model.attention.head_dim,
         "routed_experts": expert and DECODING_COPIES * expert + all_tokens * model.hidden,
         "reduce_scatter": 2 * all_tokens * model.hidden,
     }
@@ -35,10 +30,9 @@ def reference_step_bytes(deployment: Deployment) -> int:
 
 def reference_encoding_bytes(deployment: Deployment) -> int:
     """Some queries' scores against every patch, and the keys and values in float32."""
-    spec = deployment.model.vision
-    if not spec or deployment.uses_kernel("vision_attention"):
+    if not deployment.model.vision or deployment.uses_kernel("vision_attention"):
         return 0
-    for_each_patch = SCORE_COPIES * spec.heads * VISION_QUERIES + 2 * spec.hidden
+    for_each_patch = SCORE_COPIES * deployment.model.vision.heads * VISION_QUERIES + 2 * deployment.model.vision.hidden
     return FLOAT32_BYTES * deployment.patch_buckets[-1] * for_each_patch
 
 

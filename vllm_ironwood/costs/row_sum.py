@@ -1,7 +1,6 @@
 """How the SparseCores split the summing of the experts' rows."""
 
-from vllm_ironwood.specs.chip import Chip
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES, Chip
 
 SUBCORE_LANES = 16  # words in a subcore's vector register
 PAIR = 2  # tokens whose bfloat16 values share a word

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from vllm_ironwood.costs.attention import visible_pairs
 from vllm_ironwood.costs.memory import expert_bytes
 from vllm_ironwood.costs.step import StepSeconds, decode_step_bytes, matrix_seconds, token_link_bytes
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 # A decode's time over such pages, as a multiple of the time to read them, in the compiler's schedules for the 397B.
 UNPACKING = {

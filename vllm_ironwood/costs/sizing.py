@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.memory import MemoryPlan, gib, plan_memory, state_slots_with_caching
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 DEFAULT_TOKENS = 1024  # in a step, for each device of a rank
 TPU_ENCODER_CACHE_TOKENS = 16384  # the 16.7 megapixels that the published preprocessor allows
@@ -26,7 +26,6 @@ def step_tokens(*, devices: int, max_num_seqs: int) -> int:
 
 def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True) -> MemoryPlan:
     """Raise ValueError, with the arithmetic, if the deployment does not fit."""
-    page_tokens = deployment.paged.page_tokens
     budget_bytes = deployment.chip.hbm_bytes
     usable_bytes = int(budget_bytes * flags.memory_fraction)
     if flags.state_slots and flags.state_slots <= deployment.max_num_seqs:
@@ -41,9 +40,9 @@ def plan_pools(deployment: Deployment, flags: PoolFlags, *, on_tpu: bool = True)
         rest = plan_memory(deployment, pages=0, state_slots=state_slots)
         pages = max(0, (budget_bytes - rest.total_bytes) // rest.page_bytes)  # they get all that is left
     else:
-        pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // page_tokens
+        pages = 1 + CPU_POOL_TOKENS[deployment.kernels] // deployment.paged.page_tokens
 
-    needed = 1 + -(-flags.longest // page_tokens)
+    needed = 1 + -(-flags.longest // deployment.paged.page_tokens)
     plan = plan_memory(deployment, pages=max(pages, needed), state_slots=state_slots)
     if on_tpu and plan.total_bytes > budget_bytes:
         raise ValueError(

@@ -7,10 +7,7 @@ from vllm_ironwood.costs.attention import TILE_TOKENS, visible_pairs
 from vllm_ironwood.costs.collectives import least_link_bytes
 from vllm_ironwood.costs.gated_delta import decode_seq_bytes
 from vllm_ironwood.costs.memory import expert_bytes, held_bytes, weight_bytes
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.quantization import DRAFT
-from vllm_ironwood.specs.weight import MatrixSpec, WeightSpec
+from vllm_ironwood.specs import DRAFT, ITEM_BYTES, Deployment, MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import EMBEDDING
 
 LOGIT_PASSES = 4  # the sampler's, for a small top-k with no penalties

@@ -1,6 +1,6 @@
 """The vision tower's tiles."""
 
-from vllm_ironwood.specs.tiles import LANES, largest_divisor
+from vllm_ironwood.specs import LANES, largest_divisor
 
 TILE_BYTES = 2048  # along the patches: 1,024 of them in bfloat16
 CHUNK_QUERIES = 1024  # the scores of one product are this many by CHUNK_KEYS

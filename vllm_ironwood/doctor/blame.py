@@ -1,6 +1,5 @@
 """A kernel that passed its check can still fail in a step's program, where it meets other shapes."""
 
-import logging
 import re
 import traceback
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,8 @@ from vllm_ironwood.doctor.case import kernels_of
 from vllm_ironwood.doctor.deadline import deadline
 from vllm_ironwood.doctor.faults import Fault, describe, refusal
 from vllm_ironwood.kernels.select import FOLDERS
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.kernel_choice import OPERATIONS, Operation
+from vllm_ironwood.log import logger
+from vllm_ironwood.specs import OPERATIONS, Deployment, Operation
 
 WARM_UP_SECONDS = 600
 # What the compiler calls an operation's Pallas calls, where that is not the operation's name.
@@ -24,8 +23,6 @@ CALLS: dict[Operation, str] = {
     "paged_attention": "attention|attention_append",
     "routed_experts": "routed_experts|row_sum",
 }
-
-logger = logging.getLogger("vllm.ironwood")
 
 
 @contextmanager

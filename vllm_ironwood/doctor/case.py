@@ -20,12 +20,11 @@ from vllm_ironwood.doctor.timing import device_seconds
 from vllm_ironwood.doctor.trial import Trial
 from vllm_ironwood.doctor.trials import attention, collectives, experts, gated_delta, projection, vision
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.select import select_kernels
+from vllm_ironwood.kernels import select_kernels
 from vllm_ironwood.parallel.arrays import to_devices
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.programs import compiler_options
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.kernel_choice import KernelsName, Operation
+from vllm_ironwood.specs import Deployment, KernelsName, Operation
 
 type OnHang = Callable[[Fault], None]  # the process ends when it returns
 

@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 from vllm_ironwood.costs.collectives import DEVICE_COUNTS
 from vllm_ironwood.costs.gated_delta import VMEM_REMEDY
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelChoice, Operation
+from vllm_ironwood.specs import OPERATIONS, Deployment, KernelChoice, Operation
 
 type Workaround = Literal["reference", "unchecked"]
 

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from vllm_ironwood.doctor.workload import Workload
+from vllm_ironwood.kernels import Matrix
 from vllm_ironwood.kernels.fp4 import MOST_STEPS, matrix_of
-from vllm_ironwood.kernels.matrix import Matrix
-from vllm_ironwood.specs.formats import Form, Format
+from vllm_ironwood.specs import Form, Format
 
 FP8 = ml_dtypes.float8_e4m3fn
 FP8_SPREAD = 64  # a standard deviation that uses most of FP8's range, and never leaves it

@@ -16,7 +16,7 @@ from tabulate import tabulate
 from vllm_ironwood.costs.memory import gib
 from vllm_ironwood.doctor.faults import flag_for
 from vllm_ironwood.doctor.survey import Finding
-from vllm_ironwood.specs.kernel_choice import KernelChoice
+from vllm_ironwood.specs import KernelChoice
 
 FORMAT_VERSION = 1
 PACKAGES = ("vllm-ironwood", "vllm", "jax", "jaxlib", "libtpu")

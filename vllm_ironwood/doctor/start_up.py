@@ -1,6 +1,5 @@
 """The short form: before a TPU serves, each kernel that it will use meets its reference on one mixed step."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,16 +13,12 @@ from vllm_ironwood.doctor.faults import CheckFailed, Fault, describe, refusal
 from vllm_ironwood.doctor.trials.experts import kernel_variant
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.kernel_choice import Operation
-from vllm_ironwood.specs.quantization import EXPERTS
-from vllm_ironwood.specs.tiles import round_up
+from vllm_ironwood.log import logger
+from vllm_ironwood.specs import EXPERTS, Deployment, Operation, round_up
 
 type Gather = Callable[[Any], list]  # waits for all hosts, and returns the value of each
 
 CHECKED = ("pallas",)  # the interpreter is for tests, which make this comparison themselves
-
-logger = logging.getLogger("vllm.ironwood")
 
 
 def on_one_host(own: Any) -> list:

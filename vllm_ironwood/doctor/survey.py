@@ -12,15 +12,11 @@ from vllm_ironwood.doctor.faults import CheckFailed, Fault, Workaround
 from vllm_ironwood.doctor.trials.projection import kernel_form
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import mesh_for
+from vllm_ironwood.specs import Deployment, Format, Layout, PagedLayout, Precision, RecurrentLayout
 from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
 from vllm_ironwood.specs.config import read_model, read_vision
-from vllm_ironwood.specs.deployment import Deployment, Precision
 from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG, VISION_CONFIG
-from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, Quantization
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shards import shard_of
 
 BY_HEADS = ("gated_delta", "paged_attention")

@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 
-from vllm_ironwood.specs.chip import Chip
+from vllm_ironwood.specs import Chip
 
 # Sums are taken in different orders, and a TPU approximates exponentials and quotients, so half of the digits count.
 FLOAT32_LIMIT = float(ml_dtypes.finfo("float32").eps) ** 0.5

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_ironwood.costs.experts import micro_batch_tokens
-from vllm_ironwood.kernels.ragged import RaggedBatch
-from vllm_ironwood.specs.deployment import SMALLEST_BUCKET, Deployment
-from vllm_ironwood.specs.tiles import round_up
+from vllm_ironwood.kernels import RaggedBatch
+from vllm_ironwood.specs import Deployment, round_up
+from vllm_ironwood.specs.deployment import SMALLEST_BUCKET
 
 LONG_CONTEXT = 8192
 

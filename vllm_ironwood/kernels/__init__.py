@@ -15,8 +15,7 @@ from vllm_ironwood.kernels.ragged import RaggedBatch
 from vllm_ironwood.kernels.reduce_scatter.pallas import reduce_scatter
 from vllm_ironwood.kernels.select import Kernels, select_kernels
 from vllm_ironwood.kernels.target import INTERPRETER, Target
-from vllm_ironwood.specs.paged_layout import PagedLayout
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
+from vllm_ironwood.specs import PagedLayout, RecurrentLayout
 
 __all__ = ["gated_delta", "paged_attention", "reduce_scatter", "run_experts"]
 __all__ += ["ExpertWeights", "Matrix", "RaggedBatch"]

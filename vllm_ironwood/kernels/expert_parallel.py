@@ -14,7 +14,7 @@ from vllm_ironwood.kernels.arguments import check_array
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens, pack_tokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.select import Kernels
-from vllm_ironwood.specs.tiles import PACKED_ROWS, round_up
+from vllm_ironwood.specs import PACKED_ROWS, round_up
 
 
 def run_experts(

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.matrix import FP8, ChannelMatrix, Matrix
-from vllm_ironwood.specs.formats import STEPS_PER_WORD, VALUES_PER_WORD, Form
+from vllm_ironwood.specs import VALUES_PER_WORD, Form
+from vllm_ironwood.specs.formats import STEPS_PER_WORD
 
 MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # of the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
 SIGN = 8  # of a code; the three bits below it number the magnitude

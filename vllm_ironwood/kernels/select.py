@@ -11,8 +11,7 @@ from jax import Array
 from vllm_ironwood.kernels.all_gather.reference import all_gather
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.target import INTERPRETER, Target
-from vllm_ironwood.specs.chip import TPU7X, Chip
-from vllm_ironwood.specs.kernel_choice import OPERATIONS, KernelsName, Operation
+from vllm_ironwood.specs import OPERATIONS, TPU7X, Chip, KernelsName, Operation
 
 FOLDERS: dict[Operation, str] = {operation: operation for operation in OPERATIONS}
 FOLDERS |= {"project": "projection", "paged_attention": "attention", "routed_experts": "experts"}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jax.experimental.pallas import tpu as pltpu
 
-from vllm_ironwood.specs.chip import TPU7X, Chip
+from vllm_ironwood.specs import TPU7X, Chip
 
 
 @dataclass(frozen=True)

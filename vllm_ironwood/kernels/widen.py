@@ -7,8 +7,8 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.kernels.projection.reference import dot
+from vllm_ironwood.specs import LANES
 from vllm_ironwood.specs.formats import STEPS_PER_WORD
-from vllm_ironwood.specs.tiles import LANES
 
 
 def multiply_fp4(x: Array, block_vmem: Fp4Matrix) -> Array:

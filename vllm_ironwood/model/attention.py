@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Matrix, PagedCache
 from vllm_ironwood.model.norm import by_head, rms_norm
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import add_up, all_tokens

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, StateSlots
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Matrix, RecurrentCache, StateSlots
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.norm import by_head, rms_norm
 from vllm_ironwood.model.step import Step

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Matrix, PagedCache
 from vllm_ironwood.model.attention import AttentionWeights, attention, keys_and_values
-from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward
+from vllm_ironwood.model.moe import FeedForwardWeights, feed_forward
 from vllm_ironwood.model.norm import centred_norm, input_norm
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import all_tokens, own_tokens

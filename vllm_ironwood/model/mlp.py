@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Matrix
 from vllm_ironwood.model.step import Step
 
 

@@ -1,4 +1,4 @@
-"""The mixture of experts: a few routed experts and one gated, shared one. Weights are stacked over all layers."""
+"""The second half of a layer: routed experts and a gated, shared one, or else an MLP. Weights are stacked by layer."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from vllm_ironwood.kernels import ExpertWeights, Matrix
 from vllm_ironwood.kernels.expert_parallel import run_experts, run_own_experts
-from vllm_ironwood.kernels.experts.weights import ExpertWeights
-from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.model.mlp import MlpWeights, mlp
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.parallel.rank import add_up, layout_here, own_tokens
+from vllm_ironwood.parallel.rank import add_up, all_tokens, layout_here, own_tokens
 from vllm_ironwood.specs.model import ExpertsSpec
 
 
@@ -48,3 +47,12 @@ def route(router: Array, x: Array, spec: ExpertsSpec) -> tuple[Array, Array]:
     if spec.renormalises:
         return jax.nn.softmax(best), expert_ids
     return jnp.exp(best - jax.nn.logsumexp(scores, axis=1, keepdims=True)), expert_ids
+
+
+FeedForwardWeights = MoeWeights | MlpWeights
+
+
+def feed_forward(weights: FeedForwardWeights, x: Array, *, layer: Array, step: Step) -> Array:
+    if isinstance(weights, MoeWeights):
+        return moe(weights, x, layer=layer, step=step)
+    return add_up(mlp(weights, all_tokens(x, step.kernels), layer=layer, step=step), step.kernels)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.specs.tiles import SUBLANES
+from vllm_ironwood.specs import SUBLANES
 
 
 def rms_norm(scale: Array, x: Array, *, eps: float) -> Array:

@@ -10,19 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, StateSlots
+from vllm_ironwood.kernels import PagedCache, RecurrentCache, StateSlots
 from vllm_ironwood.model.attention import AttentionWeights, attention
 from vllm_ironwood.model.delta_net import DeltaNetWeights, delta_net
 from vllm_ironwood.model.draft import DraftWeights
-from vllm_ironwood.model.feed_forward import FeedForwardWeights, feed_forward
+from vllm_ironwood.model.moe import FeedForwardWeights, feed_forward
 from vllm_ironwood.model.norm import centred_norm, input_norm
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vision import VisionWeights
 from vllm_ironwood.model.vocabulary import VocabularyWeights
 from vllm_ironwood.parallel.rank import all_tokens
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 type Carry = tuple[Array, RecurrentCache, PagedCache]
 

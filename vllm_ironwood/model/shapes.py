@@ -9,9 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.kernels.fp4 import matrix_of
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.specs.arrays import ArraySpec
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.weight import MatrixSpec, TableSpec, WeightSpec
+from vllm_ironwood.specs import ArraySpec, Deployment, MatrixSpec, TableSpec, WeightSpec
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from vllm_ironwood.kernels.ragged import RaggedBatch
-from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.kernels import Kernels, RaggedBatch
 from vllm_ironwood.model.rotary import Rotation
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from vllm_ironwood.kernels.matrix import Matrix
+from vllm_ironwood.kernels import Kernels, Matrix
 from vllm_ironwood.kernels.projection.reference import dot
-from vllm_ironwood.kernels.select import Kernels
 from vllm_ironwood.model.rotary import Rotation
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.specs.model import VisionSpec
+from vllm_ironwood.specs import VisionSpec
 
 NORM_EPS = 1e-6
 
@@ -74,20 +73,19 @@ class Patches:
 
 def vision_tower(weights: VisionWeights, patches: Patches, *, spec: VisionSpec, kernels: Kernels) -> Array:
     """Return the embeddings of this device's patches, [tokens, the language model's hidden]."""
-    dtype = patches.pixels.dtype
     rotation = _rotation(patches.coords, spec)
     attend = partial(kernels.vision_attention, starts=patches.starts, ends=patches.starts + patches.sides.prod(axis=0))
 
     def block(layer: Array, x: Array) -> Array:
         qkv = weights.qkv(weights.attention_norm(x, layer), layer)
         q, k, v = (part.reshape(len(x), spec.heads, -1) for part in jnp.split(qkv, 3, axis=1))
-        k, v = (_from_all_devices(own.astype(dtype), kernels) for own in (rotation.apply(k), v))
-        x += weights.out(attend(rotation.apply(q).astype(dtype), k=k, v=v).reshape(x.shape), layer)
+        k, v = (_from_all_devices(own.astype(patches.pixels.dtype), kernels) for own in (rotation.apply(k), v))
+        x += weights.out(attend(rotation.apply(q).astype(patches.pixels.dtype), k=k, v=v).reshape(x.shape), layer)
         return x + weights.down(jax.nn.gelu(weights.up(weights.mlp_norm(x, layer), layer), approximate=True), layer)
 
     x = weights.patch(patches.pixels) + _positions(weights.positions, patches, side=spec.table_side)
     squares = weights.merge_norm(lax.fori_loop(0, spec.layers, block, x)).reshape(-1, spec.token_patches * spec.hidden)
-    return weights.merge_down(jax.nn.gelu(weights.merge_up(squares), approximate=False)).astype(dtype)
+    return weights.merge_down(jax.nn.gelu(weights.merge_up(squares), approximate=False)).astype(patches.pixels.dtype)
 
 
 def _from_all_devices(heads: Array, kernels: Kernels) -> Array:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 ALL_AXES = ("dp", "tp")
 

@@ -7,9 +7,8 @@ Call these inside `shard_map`.
 
 from jax import Array, lax
 
-from vllm_ironwood.kernels.select import Kernels
-from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.tiles import PACKED_ROWS
+from vllm_ironwood.kernels import Kernels
+from vllm_ironwood.specs import PACKED_ROWS, Layout
 
 IN_RANK = ("tp",)
 

@@ -7,17 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from vllm_ironwood.figures import percent
-from vllm_ironwood.pilot.intervals import (
-    Interval,
-    Result,
-    at_least,
-    at_most,
-    binomial_interval,
-    geometric_mean,
-    geometric_mean_interval,
-    repeated_binomial_interval,
-    worst,
-)
+from vllm_ironwood.pilot import intervals
+from vllm_ironwood.pilot.intervals import Interval, Result, at_least, at_most, repeated_binomial_interval
 from vllm_ironwood.pilot.settings import PRICES, Endpoint, Goals, Pilot
 from vllm_ironwood.pilot.store import Outcome, Run
 
@@ -79,7 +70,7 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
     counts = [len(run.outcomes) for run in runs]
     errors = [sum(bool(outcome.error) for outcome in run.outcomes) for run in runs]
     within = [sum(meets(outcome, pilot.goals) for outcome in run.outcomes) for run in runs]
-    means, intervals = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
+    means, of_means = _over_repeats([_figures(run.summary, pilot, endpoint) for run in runs])
     fractions = {"error_share": errors, "share_within_goals": within}
     goal_result = _fraction_result(within, counts, at_least, pilot.goals.share, perfect=1)
     error_result = _fraction_result(errors, counts, at_most, pilot.error_budget, perfect=0)
@@ -113,9 +104,9 @@ def level_of(runs: Sequence[Run], pilot: Pilot, endpoint: Endpoint) -> Level:
         cost={price: _gathered(Cost, means, f"cost_{price}") for price in PRICES},
         repeats=len(runs),
         acceptable_repeats=sum(map(acceptable, counts, within, errors)),
-        result=worst([goal_result, error_result]),
+        result=intervals.worst([goal_result, error_result]),
         error_result=error_result,
-        intervals={name: repeated_binomial_interval(hits, counts) for name, hits in fractions.items()} | intervals,
+        intervals={name: repeated_binomial_interval(hits, counts) for name, hits in fractions.items()} | of_means,
     )
 
 
@@ -154,7 +145,7 @@ def _fraction_result(
     if limit == perfect and not faultless:
         return Result.FAIL
     # Over few repeats, Student's interval can hold the limit though each of them clearly misses it.
-    if all(judge(interval, limit) == Result.FAIL for interval in map(binomial_interval, counts, totals)):
+    if all(judge(interval, limit) == Result.FAIL for interval in map(intervals.binomial_interval, counts, totals)):
         return Result.FAIL
     if len(counts) == 1:  # a pass must hold from run to run
         return Result.TOO_CLOSE
@@ -187,8 +178,8 @@ def _figures(summary: dict[str, float], pilot: Pilot, endpoint: Endpoint) -> dic
 def _over_repeats(repeats: Sequence[Mapping[str, float | None]]) -> tuple[dict[str, float], dict[str, Interval | None]]:
     """Each figure's mean, if any repeat has the figure, and its interval."""
     known = {name: [value for one in repeats if (value := one[name]) is not None] for name in repeats[0]}
-    means = {name: geometric_mean(values) for name, values in known.items() if values}
-    return means, {name: geometric_mean_interval(values) for name, values in known.items()}
+    means = {name: intervals.geometric_mean(values) for name, values in known.items() if values}
+    return means, {name: intervals.geometric_mean_interval(values) for name, values in known.items()}
 
 
 def _gathered[R: (Tail, Cost)](record: type[R], means: Mapping[str, float], prefix: str) -> R:

@@ -6,17 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    JsonValue,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -92,7 +83,7 @@ class Goals(Record):
     recovery_minutes: PositiveFloat | None = None
     saving: Fraction = 0  # the least that is worth a move
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _check_latency(self) -> Self:
         if not (self.first_token_seconds or self.tokens_per_second_per_user or self.end_to_end_seconds):
             raise ValueError("give first_token_seconds, tokens_per_second_per_user or end_to_end_seconds")
@@ -106,7 +97,7 @@ class Quality(Record):
     max_drop: Fraction = 0.02  # in the fraction of right answers
     min_agreement: Fraction = 0  # the fraction of answers that must be the baseline's, word for word
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _check_source(self) -> Self:
         if self.path and self.generated_questions:
             raise ValueError("with a path no questions are generated; remove path or generated_questions")
@@ -127,7 +118,7 @@ class Price(Record):
     conservative: PositiveFloat
     optimistic: PositiveFloat
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.optimistic > self.conservative:
             raise ValueError("the optimistic price is above the conservative one; swap them")
@@ -149,7 +140,7 @@ class Endpoint(Record):
     recovery_minutes: NonNegativeFloat | None = None
     api_key_env: Annotated[Text, AfterValidator(_variable_name)] | None = None
     metrics_url: Url | None = None
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    extra_body: dict[str, pydantic.JsonValue] = Field(default_factory=dict)
 
 
 class Pilot(Record):
@@ -163,7 +154,7 @@ class Pilot(Record):
     operator_dollars_per_hour: NonNegativeFloat | None = None
     endpoints: list[Endpoint]  # the first is the baseline
 
-    @field_validator("workload", mode="before")
+    @pydantic.field_validator("workload", mode="before")
     @classmethod
     def _check_kind(cls, given: Any) -> Any:
         workload = unique_keys(given.items()) if isinstance(given, dict) else {}
@@ -171,7 +162,7 @@ class Pilot(Record):
             raise ValueError(f"needs the key 'kind', as fixed, agents or trace; it has {workload.get('kind')!r}")
         return workload | {"kind": kind}
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _check_endpoints(self) -> Self:
         names = [endpoint.name for endpoint in self.endpoints]
         if len(names) < 2:

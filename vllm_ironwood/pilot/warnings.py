@@ -98,20 +98,19 @@ def _unproven_levels(pilot: Pilot, levels: Sequence[Level]) -> Iterator[str]:
 
 
 def _unproven_quality(pilot: Pilot, scores: Scores) -> Iterator[str]:
-    quality = pilot.quality
     drop = scores.accuracy_drop_interval
     agreement = scores.agreement_interval
-    ask_more = f"To know more, {quality.how_to_ask_more}."
-    if drop and scores.accuracy and not scores.lost and at_most(drop, quality.max_drop) != Result.PASS:
+    ask_more = f"To know more, {pilot.quality.how_to_ask_more}."
+    if drop and scores.accuracy and not scores.lost and at_most(drop, pilot.quality.max_drop) != Result.PASS:
         yield (
             f"{scores.endpoint} lost no answer in {scores.scored:,} questions, which are too few to be sure: the drop "
-            f"could be {100 * drop.high:.1f} points. {ask_more if quality.max_drop > 0 else UNPROVABLE}"
+            f"could be {100 * drop.high:.1f} points. {ask_more if pilot.quality.max_drop > 0 else UNPROVABLE}"
         )
-    if agreement and scores.agreement == 1 and at_least(agreement, quality.min_agreement) != Result.PASS:
+    if agreement and scores.agreement == 1 and at_least(agreement, pilot.quality.min_agreement) != Result.PASS:
         yield (
             f"{scores.endpoint} gave the baseline's answer to all {len(scores.answers):,} questions, which are too few "
             f"to be sure: as few as {agreement.low:.1%} could agree. "
-            f"{ask_more if quality.min_agreement < 1 else UNPROVABLE}"
+            f"{ask_more if pilot.quality.min_agreement < 1 else UNPROVABLE}"
         )
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from vllm_ironwood.costs.service import Pace
 from vllm_ironwood.planning.calibration import Calibration, calibrate
 from vllm_ironwood.planning.options import Misfit, Option, Question, list_options, project
-from vllm_ironwood.specs.chip import TPU7X
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import TPU7X, Layout
 
 
 @dataclass(frozen=True)
@@ -63,17 +62,16 @@ def _leaders(options: Sequence[Option], question: Question, calibration: Calibra
     def unqueued(option: Option) -> bool:
         return option.projection.running == question.load.concurrency
 
-    tie_factor = calibration.tie_factor
     met = [option for option in options if option.goals == "met"]
     if not met:
         near = [option for option in options if option.goals == "possible"] or options
         least = min(map(shortfall, near))
-        return _in_order([option for option in near if shortfall(option) <= tie_factor * least], shortfall)
+        return _in_order([option for option in near if shortfall(option) <= calibration.tie_factor * least], shortfall)
     rivals = [option for option in options if shortfall(option) <= calibration.worst_underestimate]
     if any(map(unqueued, met)):
         rivals = list(filter(unqueued, rivals))
     least = min(_cost(option) for option in rivals if option in met)
-    tied = _in_order([option for option in rivals if _cost(option) <= tie_factor * least], _cost)
+    tied = _in_order([option for option in rivals if _cost(option) <= calibration.tie_factor * least], _cost)
     return sorted(tied, key=lambda option: option not in met)
 
 

@@ -10,10 +10,7 @@ from vllm_ironwood.costs.service import Load, Service, Work, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, PEER_PRECISION, SHORTEST_FRACTION, Point
 from vllm_ironwood.planning.setup import Setup
-from vllm_ironwood.specs.config import read_model
-from vllm_ironwood.specs.flagship import FLAGSHIP_CONFIG, FP8_CONFIG
-from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs import FLAGSHIP_CONFIG, FP8_CONFIG, Layout, ModelSpec, read_model
 
 FITTED_LAYOUT = Layout(4, 2)  # neither of those between which the lead changes
 FLIP = (Layout(1, 8), Layout(8))

@@ -10,11 +10,8 @@ from vllm_ironwood.checkpoint.files import list_tensors
 from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.storage import Folder
-from vllm_ironwood.specs.config import draft_fault, read_model
-from vllm_ironwood.specs.declared import as_the_flag_asks
-from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.quantization import EXPERTS, MLP
-from vllm_ironwood.specs.standard_config import standard_config, text_of
+from vllm_ironwood.specs import EXPERTS, ModelSpec, as_the_flag_asks, draft_fault, read_model, standard_config, text_of
+from vllm_ironwood.specs.quantization import MLP
 
 
 @dataclass(frozen=True)
@@ -29,8 +26,7 @@ class Checkpoint:
     @property
     def weights(self) -> str:
         """The format of most of them."""
-        quantization = self.model.quantization
-        return str(quantization.kept.get(EXPERTS[0] if self.model.experts else MLP[0], "BF16"))
+        return str(self.model.quantization.kept.get(EXPERTS[0] if self.model.experts else MLP[0], "BF16"))
 
 
 def read_checkpoint(

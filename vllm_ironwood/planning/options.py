@@ -11,9 +11,7 @@ from vllm_ironwood.costs.precision import check_precision, default_precision
 from vllm_ironwood.costs.service import Load, Pace, Service, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.setup import Setup
-from vllm_ironwood.specs.chip import TPU7X
-from vllm_ironwood.specs.deployment import Precision
-from vllm_ironwood.specs.layout import Layout, layouts_for
+from vllm_ironwood.specs import TPU7X, Layout, Precision, layouts_for
 
 SLICE_CHIPS = (4, 8, 16, 32, 64)  # whole hosts
 
@@ -159,13 +157,12 @@ def _precisions(question: Question, checkpoint: Checkpoint) -> Sequence[Precisio
 
 
 def _option(setup: Setup, question: Question, slow: Pace) -> Option | Misfit:
-    load = question.load
     try:
-        setup.memory(1, tokens=load.tokens)
+        setup.memory(1, tokens=question.load.tokens)
     except ValueError:
-        return Misfit(setup, setup.least_memory(tokens=load.tokens))
-    most = setup.largest_max_num_seqs(tokens=load.tokens)
-    max_num_seqs = min(most, -(-load.concurrency // setup.layout.ranks))
-    memory = setup.memory(max_num_seqs, tokens=load.tokens)
+        return Misfit(setup, setup.least_memory(tokens=question.load.tokens))
+    most = setup.largest_max_num_seqs(tokens=question.load.tokens)
+    max_num_seqs = min(most, -(-question.load.concurrency // setup.layout.ranks))
+    memory = setup.memory(max_num_seqs, tokens=question.load.tokens)
     projection = project(setup, question, slow, max_num_seqs=max_num_seqs)
     return Option(setup, most * setup.layout.ranks, max_num_seqs, memory, projection, projection.goals(question))

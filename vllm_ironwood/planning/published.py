@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from vllm_ironwood.specs.deployment import Precision
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import Layout, Precision
 
 
 class Point(NamedTuple):

@@ -10,13 +10,7 @@ from vllm_ironwood.costs.memory import MemoryPlan, plan_memory, requests_that_fi
 from vllm_ironwood.costs.precision import USUAL_PRECISION, default_precision
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.planning.checkpoint import Checkpoint
-from vllm_ironwood.specs.chip import TPU7X
-from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.deployment import Deployment, Precision
-from vllm_ironwood.specs.layout import Layout
-from vllm_ironwood.specs.paged_layout import PagedLayout
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.shards import shard_of
+from vllm_ironwood.specs import CODECS, TPU7X, Deployment, Layout, PagedLayout, Precision, RecurrentLayout, shard_of
 
 DTYPE = "bfloat16"
 PAGE_DTYPES = {"auto": DTYPE, "fp8": "float8_e4m3fn"} | {name: name for name in CODECS}  # by --kv-cache-dtype
@@ -36,10 +30,9 @@ class Setup:
     keeps_conversations: bool = False  # whether every request's conversation is to stay in the prefix cache
 
     def deployment(self, max_num_seqs: int) -> Deployment:
-        model = self.checkpoint.model
-        shard = shard_of(model, self.layout)
+        shard = shard_of(self.checkpoint.model, self.layout)
         return Deployment(
-            model=model,
+            model=self.checkpoint.model,
             chip=TPU7X,
             layout=self.layout,
             max_num_seqs=max_num_seqs,
@@ -50,7 +43,7 @@ class Setup:
             paged=PagedLayout.of(shard, dtype=PAGE_DTYPES[self.kv_cache_dtype], with_draft=bool(self.drafts)),
             recurrent=RecurrentLayout.of(shard, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
             drafts=self.drafts,
-            encoder_cache_tokens=TPU_ENCODER_CACHE_TOKENS if model.vision else 0,
+            encoder_cache_tokens=TPU_ENCODER_CACHE_TOKENS if self.checkpoint.model.vision else 0,
         )
 
     def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
@@ -81,7 +74,6 @@ class Setup:
 
     def command(self, max_num_seqs: int, memory: MemoryPlan) -> str:
         """For the first host. Flags that would only repeat a default are left out."""
-        model = self.checkpoint.model
         pool_tokens = (memory.pages - 1) * self.deployment(max_num_seqs).paged.page_tokens
         usual = default_precision(self.deployment(1))
         additional: dict = {} if self.precision == usual else {"precision": self.precision}
@@ -92,7 +84,7 @@ class Setup:
             "--data-parallel-size": self.layout.ranks,
             "--tensor-parallel-size": self.layout.tp,
             "--max-num-seqs": max_num_seqs,
-            "--max-model-len": pool_tokens if pool_tokens < model.max_positions else None,
+            "--max-model-len": pool_tokens if pool_tokens < self.checkpoint.model.max_positions else None,
             "--dtype": None if self.checkpoint.dtype == DTYPE else DTYPE,
             "--quantization": self.checkpoint.quantization,
             "--kv-cache-dtype": None if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
@@ -101,7 +93,7 @@ class Setup:
             "--additional-config": json.dumps(additional) if additional else None,
         }
         argv = [str(part) for flag, value in flags.items() if value for part in (flag, value)]
-        if not model.vision:
+        if not self.checkpoint.model.vision:
             argv.append("--language-model-only")
         if (hosts := self.layout.devices // HOST_DEVICES) > 1:
             argv += ["--nnodes", str(hosts), "--master-addr", "FIRST_HOST", "--node-rank", "0"]

@@ -90,7 +90,7 @@ class IronwoodPlatform(Platform):
         """vLLM may call this again on its own result."""
         from vllm_ironwood.plugin.cache.backends import GQA
         from vllm_ironwood.plugin.config.devices import avoid_forking_jax
-        from vllm_ironwood.plugin.config.model_config import model_spec
+        from vllm_ironwood.plugin.config.hf_config import model_spec
         from vllm_ironwood.plugin.config.settings import Settings
 
         if vllm_config.model_config is None:

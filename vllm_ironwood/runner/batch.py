@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.writes import StateOrder
 
 
@@ -28,7 +28,7 @@ class Batch:
     req_indices: Any
     num_decodes: Any
     num_seqs: Any
-    state_orders: Any  # [fields of `StateOrder`, ranks, sequences]
+    state_orders: StateOrder  # of arrays [ranks, sequences]
     room: Any  # [ranks, sequences]: the tokens that the sequence's pages can hold
     # By rank: (request index, column, page) for each new entry of the page table. Unused ones are out of range.
     new_pages: Any
@@ -46,7 +46,7 @@ class Batch:
         for name, shape in _shapes(deployment).items():
             views[name] = packed[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
-        return cls(**views)
+        return cls(state_orders=StateOrder(*map(views.pop, StateOrder._fields)), **views)
 
     def own_shifts(self, tokens: int) -> Array:
         """Inside `shard_map`."""
@@ -68,9 +68,7 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
         "following_ids": (ranks, tokens if deployment.drafts else 0),
         "shifts": (ranks, 3, tokens if deployment.model.vision else 0),
         "starts": (ranks, seqs + 1),
-        **dict.fromkeys(("prefill_context", "req_indices"), (ranks, seqs)),
-        "state_orders": (len(StateOrder._fields), ranks, seqs),
-        "room": (ranks, seqs),
+        **dict.fromkeys(("prefill_context", "req_indices", *StateOrder._fields, "room"), (ranks, seqs)),
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
         "new_pages": (ranks, most_new_pages, 3),
         **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),

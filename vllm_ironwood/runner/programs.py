@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled
 
 from vllm_ironwood.compilation.lowering import Lower, lower_for, platform_of
-from vllm_ironwood.kernels.select import select_kernels
+from vllm_ironwood.kernels import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
@@ -28,7 +28,7 @@ from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, se
 from vllm_ironwood.runner.device.sampling.sample import sample
 from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.runner.host.copy_streams import abstract_batch
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 @dataclass(frozen=True)
@@ -73,18 +73,6 @@ class Signatures:
         )
 
 
-def forward_name(bucket: int) -> str:
-    return f"forward_{bucket}"
-
-
-def draft_keys_name(bucket: int) -> str:
-    return f"draft_keys_{bucket}"
-
-
-def encode_name(bucket: int) -> str:
-    return f"encode_{bucket}"
-
-
 def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> dict[str, Lower]:
     """For each program by name, a function that lowers it.
 
@@ -104,25 +92,24 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
     caches = shapes.caches
     weights = shapes.weights
-    by_request = shapes.by_request
-    sampled = (by_request,) * deployment.decode_tokens
+    sampled = (shapes.by_request,) * deployment.decode_tokens
     settings: dict[str, Any] = {"deployment": deployment, "kernels": kernels}
 
     takes: tuple = caches, weights, shapes.progress, shapes.packed
     for bucket in deployment.token_buckets:
         function = partial(forward, tokens=bucket, **settings)
-        add(forward_name(bucket), function, takes, returns=(caches, shapes.hidden, by_request))
+        add(f"forward_{bucket}", function, takes, returns=(caches, shapes.hidden, shapes.by_request))
     for bucket, patches in shapes.patches.items():
-        add(encode_name(bucket), partial(encode, **settings), takes=(caches, weights.vision, patches), returns=caches)
+        add(f"encode_{bucket}", partial(encode, **settings), takes=(caches, weights.vision, patches), returns=caches)
     if deployment.drafts:
         takes = caches, weights, Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
         add("draft", partial(draft, **settings), takes, returns=(caches, shapes.progress))
         for bucket in deployment.token_buckets:
-            add(draft_keys_name(bucket), partial(draft_keys, tokens=bucket, **settings), takes, returns=caches)
+            add(f"draft_keys_{bucket}", partial(draft_keys, tokens=bucket, **settings), takes, returns=caches)
 
     takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
     add("sample", partial(sample, deployment=deployment), takes, returns=(shapes.processors, shapes.progress, sampled))
-    takes = weights.vocabulary, shapes.hidden, by_request, by_request
+    takes = weights.vocabulary, shapes.hidden, shapes.by_request, shapes.by_request
     # Every result is the same on all devices, as a scalar is.
     add("logprobs", partial(logprobs, deployment=deployment), takes, returns=shapes.scalar, donate=False)
     takes = shapes.processors, shapes.new_processors, shapes.scalar
@@ -147,7 +134,7 @@ def define_state(shapes: Signatures) -> dict[str, Lower]:
 
 def weight_formats(deployment: Deployment, compiled: Mapping[str, Compiled]) -> QwenWeights:
     """The layouts in which the steps take the weights."""
-    (_, weights, *_), _ = compiled[forward_name(deployment.token_buckets[0])].input_formats
+    (_, weights, *_), _ = compiled[f"forward_{deployment.token_buckets[0]}"].input_formats
     return weights
 
 

@@ -20,8 +20,8 @@ from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
 from vllm_ironwood.runner.host.requests import RequestTable
 from vllm_ironwood.runner.host.results import PendingResult
 from vllm_ironwood.runner.plan import NewRequest, Sampling, StepPlan
-from vllm_ironwood.runner.programs import Signatures, draft_keys_name, encode_name, forward_name
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.runner.programs import Signatures
+from vllm_ironwood.specs import Deployment
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Runner:
         result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
         if self.deployment.drafts:
             checked = Checked(forwarded.packed, hidden, sampled, before, self.progress)
-            self.caches = self.programs[draft_keys_name(step.bucket)](self.caches, self.weights, checked)
+            self.caches = self.programs[f"draft_keys_{step.bucket}"](self.caches, self.weights, checked)
             self.caches, self.progress = self.programs["draft"](self.caches, self.weights, checked)
         return result
 
@@ -118,7 +118,7 @@ class Runner:
 
     def _forward(self, step: PackedStep) -> Forwarded:
         packed = to_devices(step.packed, self.shapes.packed)
-        forward = self.programs[forward_name(step.bucket)]
+        forward = self.programs[f"forward_{step.bucket}"]
         self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, packed)
         return Forwarded(step, packed, hidden, failed_prefills)
 
@@ -137,7 +137,7 @@ class Runner:
     def _encode(self, batch: PatchBatch) -> None:
         bucket = len(batch.patches.pixels)
         batch = to_devices(batch, self.shapes.patches[bucket])
-        self.caches = self.programs[encode_name(bucket)](self.caches, self.weights.vision, batch)
+        self.caches = self.programs[f"encode_{bucket}"](self.caches, self.weights.vision, batch)
 
     def _set_pages(self, req_idx: int, pages: Sequence[int]) -> None:
         padded = np.pad(np.array(pages, np.int32), (0, self.deployment.page_table_columns - len(pages)))

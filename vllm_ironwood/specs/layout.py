@@ -36,17 +36,16 @@ class Layout:
             raise ValueError(f"{fault}; use {remedy}.")
 
     def _fault(self, model: ModelSpec) -> str | None:
-        attention = model.attention
         delta_net = model.delta_net
         if model.experts and model.experts.count % self.devices:
             return f"Cannot split {model.experts.count} experts over {self.devices} devices"
-        for name, heads in (("attention", attention.heads), ("linear-attention value", delta_net.value_heads)):
+        for name, heads in (("attention", model.attention.heads), ("linear-attention value", delta_net.value_heads)):
             if heads % self.tp:
                 return f"Cannot split {heads} {name} heads over {self.tp} devices"
-        for name, heads in (("KV", attention.kv_heads), ("linear-attention key", delta_net.key_heads)):
+        for name, heads in (("KV", model.attention.kv_heads), ("linear-attention key", delta_net.key_heads)):
             if heads % self.tp and self.tp % heads:
                 return f"Cannot split or repeat {heads} {name} heads over {self.tp} devices"
-        widths = attention.head_dim, delta_net.key_dim, delta_net.value_dim
+        widths = model.attention.head_dim, delta_net.key_dim, delta_net.value_dim
         if self.tp > 1 and model.quantization.method and any(width % SCALE_BLOCK for width in widths):
             return f"Cannot split quantised heads that are not made of whole blocks of {SCALE_BLOCK}"
         return None

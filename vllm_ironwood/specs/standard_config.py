@@ -40,8 +40,9 @@ def standard_config(config: Config, overrides: Config | None = None, *, read_fil
     if not with_tower:  # text has the same position on all three axes
         rotary = _without(rotary, rope.MROPE_KEYS)
 
+    ties = _deciding(saved, changes, ("tie_word_embeddings",))
     shared = {
-        "tie_word_embeddings": _is_tied(_deciding(saved, changes, ("tie_word_embeddings",))),
+        "tie_word_embeddings": any(level.flag("tie_word_embeddings", False) for level in ties),
         "dtype": _dtype(_deciding(saved, changes, ("dtype", "torch_dtype"))),
     }
     text |= shared | {"model_type": family.text_type, "rope_parameters": rope.completed(rotary, Section(text))}
@@ -74,10 +75,6 @@ def _without(values: Config, keys: tuple[str, ...]) -> Config:
 def _deciding(saved: list[Section], changes: list[Section], keys: tuple[str, ...]) -> list[Section]:
     """An override of one of a setting's keys replaces the setting at both levels."""
     return changes if any(key in level.values for level in changes for key in keys) else saved
-
-
-def _is_tied(levels: list[Section]) -> bool:
-    return any(level.flag("tie_word_embeddings", False) for level in levels)
 
 
 def _dtype(levels: list[Section]) -> str | None:

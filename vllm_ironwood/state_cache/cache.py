@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.kernels import NULL_STATE_SLOT
+from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.pool import SlotPool
 from vllm_ironwood.state_cache.request import Request, confirmed_tokens
 from vllm_ironwood.state_cache.shared_prefixes import SharedPrefixes
@@ -191,14 +191,13 @@ class StateCache:
             entry.phase = Phase.DECODE
 
     def _keep_last_states(self, entry: _Entry) -> None:
-        request = entry.request
         self.cache_ended_chunks()
         for chunk in self._pop_chunks(lambda chunk: chunk.entry is entry):
             self._release(chunk.checkpoint)
         self._keep_answer(entry)
-        if request.is_finished() and (last := self._find(request, entry.last_in_answer)):
-            self._announce(request, last)
-        self.pool.refresh(self._prefix(request, entry.last_in_answer))
+        if entry.request.is_finished() and (last := self._find(entry.request, entry.last_in_answer)):
+            self._announce(entry.request, last)
+        self.pool.refresh(self._prefix(entry.request, entry.last_in_answer))
         self.pool.refresh(entry.last_in_prompt)
 
     def _keep_answer(self, entry: _Entry) -> None:

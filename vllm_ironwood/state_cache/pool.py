@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
+from vllm_ironwood.kernels import NULL_STATE_SLOT
 from vllm_ironwood.state_cache.eviction import StateHistory
 
 

@@ -7,7 +7,7 @@ position, so it sends standing orders, and relies on the two consequences of the
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, StateSlots
+from vllm_ironwood.kernels import NULL_STATE_SLOT, StateSlots
 
 
 class StateOrder(NamedTuple):

@@ -7,11 +7,10 @@ from vllm_ironwood.costs.attention import key_bytes, visible_pairs
 from vllm_ironwood.doctor.noise import LAYER, Noise, stacked
 from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.attention.cache import PagedCache
+from vllm_ironwood.kernels import PagedCache
 from vllm_ironwood.kernels.attention.turboquant import SPACING, VECTORS, rotations
 from vllm_ironwood.kernels.matrix import FP8
-from vllm_ironwood.specs.codecs import FP8_BITS, Stage
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import FP8_BITS, Deployment, Stage
 
 NEAR_A_TIE = 1e-5
 QUERY_SCALE = 16  # queries this large have scores past 44, for which prefill has to fall back on a running maximum

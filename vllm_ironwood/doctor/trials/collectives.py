@@ -14,8 +14,7 @@ from vllm_ironwood.doctor.trial import Trial
 from vllm_ironwood.doctor.workload import Workload
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.parallel.rank import IN_RANK
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.tiles import PACKED_ROWS
+from vllm_ironwood.specs import PACKED_ROWS, Deployment
 
 LARGEST_SUM = 255  # bfloat16 holds every integer up to here
 MOST_ROWS = 65536  # on all devices together
@@ -30,28 +29,25 @@ def scatter_axes(deployment: Deployment) -> list[tuple[str, ...]]:
 
 
 def reduce_scatter_trial(deployment: Deployment, workload: Workload) -> Trial:
-    devices = deployment.devices
-    rows = min(workload.micro_batch(deployment)[1], max(MOST_ROWS // devices**2, PACKED_ROWS))
-    x = _terms(deployment, devices * rows)
+    rows = min(workload.micro_batch(deployment)[1], max(MOST_ROWS // deployment.devices**2, PACKED_ROWS))
+    x = _terms(deployment, deployment.devices * rows)
     call = partial(_reduce_scatter, each_axes=scatter_axes(deployment))
-    return _trial(call, {"x": x}, devices=devices, shard_bytes=x.nbytes // devices**2)
+    return _trial(call, {"x": x}, devices=deployment.devices, shard_bytes=x.nbytes // deployment.devices**2)
 
 
 def all_reduce_trial(deployment: Deployment, workload: Workload) -> Trial:
     """It moves each shard twice: to scatter it, and to gather it."""
-    devices = deployment.devices
-    x = _terms(deployment, min(workload.bucket, (devices - 1) * PACKED_ROWS))
+    x = _terms(deployment, min(workload.bucket, (deployment.devices - 1) * PACKED_ROWS))
     call = partial(operator.call, axes=ALL_AXES)
-    return _trial(call, {"x": x}, devices=devices, shard_bytes=2 * x.nbytes // devices**2)
+    return _trial(call, {"x": x}, devices=deployment.devices, shard_bytes=2 * x.nbytes // deployment.devices**2)
 
 
 def all_to_all_trial(deployment: Deployment, workload: Workload) -> Trial:
     """Runs of none, one or two tiles."""
-    devices = deployment.devices
-    counts = PACKED_ROWS * Noise().rng.integers(0, 3, (devices, devices), np.int32)
-    x = _terms(deployment, 2 * PACKED_ROWS * devices)
-    inputs = {"x": x, "counts": np.tile(counts, (devices, 1))}
-    return _trial(_all_to_all, inputs, devices=devices, shard_bytes=PACKED_ROWS * x[0].nbytes)
+    counts = PACKED_ROWS * Noise().rng.integers(0, 3, (deployment.devices, deployment.devices), np.int32)
+    x = _terms(deployment, 2 * PACKED_ROWS * deployment.devices)
+    inputs = {"x": x, "counts": np.tile(counts, (deployment.devices, 1))}
+    return _trial(_all_to_all, inputs, devices=deployment.devices, shard_bytes=PACKED_ROWS * x[0].nbytes)
 
 
 def _terms(deployment: Deployment, rows: int) -> np.ndarray:

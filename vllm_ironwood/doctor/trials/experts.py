@@ -9,12 +9,9 @@ from vllm_ironwood.costs.experts import ExpertShapes, pick_tiles
 from vllm_ironwood.doctor.noise import FP8, FP8_SPREAD, LAYER, Noise, padded
 from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
+from vllm_ironwood.kernels import ExpertWeights
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens
-from vllm_ironwood.kernels.experts.weights import ExpertWeights
-from vllm_ironwood.specs.arrays import ITEM_BYTES
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.quantization import EXPERTS
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import EXPERTS, ITEM_BYTES, LANES, Deployment
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:

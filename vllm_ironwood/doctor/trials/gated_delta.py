@@ -8,9 +8,9 @@ from vllm_ironwood.costs.gated_delta import token_bytes
 from vllm_ironwood.doctor.noise import LAYER, Noise, nans, padded, stacked
 from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, RecurrentCache, StateSlots
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
+from vllm_ironwood.kernels import NULL_STATE_SLOT, RecurrentCache, StateSlots
+from vllm_ironwood.kernels.gated_delta.cache import fold
+from vllm_ironwood.specs import Deployment, RecurrentLayout
 
 
 def trial(deployment: Deployment, workload: Workload) -> Trial:
@@ -69,16 +69,10 @@ def _cache(noise: Noise, layout: RecurrentLayout, workload: Workload, state_slot
         updates[1 + seq, waiting] = noise.normal(len(waiting), layout.update_width, dtype=np.float32, scale=small)
         updates[1 + seq, waiting, -layout.value_heads :] = _log_decays(noise, layout, len(waiting))
         replay_conv[1 + seq, waiting] = noise.normal(len(waiting), layout.conv_channels, dtype=conv.dtype)
-    return RecurrentCache(stacked(states), *(stacked(_fold(array)) for array in (conv, updates, replay_conv)))
+    return RecurrentCache(stacked(states), *(stacked(fold(array, np)) for array in (conv, updates, replay_conv)))
 
 
 def _log_decays(noise: Noise, layout: RecurrentLayout, tokens: int) -> np.ndarray:
     """The first head remembers about a hundred tokens, and the last about one."""
     rates = np.geomspace(0.02, 2, layout.value_heads, dtype=np.float32)
     return -rates * noise.uniform(tokens, layout.value_heads)
-
-
-def _fold(x: np.ndarray) -> np.ndarray:
-    """As `cache.fold`, without a device."""
-    shape = folded_shape(x.shape[-1])
-    return np.pad(x, [(0, 0), (0, 0), (0, shape[0] * shape[1] - x.shape[-1])]).reshape(*x.shape[:-1], *shape)

@@ -5,9 +5,7 @@ import numpy as np
 from vllm_ironwood.doctor.noise import LAYER, Noise
 from vllm_ironwood.doctor.trial import Trial, roundings
 from vllm_ironwood.doctor.workload import Workload
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import Form, Format
-from vllm_ironwood.specs.quantization import is_expert
+from vllm_ironwood.specs import Deployment, Form, Format, is_expert
 
 
 def kernel_form(deployment: Deployment) -> Form | None:

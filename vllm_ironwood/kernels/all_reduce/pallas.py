@@ -18,8 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.costs.collectives import check_device_count
 from vllm_ironwood.kernels.barriers import Barrier, meet
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.chip import MIB
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES, MIB
 
 SPILL_BYTES = 4 * MIB
 
@@ -45,10 +44,6 @@ class Butterfly:
     def bit(self, step: int, part: int) -> int:
         """What tells a device's index from its partner's."""
         return 1 << (self.steps - step if step and part else step)
-
-    def link_bytes(self, message_bytes: int) -> int:
-        """On each link, one way: every part once, from both halves of the chip."""
-        return 2 * message_bytes if self.steps > 1 else 0
 
 
 def all_reduce(x: Array, *, axes: tuple[str, ...], target: Target) -> Array:

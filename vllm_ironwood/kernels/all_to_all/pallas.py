@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.kernels.all_to_all.reference import starts
 from vllm_ironwood.kernels.barriers import Barrier, meet
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.tiles import PACKED_ROWS
+from vllm_ironwood.specs import PACKED_ROWS
 
 
 def all_to_all(x: Array, *, counts: Array, rows: int, axes: tuple[str, ...], target: Target) -> Array:

@@ -21,7 +21,7 @@ from vllm_ironwood.kernels.attention.spans import Ref, Sequences
 from vllm_ironwood.kernels.attention.stream import divide, start_page_copy, start_table_copy, wait_for_copies
 from vllm_ironwood.kernels.attention.windows import CodeWindows, FloatWindows
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 ROUND_WINDOWS = 64
 MERGED_TOGETHER = 8

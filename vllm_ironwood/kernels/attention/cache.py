@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.kernels.matrix import FP8, FP8_MAX
-from vllm_ironwood.specs.codecs import CODECS, Codec
-from vllm_ironwood.specs.paged_layout import PagedLayout
+from vllm_ironwood.specs import CODECS, Codec, PagedLayout
 
 KEYS, VALUES = range(2)
 

@@ -19,7 +19,7 @@ from vllm_ironwood.kernels.attention.readers import Block, Step
 from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch
 from vllm_ironwood.kernels.attention.spans import Ref, Span
 from vllm_ironwood.kernels.attention.stream import Stream
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, SUBLANES
+from vllm_ironwood.specs import LANES, PACKED_ROWS, SUBLANES
 
 
 class DecodeScratch(NamedTuple):
@@ -48,17 +48,16 @@ def split_tokens(scratch: DecodeScratch, q_vmem: Ref, tokens: Array) -> None:
 
 def attend(scratch: DecodeScratch, stream: Stream, span: Span, buffer: Array) -> Array:
     """Replace a span's queries by their results. Return the stream's next buffer."""
-    by_token_vmem = scratch.by_token_vmem
     q_vmem = scratch.softmax.q_vmem
     sizes = stream.tiles.decode_keys
     kv_heads, rows, head_dim = q_vmem.shape
-    group = by_token_vmem.shape[2]
+    group = scratch.by_token_vmem.shape[2]
     count = rows // group
     tokens = pl.ds(span.start, count)
     token = lax.broadcasted_iota(jnp.int32, (count, group, LANES), 0).reshape(rows, LANES)
     softmax = Softmax(scratch.softmax, count, jnp.minimum(span.position + token, span.keys - 1), span.keys)
     for head in range(kv_heads):
-        q_vmem[head] = by_token_vmem[tokens, head].reshape(rows, head_dim).astype(q_vmem.dtype)
+        q_vmem[head] = scratch.by_token_vmem[tokens, head].reshape(rows, head_dim).astype(q_vmem.dtype)
 
     def add_block(block: Block, _: None) -> None:
         steps = [Step(block, 0, size, size - less) for less, size in itertools.pairwise((0, *sizes))]
@@ -70,7 +69,7 @@ def attend(scratch: DecodeScratch, stream: Stream, span: Span, buffer: Array) ->
     is_own = lax.broadcasted_iota(jnp.int32, (count, group, head_dim), 0) < span.end - span.start
     for head in range(kv_heads):
         result = softmax.result(0, head).reshape(is_own.shape)
-        by_token_vmem[tokens, head] = jnp.where(is_own, result, by_token_vmem[tokens, head])
+        scratch.by_token_vmem[tokens, head] = jnp.where(is_own, result, scratch.by_token_vmem[tokens, head])
     return buffer
 
 

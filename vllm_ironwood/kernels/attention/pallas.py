@@ -27,7 +27,7 @@ from vllm_ironwood.kernels.attention.stream import Stream, StreamScratch
 from vllm_ironwood.kernels.attention.turboquant import VECTORS, multiply
 from vllm_ironwood.kernels.ragged import RaggedBatch
 from vllm_ironwood.kernels.target import IRONWOOD, Target
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 
 class Scratch(NamedTuple):

@@ -15,7 +15,7 @@ from vllm_ironwood.kernels.attention.readers import Block, Step
 from vllm_ironwood.kernels.attention.softmax import Softmax, SoftmaxScratch
 from vllm_ironwood.kernels.attention.spans import Ref, Span
 from vllm_ironwood.kernels.attention.stream import Stream
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 type Select = Callable[[Array, Array | int], Array]
 

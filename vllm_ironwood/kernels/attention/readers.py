@@ -15,8 +15,7 @@ from vllm_ironwood.kernels.attention.cache import KEYS, VALUES, PagedCache, deco
 from vllm_ironwood.kernels.attention.spans import Ref
 from vllm_ironwood.kernels.attention.turboquant import RESIDUALS, multiply
 from vllm_ironwood.kernels.matrix import FP8
-from vllm_ironwood.specs.codecs import FP8_BITS, Codec, Stage
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import FP8_BITS, LANES, Codec, Stage
 
 # Read as FP8, the bytes 0 to 15 are the subnormal numbers and the first binade: that many times this.
 FP8_SMALLEST = 2.0**-9

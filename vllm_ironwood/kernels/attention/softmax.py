@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.attention.readers import Reader, Step, reader_for
 from vllm_ironwood.kernels.attention.spans import Ref
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 # Half of float32's exponents, which leaves the other half for the values and for the smallest weights that matter.
 LARGEST_TOTAL = 2.0**64
@@ -133,12 +133,11 @@ class Softmax:
 
     def _scores(self, reader: Reader, rows: slice) -> Array:
         """In powers of two, and -inf for keys after the query."""
-        step = reader.step
         q = self.scratch.q_vmem[reader.head, rows]
         scores = reader.scores(q, q.shape[1] ** -0.5 * math.log2(math.e))
-        distance = self.positions - lax.broadcasted_iota(jnp.int32, self.positions.shape, 1) - step.position
-        parts = jnp.split(scores, step.size // LANES, axis=1)
-        seen_by_all = step.size - step.overshoot - (self.tokens - 1)
+        distance = self.positions - lax.broadcasted_iota(jnp.int32, self.positions.shape, 1) - reader.step.position
+        parts = jnp.split(scores, reader.step.size // LANES, axis=1)
+        seen_by_all = reader.step.size - reader.step.overshoot - (self.tokens - 1)
         for index in range(max(seen_by_all // LANES, 0), len(parts)):
             parts[index] = jnp.where(distance >= index * LANES, parts[index], -jnp.inf)
         return jnp.concatenate(parts, axis=1)

@@ -18,7 +18,7 @@ from vllm_ironwood.costs.attention import AttentionTiles
 from vllm_ironwood.kernels.attention.cache import PagedCache
 from vllm_ironwood.kernels.attention.readers import Block
 from vllm_ironwood.kernels.attention.spans import Ref, Sequences
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 BUFFERS = 3
 PAGES_PER_TRIP = 16  # a loop's branch costs as much as starting a DMA

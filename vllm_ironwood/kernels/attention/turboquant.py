@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from vllm_ironwood.kernels.matrix import FP8
-from vllm_ironwood.specs.codecs import FP8_BITS, Codec, Stage
+from vllm_ironwood.specs import FP8_BITS, Codec, Stage
 
 # By bits, the spacing that rounds a standard normal variable with the least squared error (Max, 1960).
 SPACING = {1: 1.5958, 2: 0.9957, 3: 0.5860, 4: 0.3352}

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.kernels.attention import turboquant
 from vllm_ironwood.kernels.attention.cache import KEYS, VALUES, PagedCache, encode
 from vllm_ironwood.kernels.attention.spans import Ref
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 FLOAT_WINDOW = 32  # one vector register of FP8
 
@@ -59,13 +59,12 @@ class CodeWindows(NamedTuple):
         return cls(cache.buffers(tokens=LANES))
 
     def prepare(self, k_vmem: Ref, v_vmem: Ref, rotations_vmem: Ref) -> None:
-        fresh_vmem = self.fresh_vmem
         head_dim = rotations_vmem.shape[-1]
-        assert fresh_vmem.codec
+        assert self.fresh_vmem.codec
         for head in range(k_vmem.shape[1] // head_dim):
             k, v = (_whole_register(tile_vmem[:, pl.ds(head * head_dim, head_dim)]) for tile_vmem in (k_vmem, v_vmem))
-            encoded = turboquant.encode(fresh_vmem.codec, rotations_vmem, k=k, v=v)
-            fresh_vmem.pages[:, head], fresh_vmem.scales[:, head] = encoded
+            encoded = turboquant.encode(self.fresh_vmem.codec, rotations_vmem, k=k, v=v)
+            self.fresh_vmem.pages[:, head], self.fresh_vmem.scales[:, head] = encoded
 
     def merge(self, window: list[Array], *, token: Array, offset: Array, length: Array) -> list[Array]:
         def merge_words(fresh_vmem: Ref, old: Array) -> Array:

@@ -18,7 +18,7 @@ from vllm_ironwood.costs.experts import ExpertTiles
 from vllm_ironwood.kernels.experts.rounds import Ref, Round, read_factors
 from vllm_ironwood.kernels.experts.stream import WeightBuffers, WeightStream, block_slice, multiply
 from vllm_ironwood.kernels.matrix import FP8, Matrix
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 
 def parked_sums_shape(tiles: ExpertTiles, *, hidden: int) -> jax.ShapeDtypeStruct:

@@ -18,11 +18,10 @@ from vllm_ironwood.kernels.experts.stream import WeightBuffers, WeightStream, mu
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens
 from vllm_ironwood.kernels.experts.weights import ExpertWeights
 from vllm_ironwood.kernels.matrix import Matrix, round_to_fp8
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 
 def run_gate_up(round: Round, weights_hbm: ExpertWeights, tokens_hbm: RoutedTokens, routing_vmem: Routing) -> None:
-    tiles = round.tiles
     matrices_hbm = weights_hbm.gate, weights_hbm.up
 
     def run(buffers: WeightBuffers, lines_vmem: Ref, semaphores: Ref) -> None:
@@ -43,21 +42,20 @@ def run_gate_up(round: Round, weights_hbm: ExpertWeights, tokens_hbm: RoutedToke
 
     pl.run_scoped(
         run,
-        WeightBuffers.scratch(matrices_hbm, shape=(2, tokens_hbm.hidden, tiles.width), for_fp8=tokens_hbm.is_fp8),
+        WeightBuffers.scratch(matrices_hbm, shape=(2, tokens_hbm.hidden, round.tiles.width), for_fp8=tokens_hbm.is_fp8),
         # With an odd number of lines from row to row, a strided load meets no bank conflict.
-        pltpu.VMEM((2, tiles.rows * (tokens_hbm.token_lines | 1), LANES), jnp.uint32),
+        pltpu.VMEM((2, round.tiles.rows * (tokens_hbm.token_lines | 1), LANES), jnp.uint32),
         pltpu.SemaphoreType.DMA((2,)),
     )
 
 
 def _store_swiglu(round: Round, tile: Array, *, gate: Array, up: Array, as_fp8: bool) -> None:
-    rows = round.rows
     if as_fp8:
-        scales = read_factors(rows.scales_vmem, tile, rows=round.tiles.rows)
-        rows.inner_vmem[tile], inner_scales = round_to_fp8(jax.nn.silu(gate * scales) * (up * scales))
-        multiply_factors(rows.routing_weights_vmem, tile, inner_scales)
+        scales = read_factors(round.rows.scales_vmem, tile, rows=round.tiles.rows)
+        round.rows.inner_vmem[tile], inner_scales = round_to_fp8(jax.nn.silu(gate * scales) * (up * scales))
+        multiply_factors(round.rows.routing_weights_vmem, tile, inner_scales)
     else:
-        rows.inner_vmem[tile] = (jax.nn.silu(gate) * up).astype(rows.inner_vmem.dtype)
+        round.rows.inner_vmem[tile] = (jax.nn.silu(gate) * up).astype(round.rows.inner_vmem.dtype)
 
 
 @dataclass(frozen=True)
@@ -77,12 +75,11 @@ class _Gather:
         # Past the end it fetches the last tile again: a branch would keep the DMAs from overlapping the matmuls.
         sources_smem = self.round.rows.sources_smem.at[jnp.minimum(tile, self.round.count - 1)]
         buffer = tile & 1
-        lines = self.tokens_hbm.token_lines
 
         @pl.loop(0, self.round.tiles.rows, unroll=unroll)
         def _(row: Array) -> None:
-            token_hbm = self.tokens_hbm.words.at[pl.ds(sources_smem[row], lines)]
-            row_vmem = self.lines_vmem.at[buffer, pl.ds(row * self.pitch, lines)]
+            token_hbm = self.tokens_hbm.words.at[pl.ds(sources_smem[row], self.tokens_hbm.token_lines)]
+            row_vmem = self.lines_vmem.at[buffer, pl.ds(row * self.pitch, self.tokens_hbm.token_lines)]
             pltpu.make_async_copy(token_hbm, row_vmem, self.semaphores.at[buffer]).start()
 
     def wait(self, tile: Array) -> None:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from vllm_ironwood.costs.experts import ExpertTiles
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens, pad_to_multiple
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.costs.experts import ExpertTiles
 from vllm_ironwood.kernels.experts.plan import Routing, TileList, find_members
 from vllm_ironwood.kernels.experts.tokens import RoutedTokens
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 Ref = Any
 
@@ -72,11 +72,10 @@ class Round:
 def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> None:
     """Find the rows of eight tiles at a time, so that one tile's work hides another's latency."""
     tiles = round.tiles
-    rows = round.rows
 
     def fill(addresses_vmem: Ref, semaphore: Ref) -> None:
         def to_smem(eight: Any) -> list[Any]:
-            tables = enumerate((rows.sources_smem, rows.destinations_smem))
+            tables = enumerate((round.rows.sources_smem, round.rows.destinations_smem))
             return [pltpu.make_async_copy(addresses_vmem.at[i, eight], smem.at[eight], semaphore) for i, smem in tables]
 
         @pl.loop(0, round.count, step=SUBLANES)
@@ -87,8 +86,8 @@ def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> No
             eight = pl.ds(pl.multiple_of(first, SUBLANES), SUBLANES)
             addresses_vmem[0, eight] = tokens.first_line(round.first_token + jnp.maximum(token, 0))
             addresses_vmem[1, eight] = jnp.where(token < 0, tiles.batch_tokens, token) * (tiles.columns // LANES)
-            rows.routing_weights_vmem[eight] = weight
-            rows.scales_vmem[eight] = scale
+            round.rows.routing_weights_vmem[eight] = weight
+            round.rows.scales_vmem[eight] = scale
             for copy in to_smem(eight):
                 copy.start()
 
@@ -97,7 +96,7 @@ def fill_tables(round: Round, routing_vmem: Routing, tokens: RoutedTokens) -> No
             for copy in to_smem(pl.ds(pl.multiple_of(first, SUBLANES), SUBLANES)):
                 copy.wait()
 
-    pl.run_scoped(fill, pltpu.VMEM((2, *rows.sources_smem.shape), jnp.int32), pltpu.SemaphoreType.DMA)
+    pl.run_scoped(fill, pltpu.VMEM((2, *round.rows.sources_smem.shape), jnp.int32), pltpu.SemaphoreType.DMA)
 
 
 def _find_rows(round: Round, routing: Routing, tile: Array) -> list[Array]:

@@ -17,7 +17,7 @@ from vllm_ironwood.kernels.fp4 import Fp4Matrix
 from vllm_ironwood.kernels.matrix import FP8, Matrix
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.kernels.widen import multiply_fp4
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 
 def prepare_scales(matrix: Matrix, layer: Array) -> Matrix:

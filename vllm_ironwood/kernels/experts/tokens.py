@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.matrix import FP8, round_to_fp8
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 
 @jax.tree_util.register_dataclass

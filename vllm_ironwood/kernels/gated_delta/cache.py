@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
+from vllm_ironwood.specs import RecurrentLayout, folded_shape
 
 NULL_STATE_SLOT = 0
 
@@ -59,11 +61,11 @@ class StateSlots:
     write_at: Array  # i32[seqs]: tokens in the state that is written
 
 
-def fold(x: Array) -> Array:
-    """[..., width] as whole tiles [..., rows, 128], filled up with zeros."""
+def fold(x: Any, xp: ModuleType = jnp) -> Any:
+    """[..., width] as whole tiles [..., rows, 128], filled up with zeros. `xp` may be NumPy."""
     *lead, width = x.shape
     shape = folded_shape(width)
-    return jnp.pad(x, [(0, 0)] * len(lead) + [(0, math.prod(shape) - width)]).reshape(*lead, *shape)
+    return xp.pad(x, [(0, 0)] * len(lead) + [(0, math.prod(shape) - width)]).reshape(*lead, *shape)
 
 
 def unfold(x: Array, width: int) -> Array:

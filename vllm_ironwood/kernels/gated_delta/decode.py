@@ -22,8 +22,7 @@ from vllm_ironwood.kernels.gated_delta.reference import normalise
 from vllm_ironwood.kernels.gated_delta.replay import Pending, add_up, advance_tokens, apply_pending
 from vllm_ironwood.kernels.gated_delta.table import Header, Sequence, read_header, read_sequence
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES, RecurrentLayout, folded_shape
 
 SEQUENCES_AHEAD = DECODE_BUFFERS - 2
 
@@ -144,10 +143,9 @@ class Decode:
         tokens = vmem.out.shape[0]
         waiting = seq.context - seq.stored
         keys = layout.key_heads
-        taps = layout.conv_taps
-        inputs = vmem.inputs[pl.ds(waiting, taps - 1 + tokens)].astype(jnp.float32)
+        inputs = vmem.inputs[pl.ds(waiting, layout.conv_taps - 1 + tokens)].astype(jnp.float32)
         weight = self.weight_vmem[...]
-        x = jax.nn.silu(add_up(inputs[tap : tap + tokens] * weight[tap] for tap in range(taps)))
+        x = jax.nn.silu(add_up(inputs[tap : tap + tokens] * weight[tap] for tap in range(layout.conv_taps)))
         q = normalise(x[:, :keys]) * layout.key_dim**-0.5
         k = normalise(x[:, keys : 2 * keys])
         v = x[:, 2 * keys : 2 * keys + layout.value_heads].reshape(tokens, keys, layout.head_ratio, -1).swapaxes(1, 2)

@@ -13,8 +13,7 @@ from vllm_ironwood.kernels.gated_delta.prefill import prefill
 from vllm_ironwood.kernels.gated_delta.table import pack_table
 from vllm_ironwood.kernels.ragged import RaggedBatch
 from vllm_ironwood.kernels.target import IRONWOOD, Target
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
-from vllm_ironwood.specs.tiles import LANES, round_up
+from vllm_ironwood.specs import LANES, RecurrentLayout, folded_shape, round_up
 
 
 def gated_delta(

@@ -23,8 +23,7 @@ from vllm_ironwood.kernels.gated_delta.reference import normalise
 from vllm_ironwood.kernels.gated_delta.replay import add_up
 from vllm_ironwood.kernels.gated_delta.table import Header, Sequence, read_header, read_sequence
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.tiles import LANES, SUBLANES, round_up
+from vllm_ironwood.specs import LANES, SUBLANES, RecurrentLayout, round_up
 
 CHUNK_TILES = CHUNK_TOKENS // TILE_TOKENS
 
@@ -138,15 +137,14 @@ class Prefill:
     semaphores: Semaphores
 
     def run(self) -> None:
-        header = self.header
 
-        @pl.when(header.num_decodes < header.num_seqs)
+        @pl.when(self.header.num_decodes < self.header.num_seqs)
         def _() -> None:
-            seq = read_sequence(self.table_smem, header.num_decodes)
+            seq = read_sequence(self.table_smem, self.header.num_decodes)
             start(self.chunk_in(Chunk.of(seq.start, seq.stop)), self.semaphores.chunk_in)
             start(self.slot_in(seq), self.semaphores.slot_in)
             none_yet = Chunk(*[jnp.int32(0)] * 4), jnp.int32(0)
-            last, buffer = lax.fori_loop(header.num_decodes, header.num_seqs, self.run_sequence, none_yet)
+            last, buffer = lax.fori_loop(self.header.num_decodes, self.header.num_seqs, self.run_sequence, none_yet)
             wait(self.chunk_out(last, buffer), self.semaphores.chunk_out)
             wait(self.slot_out(seq), self.semaphores.slot_out)
 
@@ -211,20 +209,18 @@ class Prefill:
 
     def run_group(self, chunk: Chunk, out_vmem: Ref, group: Array) -> None:
         """Advance a few key heads, with all their value heads, through the chunk."""
-        layout = self.layout
-        vmem = self.vmem
-        keys = key_heads_per_group(layout)
-        values = keys * layout.head_ratio
+        keys = key_heads_per_group(self.layout)
+        values = keys * self.layout.head_ratio
         # With zero queries, the padding that shares the last sequence's last tile comes out as zeros.
-        q_scale = jnp.where(chunk.owned(LANES), layout.key_dim**-0.5, 0)
+        q_scale = jnp.where(chunk.owned(LANES), self.layout.key_dim**-0.5, 0)
         heads = pl.ds(group * values, values)
-        out, vmem.state[heads] = advance_chunk(
-            vmem.state[heads],
+        out, self.vmem.state[heads] = advance_chunk(
+            self.vmem.state[heads],
             (normalise(self.convolve(pl.ds(group * keys, keys))) * q_scale).astype(out_vmem.dtype),
-            normalise(self.convolve(pl.ds(layout.key_heads + group * keys, keys))).astype(out_vmem.dtype),
-            self.convolve(pl.ds(2 * layout.key_heads + group * values, values)),
-            log_decay=vmem.head_gates[heads][:, None],
-            beta=vmem.head_gates[pl.ds(LANES + group * values, values)][:, None],
+            normalise(self.convolve(pl.ds(self.layout.key_heads + group * keys, keys))).astype(out_vmem.dtype),
+            self.convolve(pl.ds(2 * self.layout.key_heads + group * values, values)),
+            log_decay=self.vmem.head_gates[heads][:, None],
+            beta=self.vmem.head_gates[pl.ds(LANES + group * values, values)][:, None],
         )
         width = values * LANES
         out = jnp.concatenate(list(out.astype(out_vmem.dtype)), axis=1).reshape(CHUNK_TILES, TILE_TOKENS, width)
@@ -232,9 +228,8 @@ class Prefill:
 
     def convolve(self, heads: pl.Slice) -> Array:
         weight = self.weight_vmem[heads]
-        taps = self.layout.conv_taps
-        oldest = self.vmem.inputs.shape[1] - CHUNK_TOKENS - (taps - 1)
-        shifted = (self.vmem.inputs[heads, pl.ds(oldest + tap, CHUNK_TOKENS)] for tap in range(taps))
+        oldest = self.vmem.inputs.shape[1] - CHUNK_TOKENS - (self.layout.conv_taps - 1)
+        shifted = (self.vmem.inputs[heads, pl.ds(oldest + tap, CHUNK_TOKENS)] for tap in range(self.layout.conv_taps))
         return jax.nn.silu(add_up(inputs * weight[:, tap : tap + 1] for tap, inputs in enumerate(shifted)))
 
     def zero_padding(self) -> None:

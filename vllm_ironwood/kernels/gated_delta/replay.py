@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels.gated_delta.copies import Ref
-from vllm_ironwood.specs.tiles import SUBLANES, round_up
+from vllm_ironwood.specs import SUBLANES, round_up
 
 
 class Pending(NamedTuple):

@@ -21,7 +21,7 @@ from vllm_ironwood.kernels.matrix import Matrix
 from vllm_ironwood.kernels.projection import reference
 from vllm_ironwood.kernels.target import Target
 from vllm_ironwood.kernels.widen import multiply_fp4
-from vllm_ironwood.specs.formats import SCALE_BLOCK
+from vllm_ironwood.specs import SCALE_BLOCK
 
 
 def project(matrix: Matrix, x: Array, *, layer: Array, target: Target) -> Array:

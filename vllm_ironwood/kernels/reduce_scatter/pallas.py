@@ -18,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.kernels.barriers import Barrier, meet
 from vllm_ironwood.kernels.reduce_scatter.tree import BUFFERS, Tree, micro_batch_rows, vmem_bytes
 from vllm_ironwood.kernels.target import IRONWOOD, Target
-from vllm_ironwood.specs.chip import MIB
+from vllm_ironwood.specs import MIB
 
 SPILL_BYTES = 4 * MIB
 

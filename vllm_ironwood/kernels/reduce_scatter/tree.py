@@ -5,13 +5,11 @@ higher bit is two links, to the next cube.
 """
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_ironwood.costs.collectives import CUBE_LINKS, check_device_count
-from vllm_ironwood.specs.chip import MIB, Chip
-from vllm_ironwood.specs.tiles import PACKED_ROWS
+from vllm_ironwood.specs import MIB, PACKED_ROWS, Chip
 
 BUFFERS = 2  # micro-batches in each inbox and each sum
 VMEM_FRACTION = 0.75  # the rest is for spills, and for what XLA prefetches across the kernel
@@ -66,14 +64,6 @@ class Tree:
     def buffers(self) -> int:
         """Micro-batches in VMEM: an inbox for each relay that sends, and the own rows of each one that adds."""
         return BUFFERS * (self.devices - 1 + self.devices // 2)
-
-    def link_bytes(self, shard_bytes: int) -> Counter[tuple[int, int]]:
-        """What goes from chip to chip, when each device ends with `shard_bytes`."""
-        sent = Counter[tuple[int, int]]()
-        for device in range(self.devices):
-            for relay in range(2, self.devices, 2):
-                sent[device // 2, self.neighbour(device, self.level(relay)) // 2] += shard_bytes
-        return sent
 
 
 def micro_batch_rows(tree: Tree, shape: tuple[int, ...], item_bytes: int, chip: Chip) -> int:

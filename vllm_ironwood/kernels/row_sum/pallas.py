@@ -20,7 +20,7 @@ from jax.experimental.pallas import tpu_sc as plsc
 from vllm_ironwood.costs.row_sum import PAIR, SUBCORE_LANES, TILE_TOKENS, subcores_for
 from vllm_ironwood.kernels.row_sum.reference import unpack_words
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 # It objects to the semaphore that `sync_copy` itself supplies, and that the interpreter needs.
 warnings.filterwarnings("ignore", category=plsc.SparseCorePushStreamWarning)
@@ -30,11 +30,10 @@ def row_sum(words: Array, *, places: Array, target: Target) -> Array:
     """See `reference.row_sum`."""
     top_k, tokens = places.shape
     hidden = 2 * words.shape[1]
-    chip = target.chip
-    subcores = subcores_for(chip, tokens=tokens, top_k=top_k, hidden=hidden)
+    subcores = subcores_for(target.chip, tokens=tokens, top_k=top_k, hidden=hidden)
     if not subcores:
         raise ValueError(f"The SparseCores cannot sum {top_k} rows of {hidden} for {tokens} tokens; use the reference.")
-    columns = hidden // chip.sparse_cores
+    columns = hidden // target.chip.sparse_cores
     sums = jax.ShapeDtypeStruct((tokens, hidden), jnp.bfloat16)
     scratch: list[Any] = [
         pltpu.VMEM((tokens // subcores * SUBCORE_LANES,), jnp.int32),
@@ -44,11 +43,11 @@ def row_sum(words: Array, *, places: Array, target: Target) -> Array:
     ]
     if target.interpret:  # it would give every subcore of a mesh the index 0, so they take turns in a grid
         in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-        grid: Any = (("core", chip.sparse_cores), ("subcore", subcores))
+        grid: Any = (("core", target.chip.sparse_cores), ("subcore", subcores))
         specs: dict[str, Any] = {"in_specs": [in_hbm, in_hbm], "out_specs": in_hbm, "scratch_shapes": scratch}
         return pl.pallas_call(_kernel, sums, grid=grid, interpret=target.interpret, **specs)(words, _lists(places))
     mesh = plsc.VectorSubcoreMesh(
-        core_axis_name="core", subcore_axis_name="subcore", num_cores=chip.sparse_cores, num_subcores=subcores
+        core_axis_name="core", subcore_axis_name="subcore", num_cores=target.chip.sparse_cores, num_subcores=subcores
     )
     return pl.kernel(_kernel, sums, mesh=mesh, scratch_types=scratch, name="row_sum")(words, _lists(places))
 

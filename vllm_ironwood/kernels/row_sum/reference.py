@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 HIGH_HALF = 0xFFFF0000
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import tpu as pltpu
 from vllm_ironwood.costs.vision import CHUNK_KEYS, CHUNK_QUERIES, attention_tiles
 from vllm_ironwood.kernels.projection.reference import dot
 from vllm_ironwood.kernels.target import Target
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, round_up
+from vllm_ironwood.specs import LANES, PACKED_ROWS, round_up
 
 FIRST, LAST, SEEN_FROM, SEEN_TO = range(4)  # for each tile of queries: two tiles of keys, and the keys that all see
 LEAD_CHUNKS = 2

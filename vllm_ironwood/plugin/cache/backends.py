@@ -16,21 +16,17 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode, MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_ironwood.costs.attention import key_bytes
+from vllm_ironwood.costs.attention import PAGE_TOKENS, key_bytes
 from vllm_ironwood.plugin.cache.pools import StateGroup
 from vllm_ironwood.plugin.config.refusals import Refusals
-from vllm_ironwood.specs.codecs import CODECS
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.paged_layout import DEFAULT_PAGE_TOKENS, PagedLayout
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
+from vllm_ironwood.specs import CODECS, Deployment, ModelSpec, PagedLayout, RecurrentLayout
+from vllm_ironwood.specs.paged_layout import DEFAULT_PAGE_TOKENS
 
 GQA = AttentionBackendEnum.CUSTOM
 GATED_DELTA = MambaAttentionBackendEnum.GDN_ATTN
 DTYPES = ("bfloat16", "float32")
 STATE_DTYPES = ("float32", "bfloat16")
 FP8_NAMES = ("fp8", "fp8_e4m3")
-PAGE_SIZES = (128, 256, 512, 1024)
 REPLAY_LENGTHS = range(1, 33)
 
 
@@ -134,7 +130,7 @@ def refuse_other_layouts(args: EngineArgs, refusals: Refusals) -> None:
     cached_as = activations if activations in DTYPES else DTYPES[0]
     choices: dict[str, tuple[Any, Collection]] = {
         "--dtype": (activations, DTYPES),
-        "--block-size": (DEFAULT_PAGE_TOKENS if args.block_size is None else args.block_size, PAGE_SIZES),
+        "--block-size": (DEFAULT_PAGE_TOKENS if args.block_size is None else args.block_size, PAGE_TOKENS),
         "--kv-cache-dtype": (args.kv_cache_dtype, ("auto", cached_as, *FP8_NAMES, *CODECS)),
         "--mamba-ssm-cache-dtype": (args.mamba_ssm_cache_dtype, ("auto", *STATE_DTYPES)),
         "--mamba-cache-dtype": (args.mamba_cache_dtype, ("auto", cached_as)),

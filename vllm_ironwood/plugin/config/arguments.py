@@ -7,14 +7,14 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.plugin.cache.backends import asked_dtype, refuse_other_layouts
 from vllm_ironwood.plugin.config import flags, hf_config, sizes
-from vllm_ironwood.plugin.config.model_config import check_length
+from vllm_ironwood.plugin.config.hf_config import check_length
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.speculation import refuse_other_speculation
 from vllm_ironwood.plugin.internals.buckets import fetch_from_buckets
 from vllm_ironwood.plugin.transfer.settings import choose_connector, refuse_bad_transfers
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import Layout
 
 
 def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headless: bool) -> None:

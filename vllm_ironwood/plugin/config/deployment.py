@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
-from jax.sharding import Mesh
 from vllm import envs
 from vllm.config import VllmConfig
 
@@ -12,28 +11,17 @@ from vllm_ironwood.costs.layout import choose_layout
 from vllm_ironwood.costs.memory import MemoryPlan
 from vllm_ironwood.costs.precision import USUAL_PRECISION, check_precision, default_precision, why_not_usual
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan_pools, step_tokens
-from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.cache.backends import GATED_DELTA, GQA, activation_dtype
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.sizes import DEFAULT_TOTAL_SEQS
 from vllm_ironwood.plugin.worker.checkpoint import served_model
-from vllm_ironwood.specs.chip import CHIPS, TPU7X, Chip
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.layout import Layout, layouts_for
-from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.shards import shard_of
+from vllm_ironwood.specs import CHIPS, TPU7X, Chip, Deployment, Layout, ModelSpec, layouts_for, shard_of
 
 CPU_ENCODER_CACHE_TOKENS = {"reference": 4096, "interpret": 256}
 TPU_MOVE_TOKENS = 8192  # whose pages a rank copies at once
 CPU_MOVE_TOKENS = 1024
 DEFAULT_MAX_NUM_SEQS = 64  # vLLM's own 256 would need 49 GB of state slots on each device
 INTERPRETER_MAX_NUM_SEQS = 4  # it copies every request's state several times for each call of a kernel
-
-
-def deploy(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, Mesh]:
-    """`devices` may be real, simulated on the CPU, compile-only, or only described (`tests/slices.py`)."""
-    deployment, _ = choose_deployment(config, devices)
-    return deployment, mesh_for(deployment, devices)
 
 
 def choose_deployment(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[Deployment, str]:

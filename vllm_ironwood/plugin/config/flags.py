@@ -12,7 +12,7 @@ from vllm.transformers_utils.utils import is_cloud_storage
 from vllm_ironwood.checkpoint.streamer import check_installed
 from vllm_ironwood.plugin.config.flag_support import ENGINE, FRONTEND, NESTED
 from vllm_ironwood.plugin.config.refusals import Refusals
-from vllm_ironwood.plugin.server.api_key import checked_keys
+from vllm_ironwood.plugin.internals.api_key import checked_keys
 from vllm_ironwood.specs.quantization_config import check_quantization
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")

@@ -12,17 +12,14 @@ from typing import Any
 from huggingface_hub import constants
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.image_processing_auto import get_image_processor_config
-from vllm.config import SpeculativeConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.transformers_utils.utils import maybe_model_redirect
 
-from vllm_ironwood.specs.config import draft_fault, read_model
-from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.standard_config import Config, standard_config, text_of
-
-logger = init_logger("vllm.ironwood")
+from vllm_ironwood.log import logger
+from vllm_ironwood.specs import ModelSpec, draft_fault, read_model, standard_config, text_of
+from vllm_ironwood.specs.standard_config import Config
 
 
 @dataclass(frozen=True)
@@ -115,3 +112,20 @@ def _serves_tower(args: EngineArgs) -> bool:
     )
     args.language_model_only = True
     return False
+
+
+def model_spec(config: VllmConfig) -> ModelSpec:
+    """Raise ValueError for a model that we cannot serve as the flags ask."""
+    flags = config.model_config
+    model = read_model(flags.hf_config.to_dict(), with_vision=flags.supports_multimodal_inputs)
+    check_length(flags.max_model_len, model)
+    if model.vision and not config.scheduler_config.enable_chunked_prefill:
+        raise ValueError(
+            "Images and videos need chunked prefill; remove --no-enable-chunked-prefill, or pass --language-model-only."
+        )
+    return model
+
+
+def check_length(max_model_len: int, model: ModelSpec) -> None:
+    if max_model_len > model.max_positions:
+        raise ValueError(f"The model has {model.max_positions:,} positions; lower --max-model-len to at most that.")

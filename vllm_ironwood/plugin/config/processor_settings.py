@@ -16,7 +16,7 @@ from vllm.transformers_utils.utils import maybe_model_redirect
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.hf_config import hub_options, max_mm_items
 from vllm_ironwood.plugin.config.refusals import Refusals
-from vllm_ironwood.specs.model import VisionSpec
+from vllm_ironwood.specs import VisionSpec
 
 SAVED = {"image": get_image_processor_config, "video": get_video_processor_config}
 PIXEL_KEYS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # despite their names, all count pixels

@@ -12,9 +12,7 @@ from vllm.config import VllmConfig
 from vllm_ironwood.plugin.config.sizes import KEY as SIZES_KEY
 from vllm_ironwood.plugin.config.sizes import Sizes
 from vllm_ironwood.plugin.config.validation import find_faults
-from vllm_ironwood.specs.deployment import Precision
-from vllm_ironwood.specs.kernel_choice import KernelChoice, KernelsName
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import KernelChoice, KernelsName, Layout, Precision
 
 BAD_RANKS = 'Cannot use "attn_dp_size": $value; give a divisor of --tensor-parallel-size.'
 BAD_STATE_SLOTS = '"state_slots" must be a whole number above a rank\'s --max-num-seqs, not $value.'

@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.costs.sizing import step_tokens
 from vllm_ironwood.plugin.config.refusals import Refusals
-from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs import Layout
 
 KEY = "_sizes"  # in the additional config
 DEFAULT_TOTAL_SEQS = 512

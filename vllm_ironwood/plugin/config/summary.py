@@ -5,10 +5,7 @@ from dataclasses import replace
 
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
 from vllm_ironwood.costs.memory import MemoryPlan, gib, held_bytes
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.formats import Format
-from vllm_ironwood.specs.quantization import HEAD, is_expert
-from vllm_ironwood.specs.weight import WeightSpec
+from vllm_ironwood.specs import HEAD, Deployment, Format, WeightSpec, is_expert
 
 
 def summarise(
@@ -47,7 +44,6 @@ def summarise(
 
 def _weights(deployment: Deployment) -> str:
     """The modules in each format, and what becomes of them."""
-    quantization = deployment.model.quantization
     groups: dict[str, list[WeightSpec]] = {}
     for weight in deployment.weights:
         if conversion := _conversion(weight, deployment):
@@ -57,7 +53,7 @@ def _weights(deployment: Deployment) -> str:
         cost = f" ({gib(held_bytes(deployment, weights))} per device)" if "widened" in conversion else ""
         lines.append(f"{conversion}{cost}: {', '.join(dict.fromkeys(weight.module for weight in weights))}")
     text = "; ".join(lines) or deployment.dtype
-    if quantization.method in (None, "fp8", "gptq", "awq"):
+    if deployment.model.quantization.method in (None, "fp8", "gptq", "awq"):
         return text
     return f"{text}. The checkpoint's activation scales and KV format are not used: the flags decide"
 

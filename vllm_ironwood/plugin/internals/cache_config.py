@@ -8,7 +8,7 @@ from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
 from vllm_ironwood.plugin.internals.checks import require, require_source
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 PAGES, STATES = range(2)  # the order of the cache groups
 CAPACITY_LABELS = ("num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency")

@@ -1,4 +1,4 @@
-"""What three of the platform's hooks can learn only from the stack. Every process imports this, so it imports little.
+"""What our hooks can learn only from the stack. Every process imports this, so it imports little.
 
 The hook itself must call each function, which looks two frames up.
 """
@@ -9,7 +9,9 @@ from argparse import Namespace
 from typing import Any
 
 from vllm_ironwood.plugin.internals.checks import require_source
+from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
+require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1")
 require_source("entrypoints/llm.py", "current_platform.is_tpu()")
 require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
 require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
@@ -36,3 +38,17 @@ def command_line_of_caller() -> Namespace | None:
         if is_command and isinstance(args := frame.f_locals.get("args"), Namespace):
             return args
     return None
+
+
+def refuse_to_free_memory() -> None:
+    """Raise if the engine is calling the scheduler on its way to a deep sleep, or to releasing the caches.
+
+    It asks the worker only after it has aborted every request, paused and emptied the caches, and undoes none of that.
+    The scheduler is the first that it calls, and is not told why, so this looks at the callers.
+    """
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals["__name__"] == "vllm.v1.engine.core":
+        name = frame.f_code.co_name
+        if name == "release_kv_cache_memory" or (name == "sleep" and frame.f_locals["level"] >= 1):
+            raise NotImplementedError(KEEPS_MEMORY)
+        frame = frame.f_back

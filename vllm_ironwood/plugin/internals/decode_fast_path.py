@@ -47,16 +47,15 @@ class FastAsyncScheduler(AsyncScheduler):
 
 
 def _only_grows(request: Request, token: int, max_model_len: int) -> bool:
-    params = request.sampling_params
     length = request.num_tokens + 1
     return (
         request.status is RequestStatus.RUNNING
         and not (request.num_stale_output_tokens or request.events)  # either follows a preemption
         and 1 < length - request.num_prompt_tokens < request.max_tokens
         and length < max_model_len
-        and token != params.eos_token_id
-        and token not in params.stop_token_ids_set
-        and params.logprobs is None
-        and params.repetition_detection is None
+        and token != request.sampling_params.eos_token_id
+        and token not in request.sampling_params.stop_token_ids_set
+        and request.sampling_params.logprobs is None
+        and request.sampling_params.repetition_detection is None
         and request.structured_output_request is None
     )

@@ -10,7 +10,7 @@ from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS
 from vllm_ironwood.plugin.config.processor_settings import faults_in_patches
 from vllm_ironwood.plugin.internals.checks import require
-from vllm_ironwood.specs.config import read_vision
+from vllm_ironwood.specs import read_vision
 
 require(Qwen3VLMultiModalProcessor, "_apply_hf_processor_main")
 require(Qwen3VLProcessingInfo, "_merge_and_resolve_mm_processor_kwargs", "_get_vision_info")

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 
-from vllm.logger import init_logger
-
+from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.config.refusals import message_of
 from vllm_ironwood.plugin.internals.checks import require_source
 
@@ -19,8 +18,6 @@ FRONTEND_CHECKS = {"validate_parsed_serve_args", "validate_api_server_args"}  # 
 
 require_source("v1/engine/utils.py", ENGINE_FAILED, '"EngineCore"')
 require_source("entrypoints/common/cli_args.py", *(f"def {name}(" for name in FRONTEND_CHECKS))
-
-logger = init_logger("vllm.ironwood")
 
 
 def show_refusals_plainly() -> None:

@@ -17,8 +17,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
+from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
-from vllm_ironwood.plugin.internals.sleep import refuse_to_free_memory
 from vllm_ironwood.plugin.scheduling.placement import place
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
@@ -27,10 +27,10 @@ from vllm_ironwood.plugin.transfer.events.publisher import Publisher
 from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, rename_prefill_hits
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.plugin.worker.multimodal import fault_in_mm_items
+from vllm_ironwood.plugin.worker.requests import fault_in_mm_items
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 FAILURES = {
     NO_TOKEN: RequestError(

@@ -11,8 +11,7 @@ from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, Schedul
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_ironwood.plugin.internals.cache_config import PAGES
-from vllm_ironwood.plugin.worker.multimodal import mm_item_of
-from vllm_ironwood.plugin.worker.sampling import sampling_of
+from vllm_ironwood.plugin.worker.requests import mm_item_of, sampling_of
 from vllm_ironwood.runner.host.results import PendingResult
 from vllm_ironwood.runner.plan import NewRequest, StepPlan
 from vllm_ironwood.state_cache.writes import StateOrder

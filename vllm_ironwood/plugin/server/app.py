@@ -2,9 +2,9 @@
 
 from fastapi import FastAPI
 
+from vllm_ironwood.plugin.internals.api_key import require_key
 from vllm_ironwood.plugin.internals.media import restrict_media
 from vllm_ironwood.plugin.internals.shutdown import GracefulShutdown
-from vllm_ironwood.plugin.server.api_key import require_key
 from vllm_ironwood.plugin.server.bodies import CheckBodies
 from vllm_ironwood.plugin.server.routes import refuse_routes
 

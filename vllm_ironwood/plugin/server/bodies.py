@@ -20,7 +20,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateReque
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
 
-from vllm_ironwood.plugin.internals.authentication import get_route_path
+from vllm_ironwood.plugin.internals.api_key import get_route_path
 from vllm_ironwood.plugin.server.request_support import HTTP, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.server.sampling_params import asks_for_something, refuse_fields
 

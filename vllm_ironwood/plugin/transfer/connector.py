@@ -87,7 +87,7 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
         return self._offload.stores > 0
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._jobs) or self._index.has_evicted
+        return bool(self._jobs or self._index.evicted)
 
     def reset_cache(self) -> bool:
         return self._index.clear()

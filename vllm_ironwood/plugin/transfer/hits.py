@@ -10,7 +10,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import Request
 
-from vllm_ironwood.plugin.transfer.handover.params import prefill_hit_of
+from vllm_ironwood.plugin.transfer.handover.params import PREFILL_HIT
 
 
 @dataclass
@@ -41,10 +41,9 @@ class Hits:
         load = self._loads.pop(request_id)
         if not has_arrived:
             return
-        request = load.request
-        self._count(request, load.local_tokens, {load.source: load.tokens})
-        if load.source == CacheHitSource.P2P and (hit := prefill_hit_of(request)) is not None:
-            request.prefill_stats.num_cached_tokens = min(hit, load.local_tokens + load.tokens)
+        self._count(load.request, load.local_tokens, {load.source: load.tokens})
+        if load.source == CacheHitSource.P2P and (hit := load.request.kv_transfer_params.get(PREFILL_HIT)) is not None:
+            load.request.prefill_stats.num_cached_tokens = min(hit, load.local_tokens + load.tokens)
 
     def take_external(self, *, was_reset: bool) -> PrefixCacheStats:
         taken = self._external

@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.validation import find_faults
-from vllm_ironwood.specs.chip import GIB
+from vllm_ironwood.specs import GIB
 
 CONNECTOR = "IronwoodConnector"
 EXAMPLE = f"""--kv-transfer-config '{{"kv_connector": "{CONNECTOR}", "kv_role": "kv_both"}}'"""
@@ -75,7 +75,6 @@ def refuse_bad_transfers(args: EngineArgs, refusals: Refusals) -> None:
     if not _needs_merging(args):
         return
     given = args.kv_transfer_config
-    size = args.kv_offloading_size
     if args.nnodes > 1:
         flag = "--kv-transfer-config" if given else "--kv-offloading-size"
         refusals.add(f"Caches move only on a server of one host; remove {flag} or --nnodes.")
@@ -84,9 +83,9 @@ def refuse_bad_transfers(args: EngineArgs, refusals: Refusals) -> None:
             "With both caches off vLLM numbers images and videos instead of hashing them, so two servers could "
             "confuse them; remove --mm-processor-cache-gb 0 or --no-enable-prefix-caching."
         )
-    if size is not None and not 1 <= size * GIB < math.inf:
-        refusals.add(f"--kv-offloading-size cannot be {size}; give the GiB of host memory to use.")
-    if size is not None and not args.enable_prefix_caching:
+    if args.kv_offloading_size is not None and not 1 <= args.kv_offloading_size * GIB < math.inf:
+        refusals.add(f"--kv-offloading-size cannot be {args.kv_offloading_size}; give the GiB of host memory to use.")
+    if args.kv_offloading_size is not None and not args.enable_prefix_caching:
         refusals.add("Only cached prefixes are offloaded; remove --no-enable-prefix-caching.")
     if given:
         _refuse_bad_keys(given, refusals)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from vllm.logger import init_logger
 from vllm.v1.outputs import KVConnectorOutput
 
+from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.transfer.handover.collector import Collector
 from vllm_ironwood.plugin.transfer.handover.offers import Offers
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
@@ -18,8 +18,6 @@ from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Offer,
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.runner.host.blocks import Block
 from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
-
-logger = init_logger("vllm.ironwood")
 
 
 @dataclass(eq=False)

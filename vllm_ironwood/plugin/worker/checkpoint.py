@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from jax.sharding import Mesh
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
@@ -21,14 +21,14 @@ from vllm_ironwood.checkpoint.storage import Folder, Storage
 from vllm_ironwood.checkpoint.streamer import open_streamer
 from vllm_ironwood.compilation.compiler import Compilation
 from vllm_ironwood.compilation.lowering import Lower
+from vllm_ironwood.log import logger
 from vllm_ironwood.model.qwen import QwenWeights
-from vllm_ironwood.plugin.config.model_config import model_spec
+from vllm_ironwood.plugin.config.hf_config import model_spec
 from vllm_ironwood.plugin.config.settings import Settings
-from vllm_ironwood.specs.declared import as_the_flag_asks, disagreements
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.model import ModelSpec
+from vllm_ironwood.specs import Deployment, ModelSpec, as_the_flag_asks
+from vllm_ironwood.specs.declared import disagreements
 
-logger = init_logger("vllm.ironwood")
+_warn_once = cache(logger.warning)
 
 
 def served_model(config: VllmConfig) -> ModelSpec:
@@ -104,7 +104,7 @@ def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
         except ValueError as fault:
             raise ValueError(f"{fault} {contents.describe_passed_over() or ''}".rstrip()) from None
         if modules := ", ".join(disagreements(declared, model)):
-            logger.warning_once("The files decide the formats of %s: quantization_config gives others.", modules)
+            _warn_once("The files decide the formats of %s: quantization_config gives others.", modules)
     return as_the_flag_asks(model, Settings.of(config).sizes.quantization)
 
 

@@ -16,13 +16,12 @@ import jax
 import torch
 from vllm.config import ParallelConfig
 from vllm.distributed import get_world_group, init_distributed_environment
-from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip, get_open_port, join_host_port
+
+from vllm_ironwood.log import logger
 
 HEARTBEAT_SECONDS = 20  # of silence from a host, after which JAX ends the workers on all the others
 SHUTDOWN_SECONDS = 5  # a worker that exits waits this long for the others to, and until then counts as alive
-
-logger = init_logger("vllm.ironwood")
 
 
 def join_hosts(parallel: ParallelConfig) -> None:

@@ -7,7 +7,6 @@ import time
 import jax
 import numpy as np
 from vllm.config.profiler import validate_profile_prefix
-from vllm.logger import init_logger
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
@@ -20,6 +19,7 @@ from vllm_ironwood.compilation.program_cache import ProgramCache
 from vllm_ironwood.compilation.report import check_room
 from vllm_ironwood.doctor.blame import naming_kernels, watching_warm_up
 from vllm_ironwood.doctor.start_up import check_kernels, check_programs, on_one_host
+from vllm_ironwood.log import logger
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.cache.backends import GQA, layer_configs
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
@@ -41,19 +41,16 @@ from vllm_ironwood.plugin.worker.unsupported import RefusingWorker
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state, weight_formats
 from vllm_ironwood.runner.runner import Runner
 
-logger = init_logger("vllm.ironwood")  # vLLM prints only the loggers under its own name
-
 
 class IronwoodWorker(RefusingWorker, WorkerBase):
     @refusal_ends_the_engine()
     def init_device(self) -> None:
         settings = Settings.of(self.vllm_config)
-        layout = settings.layout
         hosts = self.parallel_config.nnodes
         if hosts > 1:
             join_hosts(self.parallel_config)
-            check_hosts_agree({"the layout": str(layout or "left open")})
-        devices = find_devices(layout.devices if layout else None, hosts=hosts)
+            check_hosts_agree({"the layout": str(settings.layout or "left open")})
+        devices = find_devices(settings.layout.devices if settings.layout else None, hosts=hosts)
         self.on_tpu = devices[0].platform == "tpu"
         self.deployment, reason = choose_deployment(self.vllm_config, devices)
         self.mesh = mesh_for(self.deployment, devices)

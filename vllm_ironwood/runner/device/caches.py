@@ -7,11 +7,9 @@ import jax
 from jax import Array
 from jax.sharding import Mesh
 
-from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache
+from vllm_ironwood.kernels import PagedCache, RecurrentCache
 from vllm_ironwood.model.shapes import Shapes
-from vllm_ironwood.specs.arrays import ArraySpec
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import ArraySpec, Deployment
 from vllm_ironwood.state_cache.writes import LastWrite
 
 

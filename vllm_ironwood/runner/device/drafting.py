@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.attention.cache import PagedCache
-from vllm_ironwood.kernels.ragged import RaggedBatch
-from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.kernels import Kernels, PagedCache, RaggedBatch
 from vllm_ironwood.model.draft import draft_head, store_draft_keys
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.step import Step
@@ -17,7 +15,7 @@ from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
 from vllm_ironwood.runner.device.sampling.top import likeliest
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 @jax.tree_util.register_dataclass

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.kernels import Kernels
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.vision import Patches, VisionWeights, vision_tower
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.plan import MultimodalItem
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 NO_ROW = -1
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.select import Kernels
+from vllm_ironwood.kernels import NULL_STATE_SLOT, Kernels, RaggedBatch, StateSlots
 from vllm_ironwood.model.qwen import QwenWeights, decoder
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
-from vllm_ironwood.runner.device.state_writes import plan_state_slots
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
+from vllm_ironwood.state_cache.writes import LastWrite, StateOrder, state_access
 
 
 def forward(
@@ -61,3 +61,24 @@ def set_pages(caches: Caches, pages: Array, req_idx: Array) -> Caches:
     max_num_seqs = len(caches.page_table)
     row = jnp.where(req_idx // max_num_seqs == lax.axis_index("dp"), req_idx % max_num_seqs, max_num_seqs)
     return replace(caches, page_table=caches.page_table.at[row].set(pages, mode="drop"))
+
+
+def plan_state_slots(
+    last_writes: LastWrite, batch: Batch, seqs: RaggedBatch, *, replay_tokens: int
+) -> tuple[StateSlots, LastWrite]:
+    """`last_writes` has arrays by request index, and is returned as it is after the step."""
+    seq = jnp.arange(len(seqs.req_indices))
+    access = state_access(
+        jnp,
+        StateOrder(*(field[lax.axis_index("dp")] for field in batch.state_orders)),
+        LastWrite(*(array[seqs.req_indices] for array in last_writes)),
+        context=seqs.context,
+        tokens=jnp.diff(seqs.starts),
+        is_prefill=seq >= seqs.num_decodes,
+        decode_tokens=seqs.decode_tokens,
+        replay_tokens=replay_tokens,
+    )
+    writers = jnp.where((seq < seqs.num_seqs) & (access.write != NULL_STATE_SLOT), seqs.req_indices, len(seq))
+    slot = last_writes.slot.at[writers].set(access.write, mode="drop")
+    position = last_writes.position.at[writers].set(access.write_at, mode="drop")
+    return access, LastWrite(slot, position)

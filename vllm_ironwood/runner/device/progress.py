@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.ragged import RaggedBatch
+from vllm_ironwood.kernels import RaggedBatch
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.runner.batch import Batch
 
@@ -21,9 +21,8 @@ class Progress:
 
     @classmethod
     def abstract(cls, shapes: Shapes) -> "Progress":
-        seqs = shapes.deployment.total_seqs
-        tokens = shapes.array(seqs, shapes.deployment.decode_tokens, dtype=jnp.int32)
-        return cls(tokens, computed=shapes.array(seqs, dtype=jnp.int32))
+        tokens = shapes.array(shapes.deployment.total_seqs, shapes.deployment.decode_tokens, dtype=jnp.int32)
+        return cls(tokens, computed=shapes.array(shapes.deployment.total_seqs, dtype=jnp.int32))
 
     def contexts(self, batch: Batch) -> Array:
         """Each sequence's context length, i32[ranks, max_num_seqs]."""

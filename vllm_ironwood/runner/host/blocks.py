@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
+from vllm_ironwood.kernels.gated_delta.cache import fold
+from vllm_ironwood.specs import Deployment, RecurrentLayout
 
 type Block = dict[str, np.ndarray]  # a layout's arrays, for a pool of one
 
@@ -57,7 +57,7 @@ class States:
         repeats = _first_holders(self._layout.key_heads, len(shards)).step
         return {
             "states": _concatenate([shard["states"] for shard in shards], STATE_HEADS_AXIS),
-            "conv": _fold([*queries[::repeats], *keys[::repeats], *values]),
+            "conv": fold(np.concatenate([*queries[::repeats], *keys[::repeats], *values], axis=-1), np),
         }
 
     def split(self, block: Block) -> list[Block]:
@@ -65,7 +65,8 @@ class States:
         states = _split(block["states"], STATE_HEADS_AXIS, heads=whole.value_heads, devices=self._tp)
         runs = zip(_unfold(block["conv"], whole), (whole.key_heads, whole.key_heads, whole.value_heads), strict=True)
         channels = [_split(run, -1, heads=heads, devices=self._tp) for run, heads in runs]
-        return [{"states": state, "conv": _fold(own)} for state, *own in zip(states, *channels, strict=True)]
+        convs = [fold(np.concatenate(own, axis=-1), np) for own in zip(*channels, strict=True)]
+        return [{"states": state, "conv": conv} for state, conv in zip(states, convs, strict=True)]
 
 
 type Kind = Pages | States
@@ -98,11 +99,3 @@ def _unfold(conv: np.ndarray, layout: RecurrentLayout) -> list[np.ndarray]:
     channels = conv.reshape(*conv.shape[:-2], -1)
     key_width = layout.key_heads * layout.key_dim
     return np.split(channels[..., : layout.conv_channels], [key_width, 2 * key_width], axis=-1)
-
-
-def _fold(runs: Sequence[np.ndarray]) -> np.ndarray:
-    channels = np.concatenate(runs, axis=-1)
-    *lead, width = channels.shape
-    folded = np.zeros((*lead, *folded_shape(width)), channels.dtype)
-    folded.reshape(*lead, -1)[..., :width] = channels
-    return folded

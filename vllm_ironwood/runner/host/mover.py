@@ -12,7 +12,7 @@ from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.host.blocks import Block, kinds_of
 from vllm_ironwood.runner.host.copy_streams import BlockCopy, CopyStream, ToDevices, ToHost
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 type PrefixBlocks = list[Block]  # the pages, and last the state
 

@@ -23,16 +23,15 @@ class PackedStep:
 
 
 def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
-    deployment = table.deployment
-    packed = np.zeros(packed_length(deployment), np.int32)
-    batch = Batch.view(packed, deployment)
+    packed = np.zeros(packed_length(table.deployment), np.int32)
+    batch = Batch.view(packed, table.deployment)
     batch.sampling_metadata[:] = table.sampling_metadata
     _add_pages(table, batch, plan.new_pages)
     req_indices = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
     tokens = np.fromiter(plan.scheduled.values(), np.int32)
     chunks = _add_sequences(table, batch, req_indices, tokens)
     most_tokens = batch.starts[:, -1].max()
-    bucket = next(bucket for bucket in deployment.token_buckets if bucket >= most_tokens)
+    bucket = next(bucket for bucket in table.deployment.token_buckets if bucket >= most_tokens)
     return PackedStep(packed, batch, bucket, list(plan.scheduled), req_indices, tokens, chunks)
 
 
@@ -40,21 +39,21 @@ def _add_sequences(
     table: RequestTable, batch: Batch, req_indices: np.ndarray, lengths: np.ndarray
 ) -> list[PromptChunk]:
     """On each rank, the decodes come before the prefills."""
-    deployment = table.deployment
     is_prefill = table.prefilled[req_indices] < table.prefill_length[req_indices]
-    order = np.lexsort((is_prefill, req_indices // deployment.max_num_seqs))
+    order = np.lexsort((is_prefill, req_indices // table.deployment.max_num_seqs))
     req_indices, lengths, is_prefill = (column[order] for column in (req_indices, lengths, is_prefill))
-    ranks, indices_in_rank = np.divmod(req_indices, deployment.max_num_seqs)
+    ranks, indices_in_rank = np.divmod(req_indices, table.deployment.max_num_seqs)
     seqs = np.arange(len(ranks)) - np.searchsorted(ranks, ranks)
 
     batch.starts[ranks, seqs + 1] = lengths
     np.cumsum(batch.starts, axis=1, out=batch.starts)
     batch.req_indices[ranks, seqs] = indices_in_rank
-    batch.num_seqs[:] = np.bincount(ranks, minlength=deployment.ranks)
-    batch.num_decodes[:] = np.bincount(ranks[~is_prefill], minlength=deployment.ranks)
+    batch.num_seqs[:] = np.bincount(ranks, minlength=table.deployment.ranks)
+    batch.num_decodes[:] = np.bincount(ranks[~is_prefill], minlength=table.deployment.ranks)
     batch.prefill_context[ranks, seqs] = table.prefilled[req_indices] * is_prefill
-    batch.state_orders[:, ranks, seqs] = table.state_orders[:, req_indices]
-    batch.room[ranks, seqs] = table.page_count[req_indices] * deployment.paged.page_tokens
+    for by_sequence, by_request in zip(batch.state_orders, table.state_orders, strict=True):
+        by_sequence[ranks, seqs] = by_request[req_indices]
+    batch.room[ranks, seqs] = table.page_count[req_indices] * table.deployment.paged.page_tokens
 
     columns = np.stack([req_indices, ranks, batch.starts[ranks, seqs], lengths])
     _add_decodes(table, batch, *columns[:, ~is_prefill])
@@ -64,13 +63,12 @@ def _add_sequences(
 
 def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> None:
     req_indices, ranks, starts, lengths = columns
-    decode_tokens = table.deployment.decode_tokens
     batch.sample_index[req_indices] = starts
     batch.samples[req_indices] = lengths
-    seq, offset = np.nonzero(np.arange(decode_tokens) < lengths[:, None])
+    seq, offset = np.nonzero(np.arange(table.deployment.decode_tokens) < lengths[:, None])
     for ids in (batch.token_ids, batch.following_ids):
         if ids.size:
-            ids[ranks[seq], starts[seq] + offset] = ~(req_indices[seq] * decode_tokens + offset)
+            ids[ranks[seq], starts[seq] + offset] = ~(req_indices[seq] * table.deployment.decode_tokens + offset)
     if table.shifts:
         batch.shifts[ranks[seq], :, starts[seq] + offset] = table.decode_shift[req_indices[seq], None]
 
@@ -98,12 +96,11 @@ def _add_prefill(
 
 
 def _add_pages(table: RequestTable, batch: Batch, new_pages: Mapping[str, Sequence[int]]) -> None:
-    max_num_seqs = table.deployment.max_num_seqs
-    batch.new_pages[:, :, 0] = max_num_seqs
+    batch.new_pages[:, :, 0] = table.deployment.max_num_seqs
     used = [0] * table.deployment.ranks
     for request_id, pages in new_pages.items():
         req_idx = table.req_idx_of[request_id]
-        rank, index_in_rank = divmod(req_idx, max_num_seqs)
+        rank, index_in_rank = divmod(req_idx, table.deployment.max_num_seqs)
         for column, page in enumerate(pages, start=table.page_count[req_idx] - len(pages)):
             batch.new_pages[rank, used[rank]] = index_in_rank, column, page
             used[rank] += 1

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm_ironwood.runner.plan import Logprobs, NewRequest
-from vllm_ironwood.specs.deployment import Deployment
-from vllm_ironwood.specs.tiles import round_up
+from vllm_ironwood.specs import Deployment, round_up
 
 
 class PromptScores:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT
+from vllm_ironwood.kernels import NULL_STATE_SLOT
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS, pack_metadata
 from vllm_ironwood.runner.host.encoder_cache import EncoderCache, position_shifts
 from vllm_ironwood.runner.host.prompt_logprobs import PromptScores
 from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, StepPlan
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.writes import StateOrder
 
 

@@ -12,13 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVCacheEvent
-from vllm.v1.core.kv_cache_utils import (
-    BlockHash,
-    ExternalBlockHash,
-    generate_block_hash_extra_keys,
-    maybe_convert_block_hash,
-    to_event_extra_keys,
-)
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.kv_cache_utils import BlockHash, ExternalBlockHash, maybe_convert_block_hash
 from vllm.v1.request import Request
 
 
@@ -31,7 +26,7 @@ class Content(NamedTuple):
     def of(cls, request: Request, start: int, end: int, *, parent: int | None) -> "Content":
         """The name comes from what a router sees. With drafts, vLLM's hash also covers the token after the block."""
         token_ids = request.all_token_ids[start:end]
-        extra_keys, _ = generate_block_hash_extra_keys(request, start, end, 0)
+        extra_keys, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, 0)
         digest = hashlib.blake2b(array("I", token_ids).tobytes() + repr((parent, extra_keys)).encode(), digest_size=8)
         return cls(int.from_bytes(digest.digest()), token_ids, extra_keys)
 
@@ -58,7 +53,7 @@ class Tier:
                 lora_id=None,
                 medium=self._medium,
                 lora_name=None,
-                extra_keys=to_event_extra_keys([block.extra_keys for block in new]),
+                extra_keys=kv_cache_utils.to_event_extra_keys([block.extra_keys for block in new]),
             )
             self._pending.append(stored)
 

@@ -4,15 +4,8 @@ import time
 from collections.abc import Sequence
 
 from vllm.config.kv_events import KVEventsConfig
-from vllm.distributed.kv_events import (
-    MEDIUM_CPU,
-    MEDIUM_GPU,
-    AllBlocksCleared,
-    BlockRemoved,
-    EventPublisherFactory,
-    KVCacheEvent,
-    KVEventBatch,
-)
+from vllm.distributed import kv_events
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, KVCacheEvent, KVEventBatch
 from vllm.v1.core.kv_cache_utils import BlockHash, maybe_convert_block_hash
 from vllm.v1.request import Request
 
@@ -27,16 +20,16 @@ class Publisher:
     def __init__(
         self, config: KVEventsConfig | None, ranks: Sequence[RankScheduler], host_index: HostIndex | None
     ) -> None:
-        self.socket = EventPublisherFactory.create(config)
+        self.socket = kv_events.EventPublisherFactory.create(config)
         self._pending: list[KVCacheEvent] = []
         self._ranks: list[_Rank] = []
         if not (config and config.enable_kv_cache_events):
             return
         self._pending.append(AllBlocksCleared())  # those of a server that had this address before
-        devices = Tier(MEDIUM_GPU, self._pending, block_tokens=ranks[0].block_size)
+        devices = Tier(kv_events.MEDIUM_GPU, self._pending, block_tokens=ranks[0].block_size)
         self._ranks = [_Rank(rank, devices) for rank in ranks]
         if host_index:
-            _watch_host(host_index, Tier(MEDIUM_CPU, self._pending, block_tokens=devices.block_tokens))
+            _watch_host(host_index, Tier(kv_events.MEDIUM_CPU, self._pending, block_tokens=devices.block_tokens))
 
     def flush(self) -> None:
         for rank in self._ranks:

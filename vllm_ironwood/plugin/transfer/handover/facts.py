@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from vllm_ironwood.compilation.cache_key import digest
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 def facts_of(deployment: Deployment, *, weights: str) -> dict[str, str]:

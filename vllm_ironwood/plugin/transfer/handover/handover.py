@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ironwood.plugin.transfer.handover.params import Source, is_for_remote_decode, source_of
+from vllm_ironwood.plugin.transfer.handover.params import Source, source_of
 from vllm_ironwood.plugin.transfer.jobs import Jobs
 from vllm_ironwood.plugin.transfer.orders import Collect, Notice, Offer
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
@@ -46,7 +46,7 @@ class Sender:
         self.to_offer: dict[str, Request] = {}
 
     def add(self, request: Request) -> None:
-        if is_for_remote_decode(request):
+        if (request.kv_transfer_params or {}).get("do_remote_decode"):
             self._tickets[request] = ticket_of(request)
             if handed_tokens(request):
                 self.to_offer[request.request_id] = request

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from vllm.logger import init_logger
-
+from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.transfer.handover.facts import difference
 from vllm_ironwood.plugin.transfer.handover.side_channel import Answer, Ask, Channel, Receipt
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
@@ -22,8 +21,6 @@ UNKNOWN = (
     "it does not have this prompt. Send both servers the same prompt, images, videos, cache_salt and n, once, and "
     'within "lease_seconds" of each other'
 )
-
-logger = init_logger("vllm.ironwood")
 
 
 @dataclass(eq=False)

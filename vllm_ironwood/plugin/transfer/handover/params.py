@@ -27,10 +27,6 @@ class Source(NamedTuple):
         return dict(zip((*FLAGS, *SOURCE_KEYS), (False, True, *self), strict=False))
 
 
-def is_for_remote_decode(request: Request) -> bool:
-    return bool((request.kv_transfer_params or {}).get("do_remote_decode"))
-
-
 def source_of(request: Request) -> Source | None:
     params = request.kv_transfer_params or {}
     return Source(*(params[key] for key in SOURCE_KEYS[:3])) if params.get("do_remote_prefill") else None
@@ -42,10 +38,6 @@ def rename_prefill_hits(outputs: EngineCoreOutputs) -> None:
         params = output.kv_transfer_params or {}
         if VLLMS_PREFILL_HIT in params:
             params[PREFILL_HIT] = params.pop(VLLMS_PREFILL_HIT)
-
-
-def prefill_hit_of(request: Request) -> int | None:
-    return request.kv_transfer_params.get(PREFILL_HIT)
 
 
 def check_params(params: Any, *, max_tokens: int | None) -> None:

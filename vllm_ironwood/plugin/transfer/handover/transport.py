@@ -15,7 +15,7 @@ from vllm.utils.network_utils import join_host_port, split_host_port
 
 from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.runner.host.mover import PrefixBlocks
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 class Transport:

@@ -29,7 +29,7 @@ class HostIndex:
         self._users = Counter[Key]()  # of the blocks that are being copied, and of those before them
         self._unwritten = set[Key]()
         self._used_bytes = self._idle_bytes = 0
-        self._evicted: list[Key] = []
+        self.evicted: list[Key] = []
 
     def look_up(self, block_hashes: Sequence[bytes]) -> tuple[int, int]:
         """How many of these blocks can be restored, with a state at their end; and how many have their pages here."""
@@ -79,20 +79,16 @@ class HostIndex:
             self._evict()
         return not self._users
 
-    @property
-    def has_evicted(self) -> bool:
-        return bool(self._evicted)
-
     def take_evicted(self) -> list[Key]:
-        evicted = self._evicted
-        self._evicted = []
+        evicted = self.evicted
+        self.evicted = []
         return evicted
 
     def _evict(self) -> None:
         key, _ = self._idle.popitem(last=False)
         self._used_bytes -= self._bytes(key)
         self._idle_bytes -= self._bytes(key)
-        self._evicted.append(key)
+        self.evicted.append(key)
         self._tell(key)
 
     def _is_ready(self, key: Key) -> bool:

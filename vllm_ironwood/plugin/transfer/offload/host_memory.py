@@ -4,17 +4,14 @@ import os
 from pathlib import Path
 
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 
 from vllm_ironwood.costs.memory import gib
+from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
-from vllm_ironwood.specs.chip import GIB
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import GIB, Deployment
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-logger = init_logger("vllm.ironwood")
 
 
 def check_host_memory(config: VllmConfig, deployment: Deployment) -> None:

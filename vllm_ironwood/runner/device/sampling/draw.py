@@ -12,7 +12,7 @@ from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.device.sampling.top import by_group, members, pick
-from vllm_ironwood.specs.tiles import LANES
+from vllm_ironwood.specs import LANES
 
 
 def draw(logits: Array, metadata: SamplingMetadata, *, peak: Array, cutoff: Array, positions: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 BITS = 32
 MASKS_PER_TRANSFER = 32  # 1 MB, where the masks of all 512 requests would be 16 MB a step

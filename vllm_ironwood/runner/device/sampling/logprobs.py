@@ -7,7 +7,7 @@ from vllm_ironwood.model.vocabulary import VocabularyWeights, logits_of, own_tok
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.sampling.top import top_logits
 from vllm_ironwood.runner.plan import Logprobs
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 def logprobs(

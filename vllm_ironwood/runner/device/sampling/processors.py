@@ -17,7 +17,7 @@ from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.sampling.bad_words import BadWords
 from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.plan import NewRequest
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 
 @jax.tree_util.register_dataclass

@@ -17,7 +17,7 @@ from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors
 from vllm_ironwood.runner.device.sampling.top import by_group, pick, top_logits
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER, NOT_SAMPLED
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.specs import Deployment
 
 SMALL_TOP_K = 32  # up to here top-k needs no search; Qwen recommends 20
 
@@ -37,7 +37,6 @@ def sample(
     A draft is accepted if it is the very token that is sampled in its place, so drafts change no request's text.
     """
     batch = Batch.view(packed, deployment)
-    seqs = deployment.total_seqs
     metadata = SamplingMetadata.view(batch.sampling_metadata)
     first_position = jnp.where(batch.prefill_end > 0, batch.prefill_end, progress.computed + 1)
 
@@ -47,13 +46,13 @@ def sample(
         offset, going, processors, sampled = carry
         logits = partial(logits_of, vocabulary, hidden, batch.sample_index + offset, vocab=deployment.model.vocab)
         positions = jnp.where(going, first_position + offset, 0)[:, None]
-        own_masks = lax.dynamic_slice_in_dim(masks, offset * seqs, seqs)
+        own_masks = lax.dynamic_slice_in_dim(masks, offset * deployment.total_seqs, deployment.total_seqs)
         processors, tokens = _process_and_choose(processors, logits, own_masks, metadata, positions=positions)
         sampled = sampled.at[offset].set(jnp.where(going, tokens, NOT_SAMPLED))
         going &= (offset + 1 < batch.samples) & (tokens == progress.tokens[:, offset + 1])
         return offset + 1, going, processors, sampled
 
-    shape = (deployment.decode_tokens, seqs)
+    shape = (deployment.decode_tokens, deployment.total_seqs)
     carry = jnp.int32(0), batch.samples > 0, processors, jnp.full(shape, NOT_SAMPLED, jnp.int32)
     *_, processors, sampled = (
         lax.while_loop(lambda carry: carry[1].any(), sample_one, carry) if deployment.drafts else sample_one(carry)

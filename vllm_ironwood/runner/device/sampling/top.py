@@ -9,7 +9,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.specs.tiles import LANES, SUBLANES
+from vllm_ironwood.specs import LANES, SUBLANES
 
 
 def by_group(reduce: Callable[..., Array], logits: Array) -> Array:

@@ -8,9 +8,14 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
+from vllm.entrypoints.serve.middleware import authenticate
 
-from vllm_ironwood.plugin.internals.authentication import AuthenticationMiddleware, get_route_path
+from vllm_ironwood.plugin.internals.checks import require
 
+require(authenticate, "get_route_path")
+require(authenticate.AuthenticationMiddleware, "verify_token")
+
+get_route_path = authenticate.get_route_path  # a guard must read a path as the router does, or it could be evaded
 # Probes and scrapers hold no key. /health_generate takes no prompt and gives no token: it runs an empty step, and only
 # on an idle engine. /ping is /health under SageMaker's name.
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ping", "/metrics"})
@@ -42,7 +47,7 @@ class RequireKey:
 
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self.app = app
-        self._has_key = AuthenticationMiddleware(app, keys).verify_token
+        self._has_key = authenticate.AuthenticationMiddleware(app, keys).verify_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope.get("method") == "GET" and get_route_path(scope) in OPEN_PATHS

@@ -1,5 +1,6 @@
-"""Images and videos, as vLLM's processor leaves them, turned into the runner's multimodal items."""
+"""A request's images, videos and sampling parameters, as vLLM has them, turned into the runner's."""
 
+import random
 from typing import Any
 
 import ml_dtypes
@@ -7,10 +8,11 @@ import numpy as np
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.outputs import RequestError
+from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from vllm_ironwood.runner.plan import MultimodalItem
-from vllm_ironwood.specs.deployment import Deployment
+from vllm_ironwood.runner.plan import MultimodalItem, Sampling
+from vllm_ironwood.specs import Deployment
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
@@ -38,8 +40,7 @@ def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None
     kind = feature.modality
     if _field(feature, PIXELS.get(kind)) is None or _field(feature, f"{kind}_grid_thw") is None:
         return f"A {kind} came without its pixels; send it whole."
-    spec = deployment.model.vision
-    assert spec
+    assert deployment.model.vision
     mm_item = mm_item_of(feature)
     subject = f"The {kind} at token {feature.mm_position.offset}"
     frames, rows, columns = mm_item.grid
@@ -50,8 +51,8 @@ def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None
             "send a smaller one, or lower max_pixels in the server's --mm-processor-kwargs."
         )
     if (
-        mm_item.pixels.shape != (tokens * spec.token_patches, spec.patch_values)
-        or frames * (rows // spec.merge) * (columns // spec.merge) != tokens
+        mm_item.pixels.shape != (tokens * deployment.model.vision.token_patches, deployment.model.vision.patch_values)
+        or frames * (rows // deployment.model.vision.merge) * (columns // deployment.model.vision.merge) != tokens
         or frames * rows * columns != len(mm_item.pixels)
         or not tokens
     ):
@@ -61,3 +62,26 @@ def _fault(feature: MultiModalFeatureSpec, deployment: Deployment) -> str | None
 
 def _field(feature: MultiModalFeatureSpec, name: str | None) -> Any:
     return feature.data[name].data if feature.data and name in feature.data else None
+
+
+def sampling_of(params: SamplingParams, seeds: random.Random) -> Sampling:
+    """A request without a seed gets one from `seeds`."""
+    return Sampling(
+        seed=seeds.getrandbits(64) if params.seed is None else params.seed,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=params.logit_bias or {},
+        allowed_token_ids=params.allowed_token_ids or (),
+        bad_words=params.bad_words_token_ids or (),
+        min_tokens=params.min_tokens,
+        stop_token_ids=params.all_stop_token_ids,
+        has_grammar=params.structured_outputs is not None,
+        wants_logprobs=params.logprobs is not None,
+        prompt_logprobs=params.prompt_logprobs,
+        prompt_logprobs_start=params.prompt_logprob_start or 0,
+    )
