@@ -168,10 +168,10 @@ class Steps:
         return total
 
 
-def least_step_bytes(deployment: Deployment, *, requests: int, context: int, woken: float) -> float:
+def least_step_bytes(deployment: Deployment, *, requests: int, context: int, active_experts: float) -> float:
     """A device's even part of what any design must read: each weight that is used, each state and each key, once.
 
-    `woken` of its experts have a token in each layer.
+    `active_experts` is how many of its experts have a token in each layer.
     """
     model = deployment.model
     paged = replace(deployment.paged, kv_heads=model.attention.kv_heads)
@@ -179,7 +179,7 @@ def least_step_bytes(deployment: Deployment, *, requests: int, context: int, wok
     dense = held_bytes(whole, layer_weights(whole)) - expert_bytes(whole) + weight_bytes(whole, under=EMBEDDING)
     state = deployment.recurrent.state_slot_arrays(1)["states"].nbytes * deployment.layout.tp
     keys = context * paged.page_bytes / paged.page_tokens
-    experts = woken * expert_bytes(whole) / model.experts.count if model.experts else 0
+    experts = active_experts * expert_bytes(whole) / model.experts.count if model.experts else 0
     return experts + (dense + requests * (state + keys)) / deployment.devices
 
 
@@ -188,7 +188,9 @@ def few_requests(requests: int = 8) -> float:
     steps = Steps("-tp 8")
     moved = steps.report(requests).hbm_bytes
     counts = experts.routed_counts(16, real_tokens=requests)
-    least = least_step_bytes(steps.deployment, requests=requests, context=CONTEXT, woken=sum(map(bool, counts)))
+    least = least_step_bytes(
+        steps.deployment, requests=requests, context=CONTEXT, active_experts=sum(map(bool, counts))
+    )
     print(f"They must move {least / 1e9:.2f} GB, and move {moved / 1e9:.2f} GB, or {moved / least:.3f} times that.")
     return moved / least
 
