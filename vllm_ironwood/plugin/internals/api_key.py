@@ -6,14 +6,14 @@ from http import HTTPStatus
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 from vllm import envs
 from vllm.entrypoints.serve.middleware import authenticate
 
 from vllm_ironwood.plugin.internals.checks import require
 
 require(authenticate, "get_route_path")
-require(authenticate.AuthenticationMiddleware, "verify_token")
+require(authenticate.AuthenticationMiddleware, "app", "verify_token")
 
 get_route_path = authenticate.get_route_path  # a guard must read a path as the router does, or it could be evaded
 # Probes and scrapers hold no key. /health_generate takes no prompt and gives no token: it runs an empty step, and only
@@ -23,7 +23,7 @@ OPEN_PATHS = frozenset({"/health", "/health_generate", "/ping", "/metrics"})
 
 def require_key(app: FastAPI) -> None:
     if keys := checked_keys(app.state.args.api_key):
-        app.add_middleware(RequireKey, keys=keys)
+        app.add_middleware(RequireKey, tokens=keys)
 
 
 def checked_keys(flag: Sequence[str | None] | None) -> list[str]:
@@ -39,19 +39,15 @@ def checked_keys(flag: Sequence[str | None] | None) -> list[str]:
     return keys
 
 
-class RequireKey:
+class RequireKey(authenticate.AuthenticationMiddleware):
     """ASGI middleware. It lists what is open, so any route that vLLM or another plugin adds is closed.
 
     A browser's preflight carries no key, and never gets here: vLLM's CORS middleware answers it first.
     """
 
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self.app = app
-        self._has_key = authenticate.AuthenticationMiddleware(app, keys).verify_token
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope.get("method") == "GET" and get_route_path(scope) in OPEN_PATHS
-        if scope["type"] == "lifespan" or is_open or self._has_key(Headers(scope=scope)):
+        if scope["type"] == "lifespan" or is_open or self.verify_token(Headers(scope=scope)):
             await self.app(scope, receive, send)
         else:  # as vLLM answers under /v1
             await JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)(scope, receive, send)

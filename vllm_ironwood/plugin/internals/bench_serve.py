@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import io
 import math
-import os
 import resource
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +18,7 @@ from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.lib.endpoint_request_func import ASYNC_REQUEST_FUNCS, RequestFuncInput, RequestFuncOutput
 from vllm.benchmarks.serve import TaskType, benchmark
 from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.system_utils import set_env_var
 
 from vllm_ironwood.pilot.client import PREFILL_SECONDS, Client
 from vllm_ironwood.pilot.measure import Load
@@ -29,7 +29,7 @@ from vllm_ironwood.plugin.internals.checks import require_source
 
 require_source("benchmarks/serve.py", "ASYNC_REQUEST_FUNCS[endpoint_type]")
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "OPENAI_API_KEY"  # unless it is empty, the tool sends it to any endpoint that has no key of its own
 BACKEND = "ironwood-pilot"
 
 
@@ -72,7 +72,7 @@ def bench_serve(client: Client, requests: Sequence[Request], *, concurrency: int
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # each request in flight takes one
     freeze_gc_heap()  # as the command does: a collection's pause would count as the server's latency
-    with _without_default_key(), contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+    with set_env_var(KEY_VARIABLE, ""), contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All requests failed")
         with asyncio.Runner() as runner:
             # When interrupted, the tool leaves its session open, and asyncio would print a complaint.
@@ -120,14 +120,3 @@ def _outcome(result: dict[str, Any], index: int, client: Client) -> Outcome:
         end_to_end_seconds=result["latencies"][index],
         answer=client.redact(result["generated_texts"][index]),
     )
-
-
-@contextlib.contextmanager
-def _without_default_key() -> Iterator[None]:
-    """The tool would send it to any endpoint that has no key of its own."""
-    key = os.environ.pop(KEY_VARIABLE, None)
-    try:
-        yield
-    finally:
-        if key is not None:
-            os.environ[KEY_VARIABLE] = key
