@@ -87,8 +87,6 @@ def _parse(content: bytes) -> dict[str, Any]:
 
     try:
         body = json.loads(content, parse_constant=constant)
-    except VLLMValidationError:
-        raise
     except RecursionError:
         raise VLLMValidationError("The request's JSON is nested too deeply.") from None
     except ValueError:

@@ -1,7 +1,7 @@
 """The checkpoint that vLLM's flags name: what its files hold, and its weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -36,10 +36,8 @@ def served_model(config: VllmConfig) -> ModelSpec:
     contents = None
     if config.load_config.load_format != "dummy":
         try:
-            with _open_storage(config) as storage:
+            with suppress(NoWeights), _open_storage(config) as storage:
                 contents = find_contents(storage)
-        except NoWeights:
-            pass
         except ValueError as error:
             logger.warning("Only config.json says what the weights' formats are, because: %s", error)
     return _model_in(contents, config)
