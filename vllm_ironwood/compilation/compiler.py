@@ -29,7 +29,7 @@ class Compilation:
         self._programs = programs
         self._threads = ThreadPoolExecutor(os.cpu_count(), "ironwood-compile")
         self._lock = threading.Lock()
-        self._start_times: dict[str, float] = {}  # of those under way
+        self._start_times: dict[str, float] = {}
         self._has_ended = threading.Event()
 
     def __enter__(self) -> Self:
@@ -59,22 +59,18 @@ class Compilation:
     def _build(self, name: str) -> Compiled:
         with self._lock:
             self._start_times[name] = time.monotonic()
-        try:
-            program = self._compile(name, self._programs[name])
-        finally:
-            with self._lock:
-                seconds = time.monotonic() - self._start_times.pop(name)
+        program = self._compile(name, self._programs[name])
         with self._lock:
-            self.seconds[name] = seconds
+            self.seconds[name] = time.monotonic() - self._start_times[name]
             if not self._cache or name in self._cache.compiled:
-                logger.info("%s. Compiled %s in %.0f s.", self._progress(), name, seconds)
+                logger.info("%s. Compiled %s in %.0f s.", self._progress(), name, self.seconds[name])
         return program
 
     def _report_until_ended(self) -> None:
         while not self._has_ended.wait(REPORT_SECONDS):
             with self._lock:
-                now = time.monotonic()
-                if under_way := [f"{name} ({now - start:.0f} s)" for name, start in self._start_times.items()]:
+                starts = {name: start for name, start in self._start_times.items() if not self._futures[name].done()}
+                if under_way := [f"{name} ({time.monotonic() - start:.0f} s)" for name, start in starts.items()]:
                     logger.info("%s. Still at work on %s.", self._progress(), ", ".join(under_way))
 
     def _progress(self) -> str:
