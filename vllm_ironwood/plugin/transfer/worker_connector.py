@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 from vllm.v1.outputs import KVConnectorOutput
 
@@ -20,18 +19,11 @@ from vllm_ironwood.runner.host.blocks import Block
 from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 
-@dataclass(eq=False)
-class _Running:
-    job: Job
-    move: Future[PrefixBlocks]
-    started: float
-
-
 class WorkerConnector:
     def __init__(self, mover: Mover, settings: ConnectorSettings) -> None:
         self._mover = mover
         self._settings = settings
-        self._running: list[_Running] = []
+        self._running: dict[Future[PrefixBlocks], tuple[Job, float]] = {}  # with the time of its start
         self._counts = Counts()
         self.host_blocks: dict[Key, Block] = {}
         self._host_bytes = 0
@@ -47,7 +39,7 @@ class WorkerConnector:
         """Every eviction comes first, since it may have made room for another rank."""
         self._count_host_bytes(-_bytes([self.host_blocks.pop(key) for orders in ranks for key in orders.evicted]))
         for orders in ranks:
-            self._running += [_Running(job, self._start(job), time.monotonic()) for job in orders.jobs]
+            self._running |= {self._start(job): (job, time.monotonic()) for job in orders.jobs}
             for notice in orders.notices:
                 self.collector.notify(notice)
 
@@ -55,9 +47,9 @@ class WorkerConnector:
         if self._settings.sends:
             self.offers.expire()
         outputs = [KVConnectorOutput(finished_recving=set(), kv_connector_worker_meta=Report()) for _ in range(ranks)]
-        for running in [running for running in self._running if running.move.done()]:
-            self._running.remove(running)
-            self._end(running, outputs[running.job.block_ids.rank])
+        for move in [move for move in self._running if move.done()]:
+            job, started = self._running.pop(move)
+            self._end(job, move, outputs[job.block_ids.rank], seconds=time.monotonic() - started)
         outputs[0].kv_connector_stats = self._counts.take()
         return outputs
 
@@ -71,13 +63,12 @@ class WorkerConnector:
                 return self.collector.collect(job)
         return self._mover.read(job.block_ids)
 
-    def _end(self, running: _Running, output: KVConnectorOutput) -> None:
-        job = running.job
+    def _end(self, job: Job, move: Future[PrefixBlocks], output: KVConnectorOutput, *, seconds: float) -> None:
         report = output.kv_connector_worker_meta
         report.ended.append(job.name)
         if isinstance(job, Restore | Collect):
             output.finished_recving.add(job.name)
-        if isinstance(lost := running.move.exception(), Lost):
+        if isinstance(lost := move.exception(), Lost):
             self._counts.add_loss(lost.cause)
             if lost.message:
                 logger.warning("%s", lost.message)
@@ -85,8 +76,7 @@ class WorkerConnector:
                 output.failed_recving.add(job.name)
                 report.failures[job.name] = lost.message
             return
-        blocks = running.move.result()
-        seconds = time.monotonic() - running.started
+        blocks = move.result()
         self._counts.add_move(job.route, pages=len(blocks) - 1, size_bytes=_bytes(blocks), seconds=seconds)
         if isinstance(job, Store):
             self.host_blocks.update(zip(job.keys, blocks, strict=True))
