@@ -10,7 +10,7 @@ from typing import get_args
 from tabulate import tabulate
 
 from vllm_ironwood.costs.service import Load, Service, added_up, overlapped
-from vllm_ironwood.planning.calibration import flagship_checkpoint
+from vllm_ironwood.planning.calibration import FLAGSHIP
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs.deployment import Precision
 from vllm_ironwood.specs.layout import Layout
@@ -21,7 +21,7 @@ HEADINGS = ("Step", "`precision`", "HBM, ms", "Matrix units, ms", "Links, ms", "
 
 
 def service_at(precision: Precision) -> Service:
-    deployment = Setup(flagship_checkpoint(), LAYOUT, "fp8", precision).deployment(LOAD.concurrency // LAYOUT.ranks)
+    deployment = Setup(FLAGSHIP, LAYOUT, "fp8", precision).deployment(LOAD.concurrency // LAYOUT.ranks)
     return Service.of(deployment, LOAD, running=LOAD.concurrency)
 
 

@@ -66,9 +66,8 @@ def _measure(missing: list[RunKey], pilot: Pilot, workload: Workload, store: Sto
     total = len(schedule(pilot))
     with tqdm(desc="Starting the load tool", total=total, initial=total - len(missing), unit="run") as progress:
         try:
-            from vllm_ironwood.plugin.internals.bench_serve import (
-                bench_serve,  # takes seconds, so it comes after every check
-            )
+            # This import takes seconds, so it comes after every check.
+            from vllm_ironwood.plugin.internals.bench_serve import bench_serve
 
             bench = Bench(bench_serve, pilot, workload, store, log)
             for key in missing:

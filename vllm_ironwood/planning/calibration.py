@@ -1,9 +1,9 @@
 """Fits the slow end of every projection to one of the peer's layouts, and tests it on the other two."""
 
 import itertools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from statistics import fmean, linear_regression
 
 from vllm_ironwood.costs.service import Load, Service, Work, overlapped
@@ -13,6 +13,7 @@ from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs import FLAGSHIP_CONFIG, FP8_CONFIG, Layout, ModelSpec, read_model
 
 FITTED_LAYOUT = Layout(4, 2)  # neither of those between which the lead changes
+FLAGSHIP = Checkpoint("", read_model(FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}))
 FLIP = (Layout(1, 8), Layout(8))
 
 
@@ -66,10 +67,8 @@ class Calibration:
 
     def covers(self, model: ModelSpec) -> bool:
         """Whether the published runs were of weights of this size and format."""
-        fitted = flagship_checkpoint().model
-        return all(
-            getattr(model, name) == getattr(fitted, name) for name in ("layers", "hidden", "experts", "quantization")
-        )
+        compared = operator.attrgetter("layers", "hidden", "experts", "quantization")
+        return compared(model) == compared(FLAGSHIP.model)
 
     @property
     def tie_factor(self) -> float:
@@ -125,11 +124,6 @@ def _service(layout: Layout, point: Point) -> Service:
     """We do not know the peer's settings. This assumes InferenceX's lengths, and our own sizes with FP8 pages."""
     mean = (1 + SHORTEST_FRACTION) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
-    setup = Setup(flagship_checkpoint(), layout, "fp8", PEER_PRECISION)
+    setup = Setup(FLAGSHIP, layout, "fp8", PEER_PRECISION)
     max_num_seqs = setup.largest_max_num_seqs(tokens=load.tokens, limit=load.concurrency // layout.ranks)
     return Service.of(setup.deployment(max_num_seqs), load, running=max_num_seqs * layout.ranks)
-
-
-@cache
-def flagship_checkpoint() -> Checkpoint:
-    return Checkpoint("", read_model(FLAGSHIP_CONFIG | {"quantization_config": FP8_CONFIG}))

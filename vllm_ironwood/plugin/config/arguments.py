@@ -7,7 +7,6 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.plugin.cache.backends import asked_dtype, refuse_other_layouts
 from vllm_ironwood.plugin.config import flags, hf_config, sizes
-from vllm_ironwood.plugin.config.hf_config import check_length
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
@@ -38,7 +37,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
         if model.vision:
             refuse_oversized_settings(args, model.vision, refusals)
         with refusals.gathering():
-            check_length(args.max_model_len or 0, model)
+            hf_config.check_length(args.max_model_len or 0, model)
         if layout:
             layout.check(model)
     refusals.raise_together()

@@ -40,7 +40,8 @@ def _choose_layout(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[D
     count = len(devices) if on_tpu else config.parallel_config.nnodes
     asked = settings.layout or (Layout(count) if settings.dp_attention else None)
     usual = DEFAULT_TOTAL_SEQS if on_tpu and not asked else DEFAULT_MAX_NUM_SEQS
-    num_seqs = settings.sizes.max_num_seqs or (INTERPRETER_MAX_NUM_SEQS if settings.kernels == "interpret" else usual)
+    is_interpreted = settings.kernel_choice.kernels == "interpret"
+    num_seqs = settings.sizes.max_num_seqs or (INTERPRETER_MAX_NUM_SEQS if is_interpreted else usual)
     if asked or count == 1:
         reason = "the flags ask for it" if asked else "no flag asks for more devices"
         return _deployment(config, model, devices[0], asked or Layout(1), max_num_seqs=num_seqs), reason
@@ -64,7 +65,7 @@ def _deployment(
 ) -> Deployment:
     settings = Settings.of(config)
     on_tpu = device.platform == "tpu"
-    kernels = settings.kernels or ("pallas" if on_tpu else "reference")
+    kernels = settings.kernel_choice.kernels or ("pallas" if on_tpu else "reference")
     if kernels == ("interpret" if on_tpu else "pallas"):
         right = "pallas" if on_tpu else "interpret"
         raise ValueError(f'"kernels": "{kernels}" cannot run on a {device.platform.upper()}; use "{right}".')

@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm_ironwood.plugin.config.sizes import KEY as SIZES_KEY
 from vllm_ironwood.plugin.config.sizes import Sizes
 from vllm_ironwood.plugin.config.validation import find_faults
-from vllm_ironwood.specs import KernelChoice, KernelsName, Layout, Precision
+from vllm_ironwood.specs import KernelChoice, Layout, Precision
 
 BAD_RANKS = 'Cannot use "attn_dp_size": $value; give a divisor of --tensor-parallel-size.'
 BAD_STATE_SLOTS = '"state_slots" must be a whole number above a rank\'s --max-num-seqs, not $value.'
@@ -80,10 +80,6 @@ class Settings:
             placement=given.get("placement", "prefix"),
             state_slots=given.get("state_slots"),
         )
-
-    @property
-    def kernels(self) -> KernelsName | None:
-        return self.kernel_choice.kernels
 
 
 def given_settings(config: VllmConfig) -> dict[str, Any]:
