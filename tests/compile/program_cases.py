@@ -71,7 +71,7 @@ class ProgramCase:
 FORWARDS = tuple(f"forward_{bucket}" for bucket in (16, 64, 256, 1024))
 ENCODES = tuple(f"encode_{bucket}" for bucket in (1024, 4096, 16384, 65536))
 PROGRAMS = {
-    "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_processors", "set_masks", "set_pages"),
+    "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_rules", "set_masks", "set_pages"),
     "fp8_pages": ("forward_64", "forward_1024"),
     "fast": FORWARDS,
     "fast_fp8_pages": ("forward_64",),

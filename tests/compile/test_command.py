@@ -26,7 +26,7 @@ def test_json_alone_is_on_standard_output_and_lists_every_program(tmp_path):
     command = [os.path.join(os.path.dirname(sys.executable), "ironwood"), "compile", folder, *flags]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     programs = {program["name"]: program for program in report["programs"]}
-    assert list(programs) == ["forward_16", "sample", "logprobs", "set_processors", "set_masks", "set_pages"]
+    assert list(programs) == ["forward_16", "sample", "logprobs", "set_rules", "set_masks", "set_pages"]
     assert programs["forward_16"]["pallas_calls"] >= 4
     assert programs["forward_16"]["collectives"] == 2  # the embeddings, and which prompts have failed
     assert all(program["hbm_bytes"] > 0 and program["compile_seconds"] >= 0 for program in programs.values())

@@ -56,7 +56,9 @@ def decisions(scheduler_class, seed, flags, *, pages):
     scheduler = build(scheduler_class, config, cache)
     scheduler.max_model_len = 900 if caching else 400
     rng = random.Random(seed)
-    requests, told, answered = [], [], []
+    requests = []
+    told = []
+    answered = []
 
     def schedule():
         schedule, state_orders = plan(scheduler)
@@ -129,7 +131,7 @@ def test_with_prefix_caching_the_fast_paths_decide_as_vllms_own_code_does(seed, 
     assert decisions(AsyncRankScheduler, seed, flags, pages=11) == (told, answered)
 
 
-def test_at_the_defaults_conversations_get_the_stock_schedulers_answers_and_at_least_its_hits():
+def test_at_the_defaults_conversations_end_as_with_the_stock_scheduler_and_get_at_least_its_hits():
     """Here the stock scheduler caches the states itself, by its own policy."""
 
     def converse(scheduler_class):

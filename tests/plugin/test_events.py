@@ -29,8 +29,10 @@ class Server:
         events = json.dumps({"enable_kv_cache_events": True} | (events or {"publisher": "null"}))
         flags = f"--block-size {PAGE} --kv-events-config '{events}' {ROUND_ROBIN} {flags}"
         self.config, _, cache = configure(2, pages=12, tokens=300, flags=flags)
-        self.scheduler, self.index = build(DataParallelScheduler, self.config, cache), Indexer(PAGE)
-        self.loop, self.sent = Loop(self.scheduler, self._work, work_is_timed=False), []
+        self.scheduler = build(DataParallelScheduler, self.config, cache)
+        self.index = Indexer(PAGE)
+        self.loop = Loop(self.scheduler, self._work, work_is_timed=False)
+        self.sent = []
 
     def listen(self):
         self.scheduler.events.socket.publish = lambda batch: self.index.read(msgspec.msgpack.encode(batch))
@@ -48,7 +50,8 @@ class Server:
 
     def resumable(self, request):
         """Each holder, and number of blocks, from which the request could go on."""
-        hashes, found = request.block_hashes[: request.num_prompt_tokens // PAGE], set()
+        hashes = request.block_hashes[: request.num_prompt_tokens // PAGE]
+        found = set()
         for holder, rank in enumerate(self.scheduler.ranks):
             for blocks, block_hash in enumerate(hashes, start=1):
                 if not rank.kv_cache_manager.block_pool.get_cached_block(block_hash, [PAGES]):
@@ -74,8 +77,12 @@ class Server:
 
 @pytest.mark.parametrize("flags", ["", "--spec-method mtp --spec-tokens 1 --kv-offloading-size 2"])
 def test_the_index_has_a_block_just_while_some_holder_can_resume_from_a_prefix_with_it(flags):
-    server, rng, seen = Server(flags).listen(), random.Random(0), Counter()
-    held, revived, ever = set(), set(), set()
+    server = Server(flags).listen()
+    rng = random.Random(0)
+    seen = Counter()
+    held = set()
+    revived = set()
+    ever = set()
     keys_of = functools.cache(
         lambda request: server.index.keys_of(request.prompt_token_ids[:], salt=request.cache_salt)
     )
@@ -87,11 +94,13 @@ def test_the_index_has_a_block_just_while_some_holder_can_resume_from_a_prefix_w
             server.scheduler.finish_requests(server.sent[-1].request_id, RequestStatus.FINISHED_ABORTED)
         server.loop.step()
         server.scheduler.events.flush()
-        before, held = held, set()
+        before = held
+        held = set()
         for request in server.sent:
             held |= {(holder, *keys_of(request)[:blocks]) for holder, blocks in server.resumable(request)}
         # A state that outlived its pages is announced again when a request next starts from it, if they come back.
-        revived, ever = (revived & held) | ((held - before) & ever), ever | held
+        revived = (revived & held) | ((held - before) & ever)
+        ever = ever | held
         for tier, announced in server.index.keys.items():
             in_tier = {prefix for prefix in held if (prefix[0] == "host") == (tier == "CPU")}
             assert announced <= {key for _, *keys in in_tier for key in keys}

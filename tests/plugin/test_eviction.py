@@ -28,8 +28,11 @@ class Conversations:
     def __init__(self, *, instructions=0, new_tokens=128, answer_tokens=2):
         self.config, cache = configured()
         self.scheduler = build(AsyncRankScheduler, self.config, cache)
-        self.instructions, self.new_tokens, self.answer_tokens = [0] * instructions, new_tokens, answer_tokens
-        self.texts, self.names = {}, itertools.count()
+        self.instructions = [0] * instructions
+        self.new_tokens = new_tokens
+        self.answer_tokens = answer_tokens
+        self.texts = {}
+        self.names = itertools.count()
 
     def turn(self, number):
         """Return how many tokens were cached."""
@@ -57,7 +60,8 @@ def test_hits_fall_in_proportion_when_conversations_outnumber_the_slots(count, l
 
 
 def test_turns_need_not_keep_their_order():
-    conversations, rng = Conversations(), random.Random(0)
+    conversations = Conversations()
+    rng = random.Random(0)
     orders = [sorted(range(48), key=lambda number: number + rng.uniform(-12, 12)) for _ in range(8)]
     _, *rates = map(conversations.hit_rate, orders)
     assert min(rates) >= 0.5 * SLOTS / 48
@@ -65,7 +69,8 @@ def test_turns_need_not_keep_their_order():
 
 def test_a_quick_conversation_hits_among_slow_ones_that_outnumber_the_slots():
     """Evicting the newest state would drop it. Its pace is known from its second turn."""
-    conversations, slow = Conversations(), itertools.cycle(range(60))
+    conversations = Conversations()
+    slow = itertools.cycle(range(60))
     for _ in range(3):
         conversations.hit_rate(range(60))
     for quick in range(100, 104):

@@ -30,17 +30,22 @@ class Worker:
     """It is also the connector's mover, offers and collector."""
 
     def __init__(self, deployment, settings, rng):
-        self.rng, self.ranks = rng, [Devices(deployment, rng) for _ in range(deployment.ranks)]
-        self.delayed, self.offers, self.counts = [], [], Counter()
+        self.rng = rng
+        self.ranks = [Devices(deployment, rng) for _ in range(deployment.ranks)]
+        self.delayed = []
+        self.offers = []
+        self.counts = Counter()
         self.connector = WorkerConnector(self, settings)
         self.connector.offers = self.connector.collector = self
 
     def step(self, schedules):
-        due, self.delayed = self.delayed, []
+        due = self.delayed
+        self.delayed = []
         for action in due:
             (action if self.rng.random() < 0.3 else lambda action=action: self.delayed.append(action))()
         self.connector.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
-        reports, outputs = self.connector.report(len(self.ranks)), []
+        reports = self.connector.report(len(self.ranks))
+        outputs = []
         self.counts.update(reports[0].kv_connector_stats.data)
         for devices, schedule in zip(self.ranks, schedules.ranks, strict=True):
             orders = schedules.state_orders.items()
@@ -83,7 +88,8 @@ class Worker:
             self.take(notice.tickets[0])[1].set_exception(Lost("declined", ""))
 
     def collect(self, job):
-        (offer, sent), received = self.take(job.source.ticket), Future()
+        offer, sent = self.take(job.source.ticket)
+        received = Future()
 
         def deliver(read):
             sent.set_result(read.result())
@@ -117,9 +123,13 @@ def test_every_load_brings_its_own_tokens_every_request_ends_and_no_block_leaks(
     transfer = {"kv_connector": "IronwoodConnector", "kv_role": "kv_both", "kv_load_failure_policy": policy}
     flags += f" -dp 2 --block-size {PAGE} --kv-transfer-config '{json.dumps(transfer)}'"
     config, deployment, cache = configure(4, pages=12, tokens=200, flags=flags, state_slots=slots)
-    scheduler, rng = build(DataParallelScheduler, config, cache), random.Random(slots)
-    worker, requests, announced = Worker(deployment, ConnectorSettings.of(config), rng), [], set()
-    sizes, errors = list(map(block_bytes, kinds_of(deployment))), []
+    scheduler = build(DataParallelScheduler, config, cache)
+    rng = random.Random(slots)
+    worker = Worker(deployment, ConnectorSettings.of(config), rng)
+    requests = []
+    announced = set()
+    sizes = list(map(block_bytes, kinds_of(deployment)))
+    errors = []
 
     def add(prompt, max_tokens, params):
         requests.append(make_request(config, str(len(requests)), prompt, max_tokens, priority=rng.randrange(3)))

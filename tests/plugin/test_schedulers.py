@@ -127,7 +127,9 @@ def test_a_shrunken_chunk_follows_the_threshold_that_vllm_applies(flag, threshol
 @pytest.mark.parametrize("conversations", [20, 32])
 def test_a_prompts_state_outlasts_its_answer_for_a_next_turn_that_drops_the_answer(conversations):
     config, _, cache = configure(64, pages=3000, tokens=8192)
-    scheduler, rng, hits = build(AsyncRankScheduler, config, cache), random.Random(0), []
+    scheduler = build(AsyncRankScheduler, config, cache)
+    rng = random.Random(0)
+    hits = []
     turns = {number: [] for number in range(conversations)}
     while len(hits) < 2 * conversations:
         for number, requests in turns.items():
@@ -156,8 +158,10 @@ def test_a_long_prefill_shrinks_its_chunks_only_while_another_request_decodes():
     assert {step()[0] for _ in range(200)} == {1024}
     scheduler.add_request(make_request(config, "short", [2], 10))
     chunks = [step()[0] - 1 for _ in range(9)][1:]
-    seconds, context = StepSeconds.of(deployment), 200 * 1024
-    assert seconds.prefill(1024, context) > 4 * seconds.decode(context) >= seconds.prefill(max(chunks), context)
+    seconds = StepSeconds.of(deployment)
+    context = 200 * 1024
+    assert seconds.prefill(1024, context) > 4 * seconds.decode(context)
+    assert seconds.prefill(max(chunks), context) <= 4 * seconds.decode(context)
     assert min(chunks) >= 128
     assert [step()[0] for _ in range(5)][-1] == 1024
 

@@ -26,8 +26,10 @@ from vllm_ironwood.state_cache.writes import LastWrite, StateOrder, has_left, ha
 def test_every_hit_on_starved_pools_gets_the_state_and_pages_of_its_own_tokens(seed, slots, flags):
     flags = f"--block-size {PAGE} {flags}"
     config, deployment, cache = configure(6, pages=19, tokens=200, flags=flags, state_slots=slots)
-    scheduler, rng = build(AsyncRankScheduler, config, cache), random.Random(seed)
-    devices, requests = Devices(deployment, rng), []
+    scheduler = build(AsyncRankScheduler, config, cache)
+    rng = random.Random(seed)
+    devices = Devices(deployment, rng)
+    requests = []
     ranks = SimpleNamespace(
         schedule=lambda: RankSchedules.of([scheduler.plan(False, someone_decodes=True)]),
         update_from_output=lambda schedules, output: scheduler.update_from_output(schedules.ranks[0], output),

@@ -3,6 +3,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from jax._src import cloud_tpu_init
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.deployments import deployment_of
@@ -58,6 +60,15 @@ def test_only_the_first_start_of_each_deployment_compiles(start, served, warning
     ]
     assert [start(**changes) for changes in [{}, *others] * 2] == [True] * 4 + [False] * 4
     assert not warnings
+
+
+def test_a_program_that_jaxs_own_cache_holds_is_stored_whole(start, tmp_path, request):
+    settings = {"jax_compilation_cache_dir": str(tmp_path / "jax"), "jax_persistent_cache_min_compile_time_secs": 0}
+    for name, value in (settings | {"jax_enable_compilation_cache": True}).items():
+        request.addfinalizer(partial(jax.config.update, name, getattr(jax.config, name)))
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+    assert [start(tmp_path / folder) for folder in ("one", "other", "other")] == [True, True, False]
 
 
 @pytest.mark.parametrize(

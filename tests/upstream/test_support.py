@@ -19,11 +19,10 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import utils as engine_launch
 
 from tests.upstream import honoured
-from vllm_ironwood.plugin.config import flag_support as flag_support
+from vllm_ironwood.plugin.config import flag_support
 from vllm_ironwood.plugin.internals.processor import BoundedProcessor
 from vllm_ironwood.plugin.internals.tracebacks import ENGINE_FAILED
-from vllm_ironwood.plugin.server import request_support as request_support
-from vllm_ironwood.plugin.server import routes
+from vllm_ironwood.plugin.server import request_support, routes
 from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}

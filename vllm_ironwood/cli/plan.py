@@ -129,7 +129,7 @@ def _memory_table(plan: Plan) -> str:
         parts = {
             "weights": memory.weight_bytes,
             "programs": memory.reserve_bytes,
-            "requests": memory.request_bytes,
+            "per-request buffers": memory.request_bytes,
             "states": memory.state_slots * memory.state_slot_bytes,
             "page pool": memory.pages * memory.page_bytes,
         }

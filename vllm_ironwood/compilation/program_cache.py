@@ -10,7 +10,9 @@ import uuid
 import zlib
 from pathlib import Path
 
+import jax
 from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
@@ -32,6 +34,11 @@ class ProgramCache:
         self.folder = folder / digest(json.dumps(self._subject).encode())
         self.loaded: list[str] = []
         self.compiled: list[str] = []
+        if jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache:
+            # A program that JAX has loaded from its cache serialises without its code, at least on a CPU.
+            logger.info("Turning JAX's compilation cache off: programs are kept in %s.", folder)
+            jax.config.update("jax_enable_compilation_cache", False)
+            compilation_cache.reset_cache()
 
     def get(self, name: str, lower: Lower) -> Compiled:
         """Load the program, or else compile and store it. No fault of the folder stops a server."""

@@ -46,7 +46,7 @@ def run_experts(
     check_array("x", x, tokens=None, hidden=weights.gate.sides[0])
     check_array("expert_ids", expert_ids, "int32", tokens=len(x), top_k=None)
     check_array("routing_weights", routing_weights, "float32", tokens=len(x), top_k=expert_ids.shape[1])
-    axes = (axes,) if isinstance(axes, str) else axes
+    axes = (axes,) if isinstance(axes, str) else tuple(axes)
     devices = lax.axis_size(axes)
     as_fp8 = weights.gate.takes_fp8
     has_kernel = "all_to_all" not in kernels.references

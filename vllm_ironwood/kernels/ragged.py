@@ -26,6 +26,7 @@ class RaggedBatch:
     decode_tokens: int = field(default=1, metadata={"static": True})  # 1 + the number of draft tokens
 
     def check(self) -> None:
+        check_array("batch.context", self.context, "int32", seqs=None)
         check_array("batch.starts", self.starts, "int32", seqs_plus_one=len(self.context) + 1)
         check_array("batch.req_indices", self.req_indices, "int32", seqs=len(self.context))
 

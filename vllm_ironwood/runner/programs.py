@@ -113,7 +113,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     # Every result is the same on all devices, as a scalar is.
     add("logprobs", partial(logprobs, deployment=deployment), takes, returns=shapes.scalar, donate=False)
     takes = shapes.processors, shapes.new_processors, shapes.scalar
-    add("set_processors", set_processors, takes, returns=shapes.processors)
+    add("set_rules", set_processors, takes, returns=shapes.processors)
     add("set_masks", grammar.set_masks, (shapes.masks, shapes.new_masks, shapes.new_mask_places), returns=shapes.masks)
     add("set_pages", set_pages, takes=(caches, shapes.new_pages, shapes.scalar), returns=caches)
     for kind in kinds_of(deployment) if deployment.pages_per_move else ():

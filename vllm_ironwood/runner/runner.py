@@ -147,7 +147,7 @@ class Runner:
     def _set_processors(self, req_idx: int, request: NewRequest) -> None:
         new = LogitsProcessors.of(request, self.deployment)
         arguments = to_devices((new, np.int32(req_idx)), (self.shapes.new_processors, self.shapes.scalar))
-        self.processors = self.programs["set_processors"](self.processors, *arguments)
+        self.processors = self.programs["set_rules"](self.processors, *arguments)
 
     def _set_masks(self, req_indices: list[int], masks: np.ndarray) -> None:
         for transfer in mask_transfers(req_indices, masks, self.deployment):

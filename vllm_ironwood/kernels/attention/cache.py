@@ -33,6 +33,8 @@ class PagedCache:
     @classmethod
     def zeros(cls, layout: PagedLayout, *, pages: int) -> "PagedCache":
         """One device's pool."""
+        if layout.dtype not in (known := ("bfloat16", "float32", "float8_e4m3fn", *CODECS)):
+            raise ValueError(f"`layout.dtype` is {layout.dtype!r}; use one of {', '.join(known)}.")
         arrays = {name: jnp.zeros(spec.shape, spec.dtype) for name, spec in layout.arrays(pages).items()}
         return cls(**arrays, codec=layout.codec)
 

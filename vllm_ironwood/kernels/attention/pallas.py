@@ -6,6 +6,7 @@ queries and running sums stay in VMEM until its last block.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def paged_attention(
     >>> out.shape, cache.pages.shape
     ((16, 256), (1, 4, 2, 1, 128, 128))
     """
-    q_heads = q.shape[-1] // cache.head_dim
+    q_heads = math.prod(q.shape[1:]) // cache.head_dim
     check_array("q", q, tokens=None, q_heads_x_head_dim=max(q_heads, 1) * cache.head_dim)
     for name, vectors in (("k", k), ("v", v)):
         check_array(name, vectors, tokens=len(q), kv_heads_x_head_dim=cache.kv_heads * cache.head_dim)

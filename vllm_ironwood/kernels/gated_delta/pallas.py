@@ -57,6 +57,8 @@ def gated_delta(
     for name, entries in vars(slots).items():
         check_array(f"slots.{name}", entries, "int32", seqs=len(batch.context))
     batch.check()
+    if layout.replay_tokens < batch.decode_tokens:
+        raise ValueError(f"`cache` cannot hold a decode; make it with replay_tokens={batch.decode_tokens} or more.")
     table = pack_table(layer, batch, slots)
     # f32[tokens, 2 * 128]: a row of lanes for the log decays, and one for the betas.
     gates = jnp.concatenate([jnp.pad(x, [(0, 0), (0, LANES - x.shape[1])]) for x in (log_decay, beta)], axis=1)

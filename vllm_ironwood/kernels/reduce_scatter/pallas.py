@@ -40,7 +40,7 @@ def reduce_scatter(
     >>> jax.jit(add_up)(jnp.ones((32, 128))).shape
     (32, 128)
     """
-    axes = (axes,) if isinstance(axes, str) else axes
+    axes = (axes,) if isinstance(axes, str) else tuple(axes)
     if collective_id is None:
         collective_id = Barrier.REDUCE_SCATTER if len(axes) > 1 else Barrier.REDUCE_SCATTER_IN_RANK
     tree = Tree(jax.lax.axis_size(axes))

@@ -14,13 +14,12 @@ from vllm_ironwood.plugin.config.sizes import Sizes
 from vllm_ironwood.plugin.config.validation import find_faults
 from vllm_ironwood.specs import KernelChoice, Layout, Precision
 
-BAD_RANKS = 'Cannot use "attn_dp_size": $value; give a divisor of --tensor-parallel-size.'
 BAD_STATE_SLOTS = '"state_slots" must be a whole number above a rank\'s --max-num-seqs, not $value.'
 
 
 class ShardingStrategy(TypedDict, total=False):
     enable_dp_attention: Literal[True, False]
-    attn_dp_size: Annotated[PositiveInt, BAD_RANKS]
+    attn_dp_size: Any  # `Sizes.layout` checks it
 
 
 class Sharding(TypedDict, total=False):

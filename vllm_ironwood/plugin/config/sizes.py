@@ -34,7 +34,7 @@ class Sizes:
         tensor_size = self.tensor_parallel_size
         dp_attention = strategy.get("enable_dp_attention")
         ranks = strategy.get("attn_dp_size", tensor_size if dp_attention else 1)
-        if tensor_size % ranks or (ranks > 1 and not dp_attention):
+        if type(ranks) is not int or ranks < 1 or tensor_size % ranks or (ranks > 1 and not dp_attention):
             raise ValueError(
                 f'Cannot use "attn_dp_size": {ranks!r}; give "enable_dp_attention": true, and a divisor of '
                 f"--tensor-parallel-size, which is {tensor_size}."
