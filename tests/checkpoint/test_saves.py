@@ -100,7 +100,9 @@ def test_every_tools_name_for_the_scales_of_the_cache_is_found(source, headers, 
     scales = {kind: StoredTensor(name.format(kind), 0, "F32", ()) for kind in "kv"}
     stored = headers | {ATTENTION + name.format(kind): tensor for kind, tensor in scales.items()}
     found = places(read_model(source.config), stored, with_kv_scales=True)
-    assert {kind: found[f"{ATTENTION}{kind}_scale"] for kind in "kv"} == scales
+    assert {kind: found[f"{ATTENTION}{kind}_scale"] for kind in "kv"} == {
+        kind: tensor[:4] for kind, tensor in scales.items()
+    }
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, float("nan"), float("inf")])

@@ -79,7 +79,7 @@ def record_errors(engine, monkeypatch):
 
 
 def change_settings(monkeypatch, part, **changes):
-    monkeypatch.setattr(part, "_settings", replace(part._settings, **changes))
+    monkeypatch.setattr(part, "settings", replace(part.settings, **changes))
 
 
 def set_policy(engine, monkeypatch, *, recomputes):
@@ -198,7 +198,7 @@ def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_
 
 
 def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, monkeypatch, rng):
-    monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "float8_e4m3fn")
+    monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "float8_e4m3fn")
     prompt = tokens(rng, 20)
     before = losses(linked)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
@@ -218,12 +218,12 @@ def test_a_prompt_counts_as_a_hit_only_if_it_arrives(linked, monkeypatch, rng, o
     prompt = tokens(rng, 300)
     linked.generate((prompt[:270], greedy(1)), ([0], greedy(1)))  # the second takes the decode rank's turn
     for rank in linked.ranks:  # two servers do not share host memory
-        monkeypatch.setattr(rank.connector.offload, "look_up", lambda _: (0, 0))
+        monkeypatch.setattr(rank.connector._offload, "look_up", lambda _: (0, 0))
     first = prefill(linked, prompt)
     assert first.num_cached_tokens == 256
     set_policy(linked, monkeypatch, recomputes=outcome == "is recomputed")
     if outcome != "arrives":
-        monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "another")
+        monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "another")
     before = hits(linked)
     output = decode(linked, prompt, first.kv_transfer_params)
     assert (output.outputs[0].finish_reason == "error") == (outcome == "fails")
@@ -234,7 +234,7 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
     prompt = tokens(rng, 270)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
     params = prefill(linked, prompt).kv_transfer_params
-    monkeypatch.setitem(linked.worker.connector.collector._facts, "--kv-cache-dtype", "another")
+    monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "another")
     before = hits(linked)
     assert decode(linked, prompt, params).outputs[0].finish_reason == "error"
     assert Hits(*hits(linked) - before) == Hits()
@@ -243,7 +243,7 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
 @pytest.fixture
 def pulled(linked, monkeypatch):
     """The blocks of each transfer that the decode server pulls. JAX fills their arrays as the bytes come in."""
-    transport = linked.worker.connector.collector._transport
+    transport = linked.worker.connector.collector.transport
     transfers = []
 
     def connect(address, server=transport._server):

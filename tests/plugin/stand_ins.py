@@ -28,6 +28,7 @@ class Devices:
 
     def __init__(self, deployment, rng):
         self.sizes = {"decode_tokens": deployment.decode_tokens, "replay_tokens": deployment.recurrent.replay_tokens}
+        self.page_tokens = deployment.paged.page_tokens
         self.rng = rng
         self.sequences = {}
         self.slots = {}
@@ -36,7 +37,7 @@ class Devices:
         self.seen = Counter()
 
     def run(self, schedules):
-        plan = plan_of(schedules, self.rng, page_tokens=PAGE)
+        plan = plan_of(schedules, self.rng, page_tokens=self.page_tokens)
         for new in plan.admitted:
             self.seen["hits"] += new.cached_tokens > 0
             self.seen["hits in answers"] += (
@@ -74,16 +75,16 @@ class Devices:
     def use_pages(self, sequence, count):
         """Return the sampled tokens."""
         first = sequence.done
-        for column, page in enumerate(sequence.pages[: -(-first // PAGE)]):
-            end = min(PAGE * (column + 1), first)
+        for column, page in enumerate(sequence.pages[: -(-first // self.page_tokens)]):
+            end = min(self.page_tokens * (column + 1), first)
             assert self.pages[page][:end] == sequence.text[:end]
         sequence.done += count if first < sequence.prefill else self.rng.randint(1, count)
-        for column in range(first // PAGE, -(-(first + count) // PAGE)):
+        for column in range(first // self.page_tokens, -(-(first + count) // self.page_tokens)):
             self.pages[sequence.pages[column]] = None
         sampled = [self.rng.randrange(9) for _ in range(sequence.done + 1 - len(sequence.text))]
         sequence.text += sampled
-        for column in range(first // PAGE, -(-sequence.done // PAGE)):
-            self.pages[sequence.pages[column]] = sequence.text[: min(PAGE * (column + 1), sequence.done)]
+        for column in range(first // self.page_tokens, -(-sequence.done // self.page_tokens)):
+            self.pages[sequence.pages[column]] = sequence.text[: min(self.page_tokens * (column + 1), sequence.done)]
         return sampled
 
 

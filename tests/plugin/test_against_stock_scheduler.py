@@ -13,9 +13,10 @@ from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
 from tests.plugin.loop import Loop, build, configure, make_request, sample_ones, with_stock_states
-from tests.plugin.stand_ins import PAGE, logprobs_of, next_prompt
+from tests.plugin.stand_ins import PAGE, Devices, logprobs_of, next_prompt
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs
+from vllm_ironwood.plugin.scheduling.steps import RankSchedules
 
 EOS = 7
 STOP = 8
@@ -132,22 +133,23 @@ def test_with_prefix_caching_the_fast_paths_decide_as_vllms_own_code_does(seed, 
 
 
 def test_at_the_defaults_conversations_end_as_with_the_stock_scheduler_and_get_at_least_its_hits():
-    """Here the stock scheduler caches the states itself, by its own policy."""
+    """Here the stock scheduler caches the states itself, by its own policy. `Devices` checks what our hits hold."""
 
     def converse(scheduler_class):
-        config, _, cache = configure(16, pages=400, tokens=1024)
-        scheduler = build(
-            scheduler_class,
-            config,
-            cache if scheduler_class is AsyncRankScheduler else with_stock_states(config, cache),
-        )
+        config, deployment, cache = configure(16, pages=400, tokens=1024)
+        is_ours = scheduler_class is AsyncRankScheduler
+        scheduler = build(scheduler_class, config, cache if is_ours else with_stock_states(config, cache))
         rng = random.Random(0)
-        steps = SimpleNamespace(schedule=lambda: plan(scheduler)[0], update_from_output=scheduler.update_from_output)
+        devices = Devices(deployment, SimpleNamespace(randrange=lambda _: 1, randint=min, getrandbits=int))
+        steps = SimpleNamespace(
+            schedule=lambda: RankSchedules.of([plan(scheduler)]),
+            update_from_output=lambda schedules, output: scheduler.update_from_output(schedules.ranks[0], output),
+        )
         hits = {}
 
-        def work(schedule):
-            hits.update({new.req_id: new.num_computed_tokens for new in schedule.scheduled_new_reqs})
-            return sample_ones(scheduler, schedule)
+        def work(schedules):
+            hits.update({new.req_id: new.num_computed_tokens for new in schedules.scheduled_new_reqs})
+            return devices.run(schedules) if is_ours else sample_ones(scheduler, schedules.ranks[0])
 
         loop = Loop(steps, work, work_is_timed=False)
         texts = [[2] * 600 + [3 + number] for number in range(4)]

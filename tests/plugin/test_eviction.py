@@ -101,3 +101,13 @@ def test_a_conversation_that_returns_after_a_long_pause_misses_only_once():
         for _ in range(3):
             conversations.hit_rate(range(first, first + 4))
     assert [conversations.hit_rate([0, 36, 37, 38, 39]) for _ in range(3)] == [0.8, 1, 1]
+
+
+def test_an_answer_does_not_replace_a_state_that_another_conversation_has_kept_too():
+    conversations = Conversations(new_tokens=10, answer_tokens=300)
+    conversations.turn(0)
+    first_turn = conversations.texts.pop(0)
+    conversations.answer_tokens = 600  # the same prompt again, and its answer goes on past the first one's end
+    conversations.turn(0)
+    conversations.texts[0] = first_turn
+    assert conversations.turn(0) == 512

@@ -175,3 +175,51 @@ def test_every_load_brings_its_own_tokens_every_request_ends_and_no_block_leaks(
     assert bool(errors) == (policy == "fail")
     assert all(error.startswith("It was lost.") for error in errors)
     assert any(request.num_preemptions for request in requests)
+
+
+class StalledLoads:
+    """One rank with 20 state slots, whose prefill server never sends anything."""
+
+    def __init__(self):
+        transfer = json.dumps({"kv_connector": "IronwoodConnector", "kv_role": "kv_both"})
+        flags = f"-dp 1 --block-size {PAGE} --kv-transfer-config '{transfer}'"
+        self.config, deployment, cache = configure(4, pages=99, tokens=200, flags=flags, state_slots=20)
+        self.scheduler = build(DataParallelScheduler, self.config, cache)
+        self.worker = Worker(deployment, ConnectorSettings.of(self.config), random.Random(0))
+        self.worker.collect = lambda job: Future()
+        self.loop = Loop(self.scheduler, self.worker.step, work_is_timed=False)
+
+    def stall(self, name, prompt):
+        request = make_request(self.config, name, prompt, 5)
+        source = {"remote_host": "127.0.0.1", "remote_port": 1, "remote_request_id": "0" * 32}
+        request.kv_transfer_params = {"do_remote_prefill": True, **source}
+        self.scheduler.add_request(request)
+        self.loop.step()
+        assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+    def answer(self, prompts, max_tokens=5):
+        """Return the texts, and how many of the requests had a hit."""
+        seen = self.worker.ranks[0].seen
+        before = seen["hits"]
+        requests = [make_request(self.config, str(hash(tuple(prompt))), prompt, max_tokens) for prompt in prompts]
+        for request in requests:
+            self.scheduler.add_request(request)
+        for _ in range(max_tokens + 30):
+            self.loop.step()
+        assert all(request.is_finished() for request in requests)
+        return [list(request.all_token_ids) for request in requests], seen["hits"] - before
+
+
+def test_requests_that_wait_for_loads_do_not_keep_an_answers_state_from_being_cached():
+    server = StalledLoads()
+    for number in range(4):
+        server.stall(str(number), [number] * 50)
+    texts, _ = server.answer([[5] * 100], max_tokens=200)
+    assert server.answer([texts[0] + [7]])[1] == 1
+
+
+def test_a_request_aborted_during_its_load_leaves_its_prefix_to_another_leader():
+    server = StalledLoads()
+    server.stall("aborted", [3] * 600)
+    server.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    assert server.answer([[3] * 520 + [number] * 30 for number in (4, 5, 6)])[1] == 2

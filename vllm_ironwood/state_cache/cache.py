@@ -173,8 +173,9 @@ class StateCache:
     def _plan_block_end(self, entry: _Entry) -> None:
         """The scheduler counts every draft as accepted, so it reaches a block's end no later than the devices do."""
         self.pool.refresh(entry.last_in_prompt)  # or it would age while its answer is written
-        if SLOTS_TO_KEEP_ANSWERS * (len(self._entries) - 1) < self.pool.slots:
-            self.pool.evict(self._prefix(entry.request, entry.last_in_answer))
+        running = sum(other.phase is not Phase.RESERVED for other in self._entries.values())
+        if SLOTS_TO_KEEP_ANSWERS * (running - 1) < self.pool.slots:
+            self.pool.withdraw(self._prefix(entry.request, entry.last_in_answer))
             self._order_checkpoint(entry, entry.next_block_end)
         if entry.checkpoint:
             entry.phase = Phase.CHECKPOINT

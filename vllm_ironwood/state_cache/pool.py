@@ -19,6 +19,7 @@ class SlotPool:
         self._evictable = OrderedDict[int, bytes]()  # the least recently used first
         self._slot_of: dict[bytes, int] = {}
         self._prefix_of: dict[int, bytes] = {}
+        self._cached_twice: set[bytes] = set()
 
     @property
     def free_slots(self) -> int:
@@ -54,6 +55,13 @@ class SlotPool:
         """A held slot has this prefix's state. If another has it already, that one stays."""
         if self._slot_of.setdefault(prefix, slot) == slot:
             self._prefix_of[slot] = prefix
+        else:
+            self._cached_twice.add(prefix)
+
+    def withdraw(self, prefix: bytes) -> None:
+        """Evict a state that the request which cached it no longer needs, unless another has cached it too."""
+        if prefix not in self._cached_twice:
+            self.evict(prefix)
 
     def refresh(self, prefix: bytes) -> None:
         if (slot := self._slot_of.get(prefix, NULL_STATE_SLOT)) in self._evictable:
@@ -63,6 +71,7 @@ class SlotPool:
         """Unless it is held, or not cached."""
         if (slot := self._slot_of.get(prefix, NULL_STATE_SLOT)) in self._evictable:
             del self._evictable[slot], self._prefix_of[slot], self._slot_of[prefix]
+            self._cached_twice.discard(prefix)
             self._empty.append(slot)
             for listener in self.eviction_listeners:
                 listener(prefix)

@@ -46,7 +46,7 @@ class SharedPrefixes:
 
     def must_wait(self, request: Request) -> bool:
         prompt = self._prompts.get(request)
-        if not prompt or not prompt.leader or prompt.leader not in self._prompts or prompt.leader.is_finished():
+        if not prompt or not prompt.leader or prompt.leader not in self._prompts:
             return False
         return confirmed_tokens(prompt.leader) < prompt.expected_hit
 

@@ -1,8 +1,9 @@
 """Stands in for a rank's `KVCacheManager`, so that a request gets its pages and its state slots together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.request import Request
@@ -13,6 +14,8 @@ from vllm_ironwood.state_cache.cache import StateCache
 
 require(KVCacheManager, "coordinator", "allocate_slots", "get_num_cached_tokens", "cache_blocks", "free")
 require(KVCacheManager, "record_prefix_cache_stats", "reset_prefix_cache", "take_events")
+require(KVCacheManager, "get_computed_blocks", "truncate_computed_blocks")
+require(BlockPool, "blocks", "enable_kv_cache_events", "touch", "free_blocks")
 require(SingleTypeKVCacheManager, "req_to_blocks")
 
 
@@ -57,6 +60,16 @@ class PagesAndStates:
     def free(self, request: Request) -> None:
         self._states.release(request)
         self.pages.free(request)
+
+    def is_held(self, to_preempt: Iterable[Request]) -> bool:
+        """Whether another request, a copy or an offer holds any page. Whatever holds a state holds a page too."""
+        references = sum(block.ref_cnt for block in self.pages.block_pool.blocks)
+        return references > sum(len(self._pages_of[request.request_id]) for request in to_preempt)
+
+    def record_page_events(self) -> BlockPool:
+        """The pool, which from now on has events to take."""
+        self.pages.block_pool.enable_kv_cache_events = True
+        return self.pages.block_pool
 
     def reset_prefix_cache(self) -> bool:
         if succeeded := self.pages.reset_prefix_cache():

@@ -11,7 +11,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_ironwood.costs.step import StepSeconds
-from vllm_ironwood.plugin.internals.cache_config import PAGES, WorkerParams
+from vllm_ironwood.plugin.internals.cache_config import WorkerParams
 from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
 from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
 from vllm_ironwood.plugin.internals.scheduler import Hit, HookedScheduler
@@ -45,6 +45,13 @@ class RankScheduler(HookedScheduler):
         super().add_request(request)
         if self._caching:
             self.states.shared_prefixes.add(request, *self.expected_hit(request))
+
+    def finish_requests(self, *args: Any, **options: Any) -> list[Request]:
+        """A request that ends during a load keeps its slots until the load ends, but leads no other from now on."""
+        ended = super().finish_requests(*args, **options)
+        for request in ended:
+            self.states.shared_prefixes.remove(request)
+        return ended
 
     def expected_hit(self, request: Request) -> tuple[int, Request | None]:
         """The tokens that a new request would not compute here, and the request that it would wait for."""
@@ -95,13 +102,6 @@ class RankScheduler(HookedScheduler):
 
     def must_wait(self, request: Request) -> bool:
         return self.states.shared_prefixes.must_wait(request)
-
-    def holds_blocks(self, *, after_preempting: bool) -> bool:
-        """Whether a request, a copy or an offer holds any page. Whatever holds a state holds a page too."""
-        references = sum(block.ref_cnt for block in self.kv_cache_manager.block_pool.blocks)
-        for request in self.running if after_preempting else ():
-            references -= len(self.kv_cache_manager.get_blocks(request.request_id).blocks[PAGES])
-        return references > 0
 
     def make_stats(self, *args: Any, **options: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **options)

@@ -167,7 +167,7 @@ class DataParallelScheduler(SchedulerInterface):
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
-        if any(rank.holds_blocks(after_preempting=reset_running_requests) for rank in self.ranks):
+        if any(rank.kv_cache_manager.is_held(rank.running if reset_running_requests else ()) for rank in self.ranks):
             if reset_running_requests:
                 raise RuntimeError("Cannot reset the prefix cache while blocks are being copied; try again.")
             return False

@@ -43,8 +43,7 @@ class _Rank:
     """It looks at a rank's changes between steps, when a new state's pages have been cached too."""
 
     def __init__(self, rank: RankScheduler, tier: Tier) -> None:
-        self._pages = rank.kv_cache_manager.block_pool
-        self._pages.enable_kv_cache_events = True
+        self._pages = rank.kv_cache_manager.record_page_events()
         self._states = rank.states.pool
         self._holder = Holder(tier, self._can_resume)
         self._kept: list[tuple[Request, int]] = []
