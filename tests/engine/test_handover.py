@@ -82,6 +82,11 @@ def change_settings(monkeypatch, part, **changes):
     monkeypatch.setattr(part, "settings", replace(part.settings, **changes))
 
 
+def expect_cache_dtype(engine, monkeypatch, dtype):
+    collector = engine.worker.connector.collector
+    monkeypatch.setattr(collector, "facts", collector.facts | {"--kv-cache-dtype": dtype})
+
+
 def set_policy(engine, monkeypatch, *, recomputes):
     scheduler = engine.core.scheduler
     monkeypatch.setattr(scheduler, "_transfers", replace(scheduler._transfers, recomputes=recomputes))
@@ -198,7 +203,7 @@ def test_another_prompt_cannot_collect_an_offer_and_one_that_nobody_collects_is_
 
 
 def test_a_decode_server_with_another_cache_format_is_refused(linked, errors, monkeypatch, rng):
-    monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "float8_e4m3fn")
+    expect_cache_dtype(linked, monkeypatch, "float8_e4m3fn")
     prompt = tokens(rng, 20)
     before = losses(linked)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
@@ -223,7 +228,7 @@ def test_a_prompt_counts_as_a_hit_only_if_it_arrives(linked, monkeypatch, rng, o
     assert first.num_cached_tokens == 256
     set_policy(linked, monkeypatch, recomputes=outcome == "is recomputed")
     if outcome != "arrives":
-        monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "another")
+        expect_cache_dtype(linked, monkeypatch, "another")
     before = hits(linked)
     output = decode(linked, prompt, first.kv_transfer_params)
     assert (output.outputs[0].finish_reason == "error") == (outcome == "fails")
@@ -234,7 +239,7 @@ def test_the_ranks_own_pages_before_a_lost_transfer_are_no_hit(linked, monkeypat
     prompt = tokens(rng, 270)
     decode(linked, prompt, prefill(linked, prompt).kv_transfer_params)
     params = prefill(linked, prompt).kv_transfer_params
-    monkeypatch.setitem(linked.worker.connector.collector.facts, "--kv-cache-dtype", "another")
+    expect_cache_dtype(linked, monkeypatch, "another")
     before = hits(linked)
     assert decode(linked, prompt, params).outputs[0].finish_reason == "error"
     assert Hits(*hits(linked) - before) == Hits()
