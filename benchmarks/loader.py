@@ -30,7 +30,7 @@ from tabulate import tabulate
 from tests.deployments import deploy
 from tests.flagship import flagship_config
 from vllm_ironwood.checkpoint.file_names import INDEX_FILE
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
 from vllm_ironwood.checkpoint.load import load_weights
@@ -154,13 +154,13 @@ def read_plainly(folder: Path) -> None:
 
 def load_folder(folder: Path, deployment: Deployment, mesh: Mesh) -> QwenWeights:
     storage = Folder(folder)
-    return load_weights(storage, list_tensors(storage), deployment, mesh, show_progress=False)
+    return load_weights(storage, find_contents(storage).tensors, deployment, mesh, show_progress=False)
 
 
 def read_for_devices(folder: Path, deployment: Deployment, mesh: Mesh) -> None:
     """`load_folder` without its devices."""
     storage = Folder(folder)
-    tensors = find_tensors(list_tensors(storage), deployment.model, deployment.weights)
+    tensors = find_tensors(find_contents(storage).tensors, deployment.model, deployment.weights)
     for _ in read_batches(storage, tensors, plan_batches(tensors, deployment, mesh)):
         pass
 
@@ -186,7 +186,7 @@ def time_index(folder: Path) -> None:
             pass
 
     steps = {
-        "read the index and the headers": lambda: stored.update(list_tensors(Folder(folder))),
+        "read the index and the headers": lambda: stored.update(find_contents(Folder(folder)).tensors),
         "find the formats": lambda: as_stored(deployment.model, stored, with_draft=False),
         "check every tensor": lambda: found.update(find_tensors(stored, deployment.model, deployment.weights)),
         "plan": lambda: batches.extend(plan_batches(found, deployment, mesh)),

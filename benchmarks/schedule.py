@@ -54,6 +54,8 @@ from vllm_ironwood.compilation.hlo import Operation as Instruction
 from vllm_ironwood.compilation.hlo import parse, walk
 from vllm_ironwood.specs.chip import TPU7X
 
+CYCLES_PER_SECOND = 2.2e9  # Ironwood's bf16 peak over its matrix units' work per cycle
+
 Runs = Mapping[str, Mapping[str, float]]
 
 # By lowered text: cases that differ only in their values share a program.
@@ -135,7 +137,7 @@ class Bound:
 
     @property
     def issue_seconds(self) -> float:
-        return self.schedule.cycles / TPU7X.cycles_per_second
+        return self.schedule.cycles / CYCLES_PER_SECOND
 
     @property
     def hbm_bytes(self) -> float:
@@ -167,7 +169,7 @@ def check(bound: Bound) -> None:
     if not case.hbm_bytes and any(kernel.traced_bytes is None for kernel in kernels):
         raise ValueError(f"{case.name}: the sizes of a kernel's DMAs depend on the data; give hbm_bytes.")
     needed = case.bf16_flops / TPU7X.bf16_flops_per_second + case.fp8_flops / TPU7X.fp8_flops_per_second
-    counted = schedule.busy_cycles["MATMUL"] / TPU7X.cycles_per_second
+    counted = schedule.busy_cycles["MATMUL"] / CYCLES_PER_SECOND
     if counted < 0.99 * needed:  # the published peaks are rounded
         raise ValueError(f"{case.name}: runs cover only {counted / needed:.0%} of the matrix work; raise them.")
 
@@ -286,9 +288,7 @@ def _figures(operation: Operation, bundles: Sequence[int]) -> str:
     listing = operation.listing
     weights = counts if counts.any() else np.ones_like(counts)
     use = weights @ listing.slots[bundles] / np.array(list(listing.capacity.values())) / (weights.sum() or 1)
-    return f"{counts.sum() / TPU7X.cycles_per_second * 1e6:8.2f}" + "".join(
-        f"{100 * fraction:8.0f}" for fraction in use
-    )
+    return f"{counts.sum() / CYCLES_PER_SECOND * 1e6:8.2f}" + "".join(f"{100 * fraction:8.0f}" for fraction in use)
 
 
 def _commonest(listing: Listing, bundles: Sequence[int]) -> str:

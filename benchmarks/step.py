@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.cases import attention, experts, gated_delta
 from benchmarks.machine import ironwood_mesh
-from benchmarks.schedule import Case, measure
+from benchmarks.schedule import CYCLES_PER_SECOND, Case, measure
 from tests.compile import traffic
 from tests.compile.hlo_arrays import results_of
 from tests.compile.traffic import butterfly_link_bytes, tree_link_bytes
@@ -76,7 +76,7 @@ def _calls(case: Case) -> Iterator[tuple[str, Cost]]:
         if call.traced_bytes is None:
             raise RuntimeError(f"The DMAs of {call.kernel} cannot be traced.")
         flops = (case.bf16_flops + case.fp8_flops) * (call is max(calls, key=lambda call: call.cycles))
-        seconds = max(call.traced_bytes / TPU7X.hbm_bytes_per_second, call.cycles / TPU7X.cycles_per_second)
+        seconds = max(call.traced_bytes / TPU7X.hbm_bytes_per_second, call.cycles / CYCLES_PER_SECOND)
         yield str(call.kernel), Cost(call.traced_bytes, flops, seconds=seconds)
 
 

@@ -15,9 +15,9 @@ from vllm_ironwood.kernels.attention.pallas import paged_attention
 from vllm_ironwood.kernels.attention.stream import BUFFERS, PAGES_PER_TRIP
 from vllm_ironwood.kernels.ragged import RaggedBatch
 from vllm_ironwood.kernels.target import Target
+from vllm_ironwood.specs.arrays import PACKED_ROWS
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.paged_layout import PagedLayout
-from vllm_ironwood.specs.tiles import PACKED_ROWS
 
 MAX_NUM_SEQS = 64
 MAX_PAGES_PER_SEQ = 1024

@@ -13,9 +13,9 @@ from vllm_ironwood.kernels.gated_delta.cache import RecurrentCache, StateSlots
 from vllm_ironwood.kernels.gated_delta.pallas import gated_delta
 from vllm_ironwood.kernels.ragged import RaggedBatch
 from vllm_ironwood.kernels.target import Target
+from vllm_ironwood.specs.arrays import round_up
 from vllm_ironwood.specs.chip import TPU7X
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
-from vllm_ironwood.specs.tiles import round_up
 
 MAX_NUM_SEQS = 64
 STORED = 1024

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, Qwen3_5MoeForCausalLM, Qwen3_5MoeTextConfig
 
 from training.export import IN_FP8, one_tensor_per_expert, quantise
+from vllm_ironwood.specs.arrays import LANES, round_up
 from vllm_ironwood.specs.flagship import FP8_CONFIG
 from vllm_ironwood.specs.formats import SCALE_BLOCK
-from vllm_ironwood.specs.tiles import LANES, round_up
 
 ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD_DIM = LANES

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoint import stand_ins
 from vllm_ironwood.checkpoint.file_names import INDEX_FILE, NoWeights
-from vllm_ironwood.checkpoint.files import find_contents, list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.headers import DTYPES
 from vllm_ironwood.checkpoint.hub import open_repository
 from vllm_ironwood.checkpoint.storage import FETCH_AGAIN, Folder, Read
@@ -116,7 +116,7 @@ def test_each_tensor_comes_from_the_right_file_and_the_rest_is_reported(tmp_path
         assert entry.startswith(start)
     for file in files.keys() - contents.files:
         (tmp_path / file).unlink()
-    assert list_tensors(folder) == contents.tensors
+    assert find_contents(folder).tensors == contents.tensors
 
 
 REFUSALS = {  # the files, and what the message says
@@ -149,7 +149,7 @@ REFUSALS = {  # the files, and what the message says
 def test_doubt_and_damage_are_refused_by_name_and_only_damage_asks_for_another_copy(tmp_path, case):
     files, words = REFUSALS[case]
     with pytest.raises(ValueError) as refusal:
-        list_tensors(write(tmp_path, files))
+        find_contents(write(tmp_path, files))
     assert [word for word in words if word not in str(refusal.value)] == []
     assert (FETCH_AGAIN in str(refusal.value)) == (FETCH_AGAIN in words)
     assert not isinstance(refusal.value, NoWeights)
@@ -158,7 +158,7 @@ def test_doubt_and_damage_are_refused_by_name_and_only_damage_asks_for_another_c
 @pytest.mark.parametrize("files", [{}, {INDEX_FILE: SPLIT}, {"training_args.bin": b""}])
 def test_a_folder_without_weights_has_an_error_of_its_own(tmp_path, files):
     with pytest.raises(NoWeights):
-        list_tensors(write(tmp_path, files | {"config.json": b"{}"}))
+        find_contents(write(tmp_path, files | {"config.json": b"{}"}))
 
 
 @pytest.mark.parametrize("heads", [{MTP: [HEAD], "mtp.safetensors": [HEAD]}, {MTP: DAMAGED}])
@@ -208,7 +208,7 @@ def test_only_the_needed_files_are_downloaded_once_and_from_the_commit_of_the_he
         file: (hub.folder / file).read_bytes() for file in (INDEX_FILE, ONE, TWO, "mtp[1].safetensors")
     }
     assert {path.split("/")[4] for path in hub.asked if "/resolve/" in path} == {stand_ins.COMMIT}
-    assert list_tensors(folder) == hub.contents.tensors
+    assert find_contents(folder).tensors == hub.contents.tensors
     hub.asked.clear()
     assert repository.download(hub.contents.files) == folder
     np.testing.assert_array_equal(values(repository, hub.contents.tensors[A]), load_file(hub.folder / ONE)[A])
@@ -217,7 +217,7 @@ def test_only_the_needed_files_are_downloaded_once_and_from_the_commit_of_the_he
 
 def test_a_shard_whose_blob_left_the_cache_is_downloaded_again(hub):
     (hub.open().download(hub.contents.files).path / ONE).resolve().unlink()
-    assert list_tensors(hub.open().download(hub.contents.files)) == hub.contents.tensors
+    assert find_contents(hub.open().download(hub.contents.files)).tensors == hub.contents.tensors
 
 
 @pytest.mark.parametrize("fault", ["offline", "hangs up", 503, 401])
@@ -230,7 +230,7 @@ def test_a_cached_model_opens_without_the_hub_and_another_is_refused(hub, monkey
     else:
         monkeypatch.setattr(stand_ins.Hub, "answer", lambda self, *_: self.refuse(fault, "No."))
     repository = hub.open()
-    assert list_tensors(repository) == hub.contents.tensors
+    assert find_contents(repository).tensors == hub.contents.tensors
     assert repository.download(hub.contents.files) == folder
     with pytest.raises(ValueError, match="Cannot get Example/Other from the Hugging Face hub"):
         hub.open("Example/Other")
@@ -239,7 +239,9 @@ def test_a_cached_model_opens_without_the_hub_and_another_is_refused(hub, monkey
 def test_a_server_that_ignores_ranges_gives_the_right_bytes(hub, monkeypatch):
     monkeypatch.setattr(stand_ins.Hub, "send_file", lambda self, path, _: self.send(200, path.read_bytes()))
     repository = hub.open()
-    np.testing.assert_array_equal(values(repository, list_tensors(repository)[A]), load_file(hub.folder / ONE)[A])
+    np.testing.assert_array_equal(
+        values(repository, find_contents(repository).tensors[A]), load_file(hub.folder / ONE)[A]
+    )
 
 
 @pytest.mark.parametrize(

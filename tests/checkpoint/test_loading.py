@@ -18,7 +18,7 @@ from tests.oracle import read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES
 from tests.slices import describe_slice
 from vllm_ironwood.checkpoint.dummy import dummy_weights
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored, expected_tensors, find_tensors
 from vllm_ironwood.checkpoint.load import load_weights, loading_programs
@@ -122,7 +122,12 @@ def test_the_host_holds_less_than_one_layer_however_many_there_are(tmp_path, sto
     try:
         folder = Folder(tmp_path)
         load_weights(
-            folder, list_tensors(folder), deployment, mesh, compile=lambda name, _: programs[name], show_progress=False
+            folder,
+            find_contents(folder).tensors,
+            deployment,
+            mesh,
+            compile=lambda name, _: programs[name],
+            show_progress=False,
         )
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:

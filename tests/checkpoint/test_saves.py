@@ -11,7 +11,7 @@ import torch
 from tests.checkpoint.loaded import SMALLEST, assert_same_weights, configure, load, numbers
 from tests.deployments import config_folder
 from tests.oracle import conditional_generation, read_shards, write_checkpoint, write_shards
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored, find_tensors
 from vllm_ironwood.checkpoint.storage import Folder
@@ -55,7 +55,7 @@ def places(model, headers, *, with_kv_scales=False):
 @pytest.fixture(scope="module")
 def headers(source):
     tower = {"model.visual.merger.norm.weight": StoredTensor("tower", 0, "BF16", (4,))}
-    return list_tensors(Folder(source.folder)) | tower
+    return find_contents(Folder(source.folder)).tensors | tower
 
 
 @pytest.mark.parametrize(

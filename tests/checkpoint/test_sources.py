@@ -12,7 +12,7 @@ import pytest
 from tests.checkpoint import stand_ins
 from tests.checkpoint.loaded import load_configured
 from tests.deployments import deploy
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.inventory import find_tensors
 from vllm_ironwood.checkpoint.pieces import plan_batches
 from vllm_ironwood.checkpoint.read import read_batches
@@ -62,7 +62,7 @@ def test_a_head_that_was_trained_apart_from_a_tied_embedding_is_served_from_a_bu
 
 def test_scales_share_their_reads(folder):
     deployment, mesh = deploy(serve_config(str(folder), ["--language-model-only"]), jax.devices())
-    stored = find_tensors(list_tensors(Folder(folder)), deployment.model, deployment.weights)
+    stored = find_tensors(find_contents(Folder(folder)).tensors, deployment.model, deployment.weights)
     reads = []
 
     class Counting:

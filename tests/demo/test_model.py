@@ -12,7 +12,7 @@ from training.evaluate import answers_exactly, draft_acceptance
 from training.export import write_checkpoint
 from training.model import Model
 from training.reference import Reference, read_weights
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.demo import MODEL_FOLDER
@@ -36,7 +36,7 @@ def test_the_checkpoint_is_small_and_has_the_tensors_that_we_serve():
     assert sum(file.stat().st_size for file in MODEL_FOLDER.iterdir()) < 8e6
     spec = read_model(json.loads((MODEL_FOLDER / "config.json").read_text()))
     assert spec.quantization.method == "fp8"
-    assert as_stored(spec, list_tensors(Folder(MODEL_FOLDER)), with_draft=True) == spec
+    assert as_stored(spec, find_contents(Folder(MODEL_FOLDER)).tensors, with_draft=True) == spec
 
 
 def test_it_recalls_facts_up_to_2000_tokens_back(reference):

@@ -142,7 +142,7 @@ OWNERS = {
     "limits": SchedulerConfig,
     "request": Request,
     "prefill_stats": PrefillStats,
-    "_pages": BlockPool,
+    "block_pool": BlockPool,
     "schedule": SchedulerOutput,
     "rest": SchedulerOutput,
     "stats": SchedulerStats,

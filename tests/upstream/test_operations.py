@@ -46,7 +46,7 @@ def test_each_operation_that_we_refuse_is_one_that_vllms_own_worker_has():
 
 
 def test_a_shutdown_fails_the_requests_in_progress_though_their_handler_is_cancelled_first():
-    """vLLM 0.35 left that to the handler, and streams hung whenever the cancellation came before the engine's end."""
+    """If vLLM left that to the handler, a stream would hang whenever the cancellation came before the engine's end."""
 
     async def shut_down():
         errors = []

@@ -34,10 +34,6 @@ class Contents:
         return f"Not loaded: {', '.join(self.passed_over[:MOST_NAMED])}{f' and {more} more' if more > 0 else ''}."
 
 
-def list_tensors(storage: Storage) -> dict[str, StoredTensor]:
-    return find_contents(storage).tensors
-
-
 def find_contents(storage: Storage) -> Contents:
     """Read only the index and headers. Raise NoWeights if there are none, and ValueError for damage or doubt."""
     sizes = {file: size for file, size in storage.file_bytes().items() if is_weights_file(file)}

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.storage import Read, Storage
 
 SAMPLE_BYTES = 4096
@@ -14,7 +14,7 @@ MOST_EXPERT_TENSORS = 256
 
 def fingerprint(storage: Storage) -> str:
     """A digest of the start of every tensor, except that of the routed experts' only some are taken."""
-    tensors = list_tensors(storage)
+    tensors = find_contents(storage).tensors
     experts = sorted(name for name in tensors if ".experts." in name)
     names = sorted(tensors.keys() - experts) + experts[:: 1 + len(experts) // MOST_EXPERT_TENSORS]
     reads = [

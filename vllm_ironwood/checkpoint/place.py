@@ -32,9 +32,8 @@ def placing_programs(shapes: Shapes) -> dict[tuple[str, Encoding], tuple[str, Lo
                 unnamed = replace(weight, path="", layers=(), names=())
                 work = unnamed, weight.stack, len(weight.names), shapes.deployment.form_of(weight), encoding
                 name = f"place_{weight.path}_{len(shared)}"
-                programs[weight.path, encoding] = shared.setdefault(
-                    work, (name, partial(_lower_placing, weight, piece, shapes))
-                )
+                lower = partial(_lower_placing, weight, piece, shapes)
+                programs[weight.path, encoding] = shared.setdefault(work, (name, lower))
             elif isinstance(weight, TableSpec) and encoding != UNQUANTISED:
                 programs[weight.path, encoding] = "unpack_head", partial(_lower_unpacking, weight, piece, shapes)
     return programs

@@ -76,10 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     compiler.add_argument("model", metavar="MODEL", help="a folder or a hub name; its config.json is enough")
     compiler.add_argument("--topology", default=ONE_HOST, help="default: %(default)s, which is one host")
     compiler.add_argument("--only", metavar="PROGRAM", help="compile just this program, such as forward_1024")
-    compiler.add_argument(
-        "--out", metavar="DIR", type=Path, help='store the programs there, for {"compile_cache": DIR}'
-    )
-    compiler.add_argument("--json", action="store_true", help="print the report as JSON")
+    compiler.add_argument("--out", metavar="DIR", type=Path, help='keep the programs, for {"compile_cache": DIR}')
     commands.add_parser("demo", help="serve a small model on 8 simulated devices and chat with it")
     doctor = commands.add_parser(
         "doctor",
@@ -89,7 +86,6 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--report", metavar="FILE", type=Path, default="ironwood-doctor.md", help="in Markdown; default: %(default)s"
     )
-    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     plan = commands.add_parser(
         "plan",
         help="show what fits, and project speed and cost, with no TPU and no weights",
@@ -105,5 +101,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     pilot.add_argument("file", metavar="FILE", type=Path, help="YAML or TOML; examples/pilot.yaml shows one")
     pilot.add_argument("--out", metavar="DIR", type=Path, help="for runs and reports; default: FILE's stem + -results")
-    pilot.add_argument("--json", action="store_true", help="print the report as JSON")
+    for command in (compiler, doctor, pilot):
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser

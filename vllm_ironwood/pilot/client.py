@@ -82,9 +82,8 @@ class Client:
             samples = [sample for family in text_string_to_metric_families(reply.text) for sample in family.samples]
         except (OSError, ValueError):
             return None
-        transferred = sum(
-            one.value for one in samples if one.name == BY_SOURCE and one.labels.get("source") == TRANSFER_SOURCE
-        )
+        by_source = [one for one in samples if one.name == BY_SOURCE]
+        transferred = sum(one.value for one in by_source if one.labels.get("source") == TRANSFER_SOURCE)
         for queried, hit in CACHE_COUNTERS.items():
             if totals := [one.value for one in samples if one.name == queried]:
                 return CacheCounts(sum(totals), sum(one.value for one in samples if one.name == hit), transferred)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_ironwood.checkpoint.files import list_tensors
+from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.storage import Folder
@@ -57,7 +57,7 @@ def read_checkpoint(
 def _tensors_in(folder: Path) -> dict[str, StoredTensor]:
     """The headers have the last word on formats. A plan does without them, unless a folder holds all the weights."""
     try:
-        return list_tensors(Folder(folder)) if folder.is_dir() else {}
+        return find_contents(Folder(folder)).tensors if folder.is_dir() else {}
     except ValueError:
         return {}
 

@@ -48,9 +48,8 @@ class Setup:
 
     def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
         """Raise ValueError if not even one request of `tokens` fits beside what `max_num_seqs` requests reserve."""
-        flags = PoolFlags(
-            longest=tokens, memory_fraction=self.memory_fraction, state_slots=self._state_slots(max_num_seqs)
-        )
+        state_slots = self._state_slots(max_num_seqs)
+        flags = PoolFlags(longest=tokens, memory_fraction=self.memory_fraction, state_slots=state_slots)
         return plan_pools(self.deployment(max_num_seqs), flags)
 
     def least_memory(self, *, tokens: int) -> MemoryPlan:

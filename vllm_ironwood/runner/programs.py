@@ -83,9 +83,8 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     programs: dict[str, Lower] = {}
 
     def add(name: str, function: Callable, takes: tuple, returns: Any, *, donate: bool = True) -> None:
-        mapped = jax.shard_map(
-            function, mesh=mesh, in_specs=partitions(takes), out_specs=partitions(returns), check_vma=False
-        )
+        in_specs, out_specs = partitions((takes, returns))
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
         mapped.__name__ = name  # what a profile calls it
         jitted = jax.jit(mapped, donate_argnums=(0,) if donate else (), keep_unused=True, compiler_options=options)
         programs[name] = partial(lower_for, mesh, jitted, *takes)

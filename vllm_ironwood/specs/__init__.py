@@ -1,6 +1,6 @@
 """Frozen facts: the model, the chip, the deployment. No JAX. The names that several modules use are gathered here."""
 
-from vllm_ironwood.specs.arrays import ITEM_BYTES, ArraySpec
+from vllm_ironwood.specs.arrays import ITEM_BYTES, LANES, PACKED_ROWS, SUBLANES, ArraySpec, largest_divisor, round_up
 from vllm_ironwood.specs.chip import CHIPS, GIB, MIB, ONE_HOST, TPU7X, Chip
 from vllm_ironwood.specs.codecs import CODECS, FP8_BITS, Codec, Stage
 from vllm_ironwood.specs.config import draft_fault, read_model, read_vision
@@ -16,5 +16,4 @@ from vllm_ironwood.specs.quantization import DRAFT, EXPERTS, HEAD, Quantization,
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
 from vllm_ironwood.specs.shards import shard_of
 from vllm_ironwood.specs.standard_config import standard_config, text_of
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, SUBLANES, largest_divisor, round_up
 from vllm_ironwood.specs.weight import MatrixSpec, TableSpec, WeightSpec

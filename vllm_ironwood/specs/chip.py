@@ -23,7 +23,6 @@ class Chip:
     subcore_vmem_bytes: int
     bf16_flops_per_second: float
     fp8_flops_per_second: float
-    cycles_per_second: float  # the bf16 peak over the matrix units' work per cycle
     link_bytes_per_second: float  # each way on one chip-to-chip link: Google's total per chip, over its links
 
 
@@ -40,7 +39,6 @@ TPU7X = Chip(
     subcore_vmem_bytes=MIB // 2,
     bf16_flops_per_second=1.155e15,
     fp8_flops_per_second=2.3e15,
-    cycles_per_second=2.2e9,
     link_bytes_per_second=100e9,
 )
 
@@ -57,7 +55,6 @@ V6E = Chip(
     subcore_vmem_bytes=MIB // 4,
     bf16_flops_per_second=9.2e14,
     fp8_flops_per_second=9.2e14,
-    cycles_per_second=1.75e9,
     link_bytes_per_second=100e9,
 )
 

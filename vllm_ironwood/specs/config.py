@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from vllm_ironwood.specs.architectures import FAMILIES
+from vllm_ironwood.specs.arrays import LANES
 from vllm_ironwood.specs.config_values import Section
 from vllm_ironwood.specs.declared import with_declared_formats
 from vllm_ironwood.specs.model import AttentionSpec, DeltaNetSpec, ExpertsSpec, ModelSpec, VisionSpec
 from vllm_ironwood.specs.quantization import Quantization
 from vllm_ironwood.specs.rope import mrope_sections, read_yarn, rotary_dim
 from vllm_ironwood.specs.standard_config import standard_config, text_of
-from vllm_ironwood.specs.tiles import LANES
 
 # Any other value would change what a layer computes.
 BUILT_FOR: dict[str, tuple[Any, ...]] = {

@@ -32,9 +32,8 @@ def with_declared_formats(model: ModelSpec, config: dict[str, Any] | None) -> Mo
 
 
 def _is_usually_quantised(weight: WeightSpec) -> bool:
-    return weight.path in (HEAD, "delta_net.beta_and_time_step") or (
-        isinstance(weight, MatrixSpec) and weight.has_kernel
-    )
+    has_kernel = isinstance(weight, MatrixSpec) and weight.has_kernel
+    return has_kernel or weight.path in (HEAD, "delta_net.beta_and_time_step")
 
 
 def with_encodings(model: ModelSpec, stored: Mapping[str, tuple[Encoding, ...]]) -> ModelSpec:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from vllm_ironwood.specs.arrays import LANES, PACKED_ROWS, round_up
 from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.formats import Form, Format
 from vllm_ironwood.specs.kernel_choice import KernelChoice, KernelsName, Operation
@@ -12,7 +13,6 @@ from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
 from vllm_ironwood.specs.shards import padded_vocab, shard_of
-from vllm_ironwood.specs.tiles import LANES, PACKED_ROWS, round_up
 from vllm_ironwood.specs.weight import WeightSpec
 from vllm_ironwood.specs.weights import weights_of
 

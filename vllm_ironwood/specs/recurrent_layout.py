@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from vllm_ironwood.specs.arrays import ArraySpec
+from vllm_ironwood.specs.arrays import LANES, SUBLANES, ArraySpec, round_up
 from vllm_ironwood.specs.model import DeltaNetSpec, ModelSpec
-from vllm_ironwood.specs.tiles import LANES, SUBLANES, round_up
 
 DEFAULT_REPLAY_TOKENS = 16  # vLLM's, for --replayssm-buffer-len
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_ironwood.specs.arrays import LANES, round_up
 from vllm_ironwood.specs.formats import SCALE_BLOCK
 from vllm_ironwood.specs.layout import Layout
 from vllm_ironwood.specs.model import ModelSpec
-from vllm_ironwood.specs.tiles import LANES, round_up
 
 
 class Units(NamedTuple):

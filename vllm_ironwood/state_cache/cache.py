@@ -138,9 +138,8 @@ class StateCache:
 
     def cache_ended_chunks(self) -> None:
         """Requests that failed must be released first."""
-        for entry, end, checkpoint in self._pop_chunks(
-            lambda chunk: chunk.end <= confirmed_tokens(chunk.entry.request)
-        ):
+        ended = self._pop_chunks(lambda chunk: chunk.end <= confirmed_tokens(chunk.entry.request))
+        for entry, end, checkpoint in ended:
             self._cache_pages(entry.request, end)
             if checkpoint and not self._find(entry.request, end):
                 self._keep(entry.request, checkpoint)

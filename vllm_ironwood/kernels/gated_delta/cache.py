@@ -21,7 +21,7 @@ class RecurrentCache:
 
     states: Array  # [layers, state_slots, value_heads, key_dim, value_dim]
     conv: Array  # [layers, state_slots, taps - 1, *folded]: the convolution's last inputs, oldest first
-    replay_updates: Array  # f32[layers, max_num_seqs, replay_tokens, *folded]: see `pack_updates`
+    replay_updates: Array  # f32[layers, max_num_seqs, replay_tokens, *folded]: see the reference's `pack_updates`
     replay_conv: Array  # [layers, max_num_seqs, replay_tokens, *folded]: the convolution's inputs
 
     @classmethod
@@ -71,22 +71,3 @@ def fold(x: Any, xp: ModuleType = jnp) -> Any:
 def unfold(x: Array, width: int) -> Array:
     """The inverse of `fold`."""
     return x.reshape(*x.shape[:-2], -1)[..., :width]
-
-
-def pack_updates(keys: Array, values: Array, log_decays: Array) -> Array:
-    """Replay entries: each token's keys, corrected values and log decays, from arrays [tokens, heads, ...].
-
-    The values go in the order that decoding wants: every key head's first value head, then every second one, and so on.
-    """
-    tokens, key_heads, _ = keys.shape
-    values = values.reshape(tokens, key_heads, -1, values.shape[-1]).swapaxes(1, 2)
-    return fold(jnp.concatenate([x.reshape(tokens, -1) for x in (keys, values, log_decays)], axis=1))
-
-
-def unpack_updates(updates: Array, layout: RecurrentLayout) -> tuple[Array, Array, Array]:
-    """The inverse of `pack_updates`."""
-    tokens = len(updates)
-    ends = [layout.key_heads * layout.key_dim, layout.update_width - layout.value_heads]
-    keys, values, log_decays = jnp.split(unfold(updates, layout.update_width), ends, axis=1)
-    values = values.reshape(tokens, layout.head_ratio, layout.key_heads, -1).swapaxes(1, 2)
-    return keys.reshape(tokens, layout.key_heads, -1), values.reshape(tokens, layout.value_heads, -1), log_decays

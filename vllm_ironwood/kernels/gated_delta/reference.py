@@ -7,16 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels.gated_delta.cache import (
-    NULL_STATE_SLOT,
-    RecurrentCache,
-    StateSlots,
-    fold,
-    pack_updates,
-    unfold,
-    unpack_updates,
-)
+from vllm_ironwood.kernels.gated_delta.cache import NULL_STATE_SLOT, RecurrentCache, StateSlots, fold, unfold
 from vllm_ironwood.kernels.ragged import RaggedBatch
+from vllm_ironwood.specs import RecurrentLayout
 
 NORM_EPSILON = 1e-6
 
@@ -170,3 +163,22 @@ class _Step:
             replay_updates=cache.replay_updates.at[place].set(updates),
             replay_conv=cache.replay_conv.at[place].set(fold(ring.conv_inputs)),
         )
+
+
+def pack_updates(keys: Array, values: Array, log_decays: Array) -> Array:
+    """Replay entries: each token's keys, corrected values and log decays, from arrays [tokens, heads, ...].
+
+    The values go in the order that decoding wants: every key head's first value head, then every second one, and so on.
+    """
+    tokens, key_heads, _ = keys.shape
+    values = values.reshape(tokens, key_heads, -1, values.shape[-1]).swapaxes(1, 2)
+    return fold(jnp.concatenate([x.reshape(tokens, -1) for x in (keys, values, log_decays)], axis=1))
+
+
+def unpack_updates(updates: Array, layout: RecurrentLayout) -> tuple[Array, Array, Array]:
+    """The inverse of `pack_updates`."""
+    tokens = len(updates)
+    ends = [layout.key_heads * layout.key_dim, layout.update_width - layout.value_heads]
+    keys, values, log_decays = jnp.split(unfold(updates, layout.update_width), ends, axis=1)
+    values = values.reshape(tokens, layout.head_ratio, layout.key_heads, -1).swapaxes(1, 2)
+    return keys.reshape(tokens, layout.key_heads, -1), values.reshape(tokens, layout.value_heads, -1), log_decays

@@ -47,9 +47,8 @@ class GqaBackend(AttentionBackend):
         page_tokens = cache.block_size if cache.user_specified_block_size else DEFAULT_PAGE_TOKENS
         stored_as = dict.fromkeys(FP8_NAMES, "float8_e4m3fn") | {"auto": activation_dtype(config)}
         dtype = stored_as.get(cache.cache_dtype, cache.cache_dtype)
-        return PagedLayout.of(
-            model, dtype=dtype, page_tokens=page_tokens, with_draft=bool(config.num_speculative_tokens)
-        )
+        with_draft = bool(config.num_speculative_tokens)
+        return PagedLayout.of(model, dtype=dtype, page_tokens=page_tokens, with_draft=with_draft)
 
     @staticmethod
     def layer_config(layout: PagedLayout) -> KVCacheLayerConfig:

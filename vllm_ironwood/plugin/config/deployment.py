@@ -69,9 +69,8 @@ def _deployment(
     if kernels == ("interpret" if on_tpu else "pallas"):
         right = "pallas" if on_tpu else "interpret"
         raise ValueError(f'"kernels": "{kernels}" cannot run on a {device.platform.upper()}; use "{right}".')
-    tokens = settings.sizes.max_num_batched_tokens or step_tokens(
-        devices=layout.tp if on_tpu else 1, max_num_seqs=max_num_seqs
-    )
+    usual_tokens = step_tokens(devices=layout.tp if on_tpu else 1, max_num_seqs=max_num_seqs)
+    tokens = settings.sizes.max_num_batched_tokens or usual_tokens
     if settings.sizes.max_num_seqs and max_num_seqs > tokens:
         raise ValueError(
             f"{max_num_seqs} requests cannot decode in a step of {tokens}; raise --max-num-batched-tokens."

@@ -12,7 +12,7 @@ from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
 from vllm_ironwood.checkpoint.file_names import NoWeights
-from vllm_ironwood.checkpoint.files import Contents, find_contents, list_tensors
+from vllm_ironwood.checkpoint.files import Contents, find_contents
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.hub import Repository, open_repository
 from vllm_ironwood.checkpoint.inventory import as_stored
@@ -70,7 +70,7 @@ def open_checkpoint(config: VllmConfig, deployment: Deployment, mesh: Mesh) -> I
             with _downloaded(storage, contents, config) as local:
                 return load_weights(
                     local,
-                    contents.tensors if local is storage else list_tensors(local),  # the cache may hold a damaged copy
+                    contents.tensors if local is storage else find_contents(local).tensors,  # a cache may be damaged
                     deployment,
                     mesh,
                     show_progress=config.load_config.use_tqdm_on_load,

@@ -72,9 +72,8 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """What fails soonest comes first: the checkpoint's headers, the kernels, and only then the weights."""
         self.cache = ProgramCache(Settings.of(self.vllm_config).compile_cache, self.deployment, self.mesh, self.memory)
-        self.shapes = Signatures.of(
-            self.deployment, self.mesh, pages=self.memory.pages, state_slots=self.memory.state_slots
-        )
+        pools = {"pages": self.memory.pages, "state_slots": self.memory.state_slots}
+        self.shapes = Signatures.of(self.deployment, self.mesh, **pools)
         steps = define_programs(self.deployment, self.mesh, self.shapes)
         state = define_state(self.shapes)
         with open_checkpoint(self.vllm_config, self.deployment, self.mesh) as loader:
