@@ -175,7 +175,7 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("""--additional-config '{"sharding": []}'""", "'sharding' in --additional-config must be a JSON object"),
         ("""--additional-config '{"placement": null}'""", "Unknown value None .* choose from prefix, round_robin"),
         ("""--additional-config '{"state_slots": true}'""", "must be a whole number .* not True"),
-        (DP_ATTENTION % ', "attn_dp_size": "2"', "give a divisor of --tensor-parallel-size"),
+        (DP_ATTENTION % ', "attn_dp_size": "2"', "a divisor of --tensor-parallel-size, which is 1"),
         ("""--additional-config '{"sharding": {"strategy": {}}}'""", "Unknown key 'strategy' in 'sharding'"),
         ("""--additional-config '{"precision": "fast"}' --dtype float32""", "rounds nothing to FP8"),
         ("""--additional-config '{"precision": "balanced"}' --dtype float32""", "rounds nothing to FP8"),
