@@ -136,6 +136,10 @@ class Deployment:
             tokens //= BUCKET_GROWTH
         return tuple(sorted(buckets))
 
+    def bucket_for(self, tokens: float) -> int:
+        """The smallest that holds the busiest rank's `tokens`."""
+        return next(bucket for bucket in self.token_buckets if bucket >= tokens)
+
     @property
     def encoder_cache_size(self) -> int:
         return round_up(self.ranks * self.encoder_cache_tokens, self.devices)

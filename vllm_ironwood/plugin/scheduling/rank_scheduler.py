@@ -1,5 +1,6 @@
 """One rank's scheduler: vLLM's own, joined to the state cache, the prefill budget and the connector."""
 
+import copy
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -11,6 +12,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_ironwood.costs.step import StepSeconds
+from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams
 from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
 from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
@@ -18,6 +20,7 @@ from vllm_ironwood.plugin.internals.scheduler import Hit, HookedScheduler
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.transfer.handover.handover import handed_tokens
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
+from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.cache import StateCache
 from vllm_ironwood.state_cache.writes import StateOrder
 
@@ -113,3 +116,15 @@ class RankScheduler(HookedScheduler):
 
 class AsyncRankScheduler(RankScheduler, FastAsyncScheduler):
     """It schedules a step before the last one has ended."""
+
+
+def config_for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConfig:
+    config = copy.copy(config)
+    config.kv_events_config = None
+    config.parallel_config = copy.copy(config.parallel_config)
+    config.parallel_config.data_parallel_index = rank
+    limits = config.scheduler_config = copy.copy(config.scheduler_config)
+    limits.max_num_scheduled_tokens = Settings.of(config).sizes.max_num_scheduled_tokens
+    limits.max_num_seqs = deployment.max_num_seqs
+    limits.max_num_batched_tokens = deployment.max_tokens
+    return config

@@ -1,7 +1,5 @@
 """Data-parallel attention inside one engine: a stock scheduler for each rank, with pools of its own."""
 
-import copy
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +17,8 @@ from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
 from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
-from vllm_ironwood.plugin.scheduling.placement import place
-from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
+from vllm_ironwood.plugin.scheduling.coordinator import Coordinator
+from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler, config_for_rank
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
 from vllm_ironwood.plugin.transfer.events.publisher import Publisher
@@ -30,7 +28,6 @@ from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.worker.requests import fault_in_mm_items
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
-from vllm_ironwood.specs import Deployment
 
 FAILURES = {
     NO_TOKEN: RequestError(
@@ -57,9 +54,9 @@ class DataParallelScheduler(SchedulerInterface):
         if size_bytes := self._transfers.offload_bytes:
             page_bytes, state_bytes = map(block_bytes, kinds_of(deployment))
             self.host_index = HostIndex(size_bytes, page_bytes=page_bytes, state_bytes=state_bytes)
-        configs = (_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
+        configs = (config_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
         self.ranks = [scheduler(config, kv_cache_config, self.host_index, **settings) for config in configs]
-        self._turns = itertools.cycle(self.ranks) if Settings.of(vllm_config).placement == "round_robin" else None
+        self.coordinator = Coordinator(self.ranks, Settings.of(vllm_config))
         self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
         count_every_rank(vllm_config.cache_config, len(self.ranks))
@@ -72,7 +69,7 @@ class DataParallelScheduler(SchedulerInterface):
         return self.ranks[0].connector
 
     def add_request(self, request: Request) -> None:
-        rank = self._owner(request.request_id) or (next(self._turns) if self._turns else place(request, self.ranks))
+        rank = self._owner(request.request_id) or self.coordinator.place(request)
         if fault := fault_in_params(request, self._transfers):
             request.kv_transfer_params = None
         rank.add_request(request)
@@ -82,8 +79,7 @@ class DataParallelScheduler(SchedulerInterface):
             self._fail(request.request_id, fault)
 
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
-        decoding = any(not request.is_prefill_chunk for rank in self.ranks for request in rank.running)
-        return RankSchedules.of([rank.plan(throttle_prefills, someone_decodes=decoding) for rank in self.ranks])
+        return self.coordinator.schedule(throttle_prefills)
 
     def get_grammar_bitmask(self, scheduler_output: RankSchedules) -> GrammarOutput | None:
         request_ids = []
@@ -191,15 +187,3 @@ class DataParallelScheduler(SchedulerInterface):
         for rank in self.ranks:
             rank.shutdown()
         self.events.socket.shutdown()
-
-
-def _for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConfig:
-    config = copy.copy(config)
-    config.kv_events_config = None
-    config.parallel_config = copy.copy(config.parallel_config)
-    config.parallel_config.data_parallel_index = rank
-    limits = config.scheduler_config = copy.copy(config.scheduler_config)
-    limits.max_num_scheduled_tokens = Settings.of(config).sizes.max_num_scheduled_tokens
-    limits.max_num_seqs = deployment.max_num_seqs
-    limits.max_num_batched_tokens = deployment.max_tokens
-    return config

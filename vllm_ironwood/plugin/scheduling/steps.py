@@ -23,6 +23,8 @@ class RankSchedules(SchedulerOutput):
 
     ranks: Sequence[SchedulerOutput] = ()
     state_orders: dict[str, StateOrder] = field(default_factory=dict)
+    bucket: int = 0  # that every rank's tokens are padded to
+    held_prompts: int = 0  # that could have had tokens in this step, and wait for other ranks' prompts instead
 
     @classmethod
     def of(cls, plans: Sequence[tuple[SchedulerOutput, dict[str, StateOrder]]]) -> "RankSchedules":
