@@ -40,6 +40,7 @@ class Deployment:
     drafts: int = 0  # per request and step
     encoder_cache_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
     pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
+    split_ranks: int = 1  # context-parallel prefill: a chunk may be split over a group of this many consecutive ranks
     references: tuple[Operation, ...] = ()
     # The kernels that skip their check. The repr is the stored programs' key, and no program depends on this.
     unchecked: tuple[Operation, ...] = field(default=(), repr=False)
