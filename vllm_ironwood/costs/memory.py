@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
+from vllm_ironwood.costs.split import split_bytes
 from vllm_ironwood.specs import GIB, ITEM_BYTES, LANES, Deployment, WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
@@ -108,7 +109,7 @@ def reserve_bytes(deployment: Deployment) -> int:
     copies = 2 + (model.experts.top_k if model.experts else 0)
     gathered_tokens = ITEM_BYTES[deployment.dtype] * deployment.ranks * deployment.max_tokens * copies * model.hidden
     step_bytes = own_tokens + gathered_tokens + 4 * LIVE_LOGIT_COPIES * _logits(deployment)
-    step_bytes += reference_step_bytes(deployment)
+    step_bytes += reference_step_bytes(deployment) + split_bytes(deployment)
     encoder_bytes = encoding_bytes(deployment) + reference_encoding_bytes(deployment)
     scratch_bytes = max(step_bytes, encoder_bytes)  # one program runs at a time
     return FIXED_RESERVE_BYTES + scratch_bytes + _transfer_bytes(deployment)

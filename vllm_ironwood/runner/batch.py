@@ -6,11 +6,12 @@ all ranks, except in the fields that are indexed by rank.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from vllm_ironwood.parallel.context.split import Slices
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS
 from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.writes import StateOrder
@@ -30,6 +31,7 @@ class Batch:
     num_seqs: Any
     state_orders: StateOrder  # of arrays [ranks, sequences]
     room: Any  # [ranks, sequences]: the tokens that the sequence's pages can hold
+    slices: Slices  # empty without context-parallel prefill
     # By rank: (request index, column, page) for each new entry of the page table. Unused ones are out of range.
     new_pages: Any
     # By request index.
@@ -46,11 +48,27 @@ class Batch:
         for name, shape in _shapes(deployment).items():
             views[name] = packed[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
-        return cls(state_orders=StateOrder(*map(views.pop, StateOrder._fields)), **views)
+        state_orders = StateOrder(*map(views.pop, StateOrder._fields))
+        slices = Slices(*map(views.pop, Slices._fields))
+        return cls(state_orders=state_orders, slices=slices, **views)
 
     def own_shifts(self, tokens: int) -> Array:
         """Inside `shard_map`."""
         return self.shifts[lax.axis_index("dp"), :, :tokens] if self.shifts.size else jnp.zeros((3, tokens), jnp.int32)
+
+
+class StepSize(NamedTuple):
+    """What a step's programs are compiled for. As text, it is the end of their names."""
+
+    bucket: int
+    splits: bool = False
+
+    def __str__(self) -> str:
+        return f"split_{self.bucket}" if self.splits else str(self.bucket)
+
+
+def step_sizes(deployment: Deployment) -> list[StepSize]:
+    return [*map(StepSize, deployment.token_buckets), *(StepSize(size, True) for size in deployment.split_buckets)]
 
 
 def packed_length(deployment: Deployment) -> int:
@@ -62,7 +80,7 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
     seqs = deployment.max_num_seqs
     tokens = deployment.token_buckets[-1]
     # A sequence of n tokens, its next drafts included, enters at most 1 + n // page_tokens new pages.
-    most_new_pages = seqs + (deployment.max_tokens + seqs * deployment.drafts) // deployment.paged.page_tokens
+    most_new_pages = seqs + (deployment.max_rank_tokens + seqs * deployment.drafts) // deployment.paged.page_tokens
     return {
         "token_ids": (ranks, tokens),
         "following_ids": (ranks, tokens if deployment.drafts else 0),
@@ -70,6 +88,7 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
         "starts": (ranks, seqs + 1),
         **dict.fromkeys(("prefill_context", "req_indices", *StateOrder._fields, "room"), (ranks, seqs)),
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
+        **dict.fromkeys(Slices._fields, (ranks if deployment.split_ranks > 1 else 0,)),
         "new_pages": (ranks, most_new_pages, 3),
         **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),
         "sampling_metadata": (METADATA_FIELDS, deployment.total_seqs),

@@ -70,9 +70,12 @@ class StepPlan:
 
     released: list[str] = field(default_factory=list)  # finished, aborted or preempted
     admitted: list[NewRequest] = field(default_factory=list)
-    state_orders: dict[str, StateOrder] = field(default_factory=dict)  # by request, as are the next two
+    state_orders: dict[str, StateOrder] = field(default_factory=dict)  # by request, as are the next three
     new_pages: dict[str, Sequence[int]] = field(default_factory=dict)
     scheduled: dict[str, int] = field(default_factory=dict)  # tokens to compute
+    slices: dict[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # of a split chunk: the tokens on each rank of its group
     forgotten: list[tuple[int, str]] = field(default_factory=list)  # multimodal items, by rank and key
     to_encode: dict[str, Sequence[int]] = field(default_factory=dict)  # by request, which of its items
 

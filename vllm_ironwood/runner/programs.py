@@ -15,7 +15,7 @@ from vllm_ironwood.kernels import select_kernels
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
-from vllm_ironwood.runner.batch import packed_length
+from vllm_ironwood.runner.batch import packed_length, step_sizes
 from vllm_ironwood.runner.device import copies
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.drafting import Checked, draft, draft_keys
@@ -95,16 +95,17 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
     settings: dict[str, Any] = {"deployment": deployment, "kernels": kernels}
 
     takes: tuple = caches, weights, shapes.progress, shapes.packed
-    for bucket in deployment.token_buckets:
-        function = partial(forward, tokens=bucket, **settings)
-        add(f"forward_{bucket}", function, takes, returns=(caches, shapes.hidden, shapes.by_request))
+    for size in step_sizes(deployment):
+        function = partial(forward, tokens=size.bucket, splits=size.splits, **settings)
+        add(f"forward_{size}", function, takes, returns=(caches, shapes.hidden, shapes.by_request))
     for bucket, patches in shapes.patches.items():
         add(f"encode_{bucket}", partial(encode, **settings), takes=(caches, weights.vision, patches), returns=caches)
     if deployment.drafts:
         takes = caches, weights, Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
         add("draft", partial(draft, **settings), takes, returns=(caches, shapes.progress))
-        for bucket in deployment.token_buckets:
-            add(f"draft_keys_{bucket}", partial(draft_keys, tokens=bucket, **settings), takes, returns=caches)
+        for size in step_sizes(deployment):
+            function = partial(draft_keys, tokens=size.bucket, splits=size.splits, **settings)
+            add(f"draft_keys_{size}", function, takes, returns=caches)
 
     takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
     add("sample", partial(sample, deployment=deployment), takes, returns=(shapes.processors, shapes.progress, sampled))

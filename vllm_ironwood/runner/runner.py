@@ -10,6 +10,7 @@ from jax import Array
 
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.parallel.arrays import to_devices
+from vllm_ironwood.runner.batch import step_sizes
 from vllm_ironwood.runner.device.drafting import Checked
 from vllm_ironwood.runner.device.encoding import PatchBatch, frames_of, patch_batches
 from vllm_ironwood.runner.device.sampling.grammar import mask_transfers
@@ -81,7 +82,7 @@ class Runner:
         result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
         if self.deployment.drafts:
             checked = Checked(forwarded.packed, hidden, sampled, before, self.progress)
-            self.caches = self.programs[f"draft_keys_{step.bucket}"](self.caches, self.weights, checked)
+            self.caches = self.programs[f"draft_keys_{step.size}"](self.caches, self.weights, checked)
             self.caches, self.progress = self.programs["draft"](self.caches, self.weights, checked)
         return result
 
@@ -101,8 +102,8 @@ class Runner:
     def warm_up(self) -> None:
         """Run every program on nothing, so that one that cannot run stops the start-up and not a request."""
         step = pack(self.table, StepPlan())
-        for bucket in self.deployment.token_buckets:
-            self.sample(forwarded := self._forward(replace(step, bucket=bucket))).wait()
+        for size in step_sizes(self.deployment):
+            self.sample(forwarded := self._forward(replace(step, size=size))).wait()
         self._set_processors(0, NewRequest("", rank=0, token_ids=(), prompt_length=0, sampling=Sampling()))
         self._set_masks([0], np.zeros((self.deployment.decode_tokens, 1), np.int32))
         self._set_pages(0, [0])
@@ -118,7 +119,7 @@ class Runner:
 
     def _forward(self, step: PackedStep) -> Forwarded:
         packed = to_devices(step.packed, self.shapes.packed)
-        forward = self.programs[f"forward_{step.bucket}"]
+        forward = self.programs[f"forward_{step.size}"]
         self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, packed)
         return Forwarded(step, packed, hidden, failed_prefills)
 

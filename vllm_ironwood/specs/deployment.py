@@ -52,6 +52,16 @@ class Deployment:
             raise ValueError(f"{self.drafts} drafts need --replayssm-buffer-len {needed} or more.")
         if self.max_tokens < self.decode_tokens:
             raise ValueError(f"{self.drafts} drafts need --max-num-batched-tokens {self.decode_tokens} or more.")
+        if self.ranks % self.split_ranks:
+            raise ValueError(
+                f"--prefill-context-parallel-size {self.split_ranks} splits a prompt over that many data-parallel "
+                f"ranks, and {self.layout} has {self.ranks}; use a divisor of --data-parallel-size."
+            )
+        if self.split_ranks > 1 and self.recurrent.key_dim != self.recurrent.value_dim:
+            raise ValueError(
+                "Splitting a prompt needs linear attention keys and values of one width; "
+                "remove --prefill-context-parallel-size."
+            )
 
     @property
     def decode_tokens(self) -> int:
@@ -73,6 +83,16 @@ class Deployment:
     @property
     def total_seqs(self) -> int:
         return self.ranks * self.max_num_seqs
+
+    @property
+    def max_rank_tokens(self) -> int:
+        """The most of one rank's requests in a step, with those that other ranks compute for it."""
+        return self.split_ranks * self.max_tokens
+
+    def group_of(self, rank: int) -> range:
+        """The ranks over which its prompts may be split."""
+        first = rank - rank % self.split_ranks
+        return range(first, first + self.split_ranks)
 
     @property
     def fp8_activations(self) -> bool:
@@ -137,9 +157,16 @@ class Deployment:
             tokens //= BUCKET_GROWTH
         return tuple(sorted(buckets))
 
-    def bucket_for(self, tokens: float) -> int:
+    @property
+    def split_buckets(self) -> tuple[int, ...]:
+        """Those of the steps in which a chunk is split. In smaller ones, sending states costs more than it saves."""
+        if self.split_ranks == 1:
+            return ()
+        return tuple(bucket for bucket in self.token_buckets if bucket * BUCKET_GROWTH >= self.token_buckets[-1])
+
+    def bucket_for(self, tokens: float, *, split: bool = False) -> int:
         """The smallest that holds the busiest rank's `tokens`."""
-        return next(bucket for bucket in self.token_buckets if bucket >= tokens)
+        return next(bucket for bucket in (self.split_buckets if split else self.token_buckets) if bucket >= tokens)
 
     @property
     def encoder_cache_size(self) -> int:

@@ -72,7 +72,7 @@ def append_pages(
 
             def splice(pool: Array, fresh: Array) -> Array:
                 new = jnp.take(fresh, start + positions - context, axis=cache.token_axis, mode="clip")
-                return _write_page(pool, layer, page_id, jnp.where(is_new, new, _read_page(pool, layer, page_id)))
+                return _write_page(pool, layer, page_id, jnp.where(is_new, new, read_page(pool, layer, page_id)))
 
             return jax.tree.map(splice, cache, fresh)
 
@@ -98,13 +98,13 @@ def _decode(page: PagedCache) -> Array:
     return jnp.stack(jax.vmap(decode_head, in_axes=1)(*page.arrays)).swapaxes(2, 3)
 
 
-def _read_page(pages: Array, layer: Array, page_id: Array) -> Array:
-    return _move(lambda page_id, pages: _row_major(pages[layer, page_id]), page_id, pages)
+def read_page(pages: Array, layer: Array, page_id: Array) -> Array:
+    return _move(lambda page_id, pages: row_major(pages[layer, page_id]), page_id, pages)
 
 
 def _write_page(pages: Array, layer: Array, page_id: Array, page: Array) -> Array:
     def write(page_id: Array, pages: Array, page: Array) -> Array:
-        return lax.dynamic_update_slice(pages, _row_major(page)[None, None], (layer, page_id, 0, 0, 0, 0))
+        return lax.dynamic_update_slice(pages, row_major(page)[None, None], (layer, page_id, 0, 0, 0, 0))
 
     return _move(write, page_id, pages, page)
 
@@ -122,7 +122,7 @@ def _move(move: Callable[..., Array], page_id: Array, *arrays: Array) -> Array:
     return lax.platform_dependent(page_id, *arrays, cpu=move_bytes, default=move)
 
 
-def _row_major(page: Array) -> Array:
+def row_major(page: Array) -> Array:
     """On a TPU, XLA would otherwise transpose the whole pool to suit what is done with one page."""
     return with_layout_constraint(page, Layout(major_to_minor=tuple(range(page.ndim))))
 
@@ -133,7 +133,7 @@ def _attend(cache: PagedCache, q: Array, positions: Array, page_table: Array, *,
 
     def add_page(column: Array, softmax: Softmax) -> Softmax:
         largest, total, weighted = softmax
-        page = _decode(jax.tree.map(lambda pool: _read_page(pool, layer, page_table[req_idx, column]), cache))
+        page = _decode(jax.tree.map(lambda pool: read_page(pool, layer, page_table[req_idx, column]), cache))
         key_positions = column * cache.page_tokens + jnp.arange(cache.page_tokens)
         # A weight of zero would not hide a NaN in the page's unwritten tail.
         values = jnp.where(key_positions[:, None] <= positions[-1], page[VALUES], 0)

@@ -13,6 +13,7 @@ from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed, logits_of
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
+from vllm_ironwood.runner.device.forward import own_step
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
 from vllm_ironwood.runner.device.sampling.top import likeliest
 from vllm_ironwood.specs import Deployment
@@ -35,13 +36,22 @@ class Checked:
 
 
 def draft_keys(
-    caches: Caches, weights: QwenWeights, checked: Checked, *, tokens: int, deployment: Deployment, kernels: Kernels
+    caches: Caches,
+    weights: QwenWeights,
+    checked: Checked,
+    *,
+    tokens: int,
+    splits: bool,
+    deployment: Deployment,
+    kernels: Kernels,
 ) -> Caches:
     """Give the draft head the keys and values of all the step's tokens, from the model's true hidden states."""
     assert weights.draft
     batch = Batch.view(checked.packed, deployment)
     seqs = checked.before.own_sequences(batch)
-    step = Step.of(deployment.model, kernels, seqs, caches.page_table, shifts=batch.own_shifts(tokens))
+    step = own_step(
+        batch, seqs, caches.page_table, tokens=tokens, splits=splits, deployment=deployment, kernels=kernels
+    )
     following = embed(weights.vocabulary, checked.following_ids(batch)[:, :tokens], caches.encoder_cache)
     pages = store_draft_keys(
         weights.draft, caches.pages, hidden=checked.hidden[:tokens], following=following, step=step

@@ -9,6 +9,8 @@ from vllm_ironwood.kernels import NULL_STATE_SLOT, Kernels, RaggedBatch, StateSl
 from vllm_ironwood.model.qwen import QwenWeights, decoder
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed
+from vllm_ironwood.parallel.context import split_kernels
+from vllm_ironwood.parallel.context.split import Split
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
@@ -23,6 +25,7 @@ def forward(
     packed: Array,
     *,
     tokens: int,
+    splits: bool,
     deployment: Deployment,
     kernels: Kernels,
 ) -> tuple[Caches, Array, Array]:
@@ -37,21 +40,45 @@ def forward(
     )
     req_indices, columns, pages = batch.new_pages[lax.axis_index("dp")].T
     page_table = caches.page_table.at[req_indices, columns].set(pages, mode="drop")
-    step = Step.of(deployment.model, kernels, seqs, page_table, shifts=batch.own_shifts(tokens))
+    step = own_step(batch, seqs, page_table, tokens=tokens, splits=splits, deployment=deployment, kernels=kernels)
 
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
     x, states, paged = decoder(weights, caches.states, caches.pages, x, state_slots=state_slots, step=step)
     caches = Caches(states, paged, page_table, last_writes, caches.encoder_cache)
     hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
-    return caches, hidden, _failed_prefills(x, batch)
+    return caches, hidden, _failed_prefills(x, batch, splits=splits)
 
 
-def _failed_prefills(hidden: Array, batch: Batch) -> Array:
+def own_step(
+    batch: Batch,
+    seqs: RaggedBatch,
+    page_table: Array,
+    *,
+    tokens: int,
+    splits: bool,
+    deployment: Deployment,
+    kernels: Kernels,
+) -> Step:
+    if splits:
+        split = Split.of(batch.slices, seqs, size=deployment.split_ranks)
+        kernels = split_kernels(kernels, split)
+        seqs = split.with_slice(seqs)
+    return Step.of(deployment.model, kernels, seqs, page_table, shifts=batch.own_shifts(tokens))
+
+
+def _failed_prefills(hidden: Array, batch: Batch, *, splits: bool) -> Array:
     """i32[total_seqs], on all devices. A decode is left to the sampler, which knows which drafts are accepted."""
     is_bad = lax.all_gather(~jnp.isfinite(hidden).all(axis=1), "dp")[:, None]
     token = jnp.arange(len(hidden))
     in_seq = (batch.starts[:, :-1, None] <= token) & (token < batch.starts[:, 1:, None])
     has_failed = (is_bad & in_seq).any(axis=2) & ~is_decode(batch)
+    if splits:
+        ends = batch.starts[:, -1:]
+        is_guest = batch.slices.slice_owner != jnp.arange(len(ends))
+        in_slice = (ends <= token) & (token < ends + batch.slices.slice_tokens[:, None])
+        slice_failed = (is_bad[:, 0] & in_slice).any(axis=1) & is_guest
+        owners = batch.slices.slice_owner
+        has_failed = has_failed.at[owners, batch.num_seqs[owners] - 1].max(slice_failed)
     by_request = jnp.zeros(has_failed.size, jnp.int32)
     return by_request.at[global_req_indices(batch)].set(has_failed.astype(jnp.int32), mode="drop")
 

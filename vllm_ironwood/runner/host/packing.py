@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_ironwood.runner.batch import Batch, packed_length
+from vllm_ironwood.runner.batch import Batch, StepSize, packed_length
 from vllm_ironwood.runner.host.prompt_logprobs import PromptChunk
 from vllm_ironwood.runner.host.requests import RequestTable
 from vllm_ironwood.runner.plan import StepPlan
@@ -15,7 +15,7 @@ from vllm_ironwood.runner.plan import StepPlan
 class PackedStep:
     packed: np.ndarray
     batch: Batch  # views of `packed`
-    bucket: int
+    size: StepSize
     request_ids: list[str]  # in the plan's order, as are the next two
     req_indices: np.ndarray
     tokens: np.ndarray
@@ -29,19 +29,53 @@ def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
     _add_pages(table, batch, plan.new_pages)
     req_indices = np.fromiter(map(table.req_idx_of.__getitem__, plan.scheduled), np.int32)
     tokens = np.fromiter(plan.scheduled.values(), np.int32)
-    chunks = _add_sequences(table, batch, req_indices, tokens)
-    most_tokens = batch.starts[:, -1].max()
-    bucket = next(bucket for bucket in table.deployment.token_buckets if bucket >= most_tokens)
-    return PackedStep(packed, batch, bucket, list(plan.scheduled), req_indices, tokens, chunks)
+    lent = np.zeros(table.deployment.total_seqs, np.int32)
+    for request_id, slices in plan.slices.items():
+        req_idx = table.req_idx_of[request_id]
+        lent[req_idx] = _place_slices(table, batch, req_idx, slices)
+    chunks = _add_sequences(table, batch, req_indices, tokens, lent[req_indices])
+    ends = batch.starts[:, -1].copy()
+    for request_id in plan.slices:
+        chunks += _add_lent_slices(table, batch, table.req_idx_of[request_id], ends)
+    splits = bool(plan.slices)
+    size = StepSize(table.deployment.bucket_for(ends.max(), split=splits), splits)
+    scored = [chunk for chunk in chunks if chunk]
+    return PackedStep(packed, batch, size, list(plan.scheduled), req_indices, tokens, scored)
+
+
+def _place_slices(table: RequestTable, batch: Batch, req_idx: int, slices: Sequence[int]) -> int:
+    """Return the tokens that other ranks compute, which come before the owner's."""
+    owner = req_idx // table.deployment.max_num_seqs
+    group = table.deployment.group_of(owner)
+    batch.slices.slice_tokens[group] = slices
+    batch.slices.slice_owner[group] = owner
+    order = [*(rank for rank in group if rank != owner), owner]
+    tokens = batch.slices.slice_tokens[order]
+    batch.slices.slice_context[order] = table.prefilled[req_idx] + tokens.cumsum() - tokens
+    return tokens[:-1].sum()
+
+
+def _add_lent_slices(table: RequestTable, batch: Batch, req_idx: int, ends: np.ndarray) -> list[PromptChunk | None]:
+    """Each follows its rank's own tokens, and moves that rank's entry in `ends`."""
+    owner = req_idx // table.deployment.max_num_seqs
+    chunks = []
+    for rank in table.deployment.group_of(owner):
+        tokens, context, _ = (int(field[rank]) for field in batch.slices)
+        if tokens and rank != owner:
+            chunks.append(_add_prefill(table, batch, req_idx, rank, int(ends[rank]), tokens, context))
+            ends[rank] += tokens
+    return chunks
 
 
 def _add_sequences(
-    table: RequestTable, batch: Batch, req_indices: np.ndarray, lengths: np.ndarray
-) -> list[PromptChunk]:
-    """On each rank, the decodes come before the prefills."""
+    table: RequestTable, batch: Batch, req_indices: np.ndarray, tokens: np.ndarray, lent: np.ndarray
+) -> list[PromptChunk | None]:
+    """On each rank the decodes come first, then the prefills, and last what is left of a split chunk."""
     is_prefill = table.prefilled[req_indices] < table.prefill_length[req_indices]
-    order = np.lexsort((is_prefill, req_indices // table.deployment.max_num_seqs))
-    req_indices, lengths, is_prefill = (column[order] for column in (req_indices, lengths, is_prefill))
+    order = np.lexsort((lent, is_prefill, req_indices // table.deployment.max_num_seqs))
+    req_indices, tokens, lent, is_prefill = (column[order] for column in (req_indices, tokens, lent, is_prefill))
+    lengths = tokens - lent
+    contexts = (table.prefilled[req_indices] + lent) * is_prefill
     ranks, indices_in_rank = np.divmod(req_indices, table.deployment.max_num_seqs)
     seqs = np.arange(len(ranks)) - np.searchsorted(ranks, ranks)
 
@@ -50,15 +84,14 @@ def _add_sequences(
     batch.req_indices[ranks, seqs] = indices_in_rank
     batch.num_seqs[:] = np.bincount(ranks, minlength=table.deployment.ranks)
     batch.num_decodes[:] = np.bincount(ranks[~is_prefill], minlength=table.deployment.ranks)
-    batch.prefill_context[ranks, seqs] = table.prefilled[req_indices] * is_prefill
+    batch.prefill_context[ranks, seqs] = contexts
     for by_sequence, by_request in zip(batch.state_orders, table.state_orders, strict=True):
         by_sequence[ranks, seqs] = by_request[req_indices]
     batch.room[ranks, seqs] = table.page_count[req_indices] * table.deployment.paged.page_tokens
 
-    columns = np.stack([req_indices, ranks, batch.starts[ranks, seqs], lengths])
-    _add_decodes(table, batch, *columns[:, ~is_prefill])
-    chunks = [_add_prefill(table, batch, *prefill) for prefill in columns[:, is_prefill].T.tolist()]
-    return [chunk for chunk in chunks if chunk]
+    columns = np.stack([req_indices, ranks, batch.starts[ranks, seqs], lengths, contexts])
+    _add_decodes(table, batch, *columns[:-1, ~is_prefill])
+    return [_add_prefill(table, batch, *prefill) for prefill in columns[:, is_prefill].T.tolist()]
 
 
 def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> None:
@@ -74,14 +107,15 @@ def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> Non
 
 
 def _add_prefill(
-    table: RequestTable, batch: Batch, req_idx: int, rank: int, start: int, length: int
+    table: RequestTable, batch: Batch, req_idx: int, rank: int, start: int, length: int, first: int
 ) -> PromptChunk | None:
-    first = int(table.prefilled[req_idx])
+    """Put `length` of a prompt's tokens, from position `first`, among a rank's tokens from index `start`."""
     end = first + length
     tokens = slice(start, start + length)
     inputs = table.token_ids[req_idx][first : end + 1].copy()  # and the one after, if the prompt goes on
     if req_idx in table.mm_items:
-        table.encoder_cache.fill_in(inputs, table.mm_items[req_idx], rank=rank, first=first, needed=length)
+        owner = req_idx // table.deployment.max_num_seqs
+        table.encoder_cache.fill_in(inputs, table.mm_items[req_idx], rank=owner, first=first, needed=length)
         batch.shifts[rank, :, tokens] = table.shifts[req_idx][:, first:end]
     batch.token_ids[rank, tokens] = inputs[:length]
     if end == table.prefill_length[req_idx]:
