@@ -42,6 +42,13 @@ def decode_seq_bytes(layout: RecurrentLayout, *, tokens: int, waiting: float, wr
     return read_bytes + tokens * (token_bytes(layout) + one.request_bytes) + writes * one.state_slot_bytes
 
 
+def mean_decode_seq_bytes(layout: RecurrentLayout, *, tokens: int) -> float:
+    """Over the steps from one write of the state to the next, if no draft is rejected."""
+    steps_per_write = (layout.replay_tokens - tokens + 1) // tokens
+    waiting = tokens * (steps_per_write + 1) / 2 - 1
+    return decode_seq_bytes(layout, tokens=tokens, waiting=waiting, writes=1 / steps_per_write)
+
+
 def token_bytes(layout: RecurrentLayout) -> int:
     """A token's inputs, gates and output."""
     activations = layout.conv_channels + layout.value_width
