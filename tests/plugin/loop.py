@@ -94,6 +94,11 @@ def make_request(
     return Request(name, prompt, params, None, arrival_time=0.0, block_hasher=hasher, **options)
 
 
+def plan_alone(rank: Any, *, spares_decodes: bool = False) -> tuple:
+    """One rank's largest step, with no coordinator."""
+    return rank.plan(rank.budget(rank.count_decodes(), spares_decodes=spares_decodes))
+
+
 def sample_ones(scheduler: AsyncScheduler, schedule: Any) -> ModelRunnerOutput:
     names = list(schedule.num_scheduled_tokens)
     sampled = [[] if scheduler.requests[name].is_prefill_chunk else [1] for name in names]

@@ -12,7 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
-from tests.plugin.loop import Loop, build, configure, make_request, sample_ones, with_stock_states
+from tests.plugin.loop import Loop, build, configure, make_request, plan_alone, sample_ones, with_stock_states
 from tests.plugin.stand_ins import PAGE, Devices, logprobs_of, next_prompt
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs
@@ -46,7 +46,7 @@ class WithoutFastPaths(RankScheduler, AsyncScheduler):
 
 def plan(scheduler):
     if isinstance(scheduler, RankScheduler):
-        return scheduler.plan(False, someone_decodes=False)
+        return plan_alone(scheduler)
     return scheduler.schedule(), {}
 
 

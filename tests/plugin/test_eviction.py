@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.plugin.loop import build, configure, make_request, sample_ones
+from tests.plugin.loop import build, configure, make_request, plan_alone, sample_ones
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 
 SLOTS = 24
@@ -41,7 +41,7 @@ class Conversations:
         self.scheduler.add_request(request)
         hits = []
         while not request.is_finished():
-            schedule, _ = self.scheduler.plan(False, someone_decodes=False)
+            schedule, _ = plan_alone(self.scheduler)
             hits += [new.num_computed_tokens for new in schedule.scheduled_new_reqs]
             self.scheduler.update_from_output(schedule, sample_ones(self.scheduler, schedule))
         self.texts[number] = list(request.all_token_ids) if self.new_tokens else prompt

@@ -9,7 +9,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request, RequestStatus
 
-from tests.plugin.loop import Loop, build, configure, make_request, sample_ones
+from tests.plugin.loop import Loop, build, configure, make_request, plan_alone, sample_ones
 from tests.plugin.stand_ins import logprobs_of
 from vllm_ironwood.costs.step import StepSeconds
 from vllm_ironwood.plugin.internals.cache_config import PAGES
@@ -54,7 +54,7 @@ def test_a_request_waits_for_a_state_slot_though_pages_and_request_indices_are_f
     scheduler = build(AsyncRankScheduler, config, cache)
 
     def admitted():
-        schedule, orders = scheduler.plan(False, someone_decodes=False)
+        schedule, orders = plan_alone(scheduler)
         return [(new.req_id, new.block_ids[PAGES], orders[new.req_id].own_slot) for new in schedule.scheduled_new_reqs]
 
     for name in "abc":
@@ -101,7 +101,7 @@ def test_a_decode_gets_every_step_though_it_was_admitted_behind_a_long_prefill()
     for name, prompt in [("long", [1] * 8000), ("follower", [1] * 256 + [2]), ("short", [3] * 10)]:
         scheduler.add_request(make_request(config, name, prompt, 20))
     for step in range(6):
-        schedule, _ = scheduler.plan(False, someone_decodes=step > 0)
+        schedule, _ = plan_alone(scheduler, spares_decodes=step > 0)
         assert {"long", "short"} <= schedule.num_scheduled_tokens.keys()
         scheduler.update_from_output(schedule, sample_ones(scheduler, schedule))
 
@@ -120,7 +120,7 @@ def test_a_shrunken_chunk_follows_the_threshold_that_vllm_applies(flag, threshol
     scheduler = build(AsyncRankScheduler, config, cache)
     for number in range(2):
         scheduler.add_request(make_request(config, str(number), [number] * 8000, 1))
-    schedule, _ = scheduler.plan(False, someone_decodes=True)
+    schedule, _ = plan_alone(scheduler, spares_decodes=True)
     assert schedule.num_scheduled_tokens["0"] == scheduler._budget.long_prefill_threshold == threshold
 
 
@@ -137,7 +137,7 @@ def test_a_prompts_state_outlasts_its_answer_for_a_next_turn_that_drops_the_answ
                 prompt = [number] * (600 + 300 * len(requests))
                 requests.append(make_request(config, f"{number}-{len(requests)}", prompt, rng.randint(800, 1000)))
                 scheduler.add_request(requests[-1])
-        schedule, _ = scheduler.plan(False, someone_decodes=False)
+        schedule, _ = plan_alone(scheduler)
         hits += [new.num_computed_tokens > 0 for new in schedule.scheduled_new_reqs if not new.req_id.endswith("-0")]
         scheduler.update_from_output(schedule, sample_ones(scheduler, schedule))
     assert sum(hits) >= 0.95 * len(hits)

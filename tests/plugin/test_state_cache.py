@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
-from tests.plugin.loop import Loop, build, configure, make_request
+from tests.plugin.loop import Loop, build, configure, make_request, plan_alone
 from tests.plugin.stand_ins import PAGE, Devices, holds_nothing, next_prompt
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankSchedules
@@ -31,7 +31,7 @@ def test_every_hit_on_starved_pools_gets_the_state_and_pages_of_its_own_tokens(s
     devices = Devices(deployment, rng)
     requests = []
     ranks = SimpleNamespace(
-        schedule=lambda: RankSchedules.of([scheduler.plan(False, someone_decodes=True)]),
+        schedule=lambda: RankSchedules.of([plan_alone(scheduler, spares_decodes=True)]),
         update_from_output=lambda schedules, output: scheduler.update_from_output(schedules.ranks[0], output),
     )
     loop = Loop(ranks, devices.run, work_is_timed=False)

@@ -25,6 +25,7 @@ ENGINE = """
     max_num_queued_tokens max_num_inflight_kv_loads max_async_kv_loads_per_step long_prefill_token_threshold
     long_prefill_token_threshold_adaptive scheduling_policy enable_chunked_prefill scheduler_reserve_full_isl
     watermark prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
+    enable_prefill_hold prefill_hold_ttft_weight prefill_hold_max_wait prefill_context_parallel_size
     async_scheduling stream_interval speculative_config spec_method spec_model spec_tokens
 
     language_model_only limit_mm_per_prompt media_io_kwargs mm_processor_kwargs mm_processor_cache_gb

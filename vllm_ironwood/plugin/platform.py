@@ -73,9 +73,12 @@ class IronwoodPlatform(Platform):
             from vllm_ironwood.plugin.config.arguments import adapt_arguments
 
             args, headless = callers.engine_args_of_caller()
+            if callers.llm_was_not_given("enable_prefill_hold"):
+                args.enable_prefill_hold = None
             adapt_arguments(args, callers.command_line_of_caller(), headless=headless)
         else:
             show_refusals_plainly()
+            parser.set_defaults(enable_prefill_hold=None)  # vLLM's False would look like --no-enable-prefill-hold
             # Several API servers would give up on the engine after ten minutes, in the middle of a first download.
             os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
 

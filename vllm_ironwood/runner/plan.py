@@ -73,9 +73,7 @@ class StepPlan:
     state_orders: dict[str, StateOrder] = field(default_factory=dict)  # by request, as are the next three
     new_pages: dict[str, Sequence[int]] = field(default_factory=dict)
     scheduled: dict[str, int] = field(default_factory=dict)  # tokens to compute
-    slices: dict[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # of a split chunk: the tokens on each rank of its group
+    slices: dict[str, list[int]] = field(default_factory=dict)  # of a split chunk: the tokens on each rank of its group
     forgotten: list[tuple[int, str]] = field(default_factory=list)  # multimodal items, by rank and key
     to_encode: dict[str, Sequence[int]] = field(default_factory=dict)  # by request, which of its items
 

@@ -46,22 +46,12 @@ class Deployment:
     unchecked: tuple[Operation, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        self.layout.check(self.model)
+        self.layout.check(self.model, split_ranks=self.split_ranks)
         # A state kept at a block's end can be a step behind, and the buffer must then take that step and the next.
         if self.recurrent.replay_tokens < (needed := 3 * self.decode_tokens - 2):
             raise ValueError(f"{self.drafts} drafts need --replayssm-buffer-len {needed} or more.")
         if self.max_tokens < self.decode_tokens:
             raise ValueError(f"{self.drafts} drafts need --max-num-batched-tokens {self.decode_tokens} or more.")
-        if self.ranks % self.split_ranks:
-            raise ValueError(
-                f"--prefill-context-parallel-size {self.split_ranks} splits a prompt over that many data-parallel "
-                f"ranks, and {self.layout} has {self.ranks}; use a divisor of --data-parallel-size."
-            )
-        if self.split_ranks > 1 and self.recurrent.key_dim != self.recurrent.value_dim:
-            raise ValueError(
-                "Splitting a prompt needs linear attention keys and values of one width; "
-                "remove --prefill-context-parallel-size."
-            )
 
     @property
     def decode_tokens(self) -> int:

@@ -29,7 +29,17 @@ class Layout:
         """A shared expert stays whole where it can run on the device's own tokens, with no collective."""
         return self.tp > 1 and not (model.experts and self.shards_tokens)
 
-    def check(self, model: ModelSpec) -> None:
+    def check(self, model: ModelSpec, *, split_ranks: int = 1) -> None:
+        if self.ranks % split_ranks:
+            raise ValueError(
+                f"--prefill-context-parallel-size {split_ranks} splits a prompt over that many data-parallel ranks, "
+                f"and {self} has {self.ranks}; make --data-parallel-size a multiple of it."
+            )
+        if split_ranks > 1 and model.delta_net.key_dim != model.delta_net.value_dim:
+            raise ValueError(
+                "Splitting a prompt needs linear attention keys and values of one width; "
+                "remove --prefill-context-parallel-size."
+            )
         if fault := self._fault(model):
             others = " or ".join(f"-dp {other.ranks} -tp {other.tp}" for other in layouts_for(model, self.devices))
             remedy = others or f"a number of devices that divides {model.experts.count if model.experts else 1}"

@@ -50,6 +50,10 @@ class SharedPrefixes:
             return False
         return confirmed_tokens(prompt.leader) < prompt.expected_hit
 
+    def expected_start(self, request: Request) -> int:
+        """Where a waiting request's prefill is likely to begin."""
+        return prompt.expected_hit if (prompt := self._prompts.get(request)) else 0
+
     def checkpoint_positions(self, request: Request) -> set[int]:
         positions = {self._last_block_end(request), request.shared_prefix_boundary}
         return positions | (prompt.shared_ends if (prompt := self._prompts.get(request)) else set())

@@ -30,6 +30,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
     refuse_other_speculation(args, refusals)
     refuse_bad_transfers(args, refusals)
     sizes.refuse_bad_sizes(args, refusals, headless=headless)
+    sizes.settle_prefill_hold(args, refusals)
     layout = _read_settings(args, refusals)
     with refusals.gathering():
         fetch_from_buckets(args)
@@ -39,7 +40,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
         with refusals.gathering():
             hf_config.check_length(args.max_model_len or 0, model)
         if layout:
-            layout.check(model)
+            layout.check(model, split_ranks=max(args.prefill_context_parallel_size, 1))
     refusals.raise_together()
     choose_connector(args)
     sizes.set_sizes_aside(args, hints=hints)

@@ -89,6 +89,7 @@ def _deployment(
         dtype=activation_dtype(config),
         precision=USUAL_PRECISION,
         kernels=kernels,
+        split_ranks=settings.sizes.prefill_context_parallel_size,
         references=settings.kernel_choice.references,
         unchecked=settings.kernel_choice.unchecked,
         paged=GQA.get_class().layout(config, shard_of(model, layout)),

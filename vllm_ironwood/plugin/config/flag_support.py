@@ -63,7 +63,7 @@ ENGINE = Support(
             checkpoint_prepare_on_startup
         """,
         "devices are split by --data-parallel-size and --tensor-parallel-size, and hosts joined by --nnodes": """
-            pipeline_parallel_size pp_microbatch_min_tokens decode_context_parallel_size prefill_context_parallel_size
+            pipeline_parallel_size pp_microbatch_min_tokens decode_context_parallel_size
             dcp_comm_backend dcp_q_replicate dcp_kv_cache_interleave_size cp_kv_cache_interleave_size device_ids
             distributed_executor_backend ray_workers_use_nsight data_parallel_address data_parallel_rank
             data_parallel_start_rank data_parallel_size_local data_parallel_hybrid_lb data_parallel_external_lb
@@ -72,9 +72,6 @@ ENGINE = Support(
         """,
         "each device keeps the experts that it starts with": """
             enable_eplb eplb_config enable_elastic_ep elastic_ep_max_dp_size expert_placement_strategy
-        """,
-        "the ranks' prefills are brought together by --prefill-schedule-interval": """
-            enable_prefill_hold prefill_hold_ttft_weight prefill_hold_max_wait
         """,
         "one step is scheduled ahead": "async_scheduling_depth",
         "the sampler does not offer it": """

@@ -18,6 +18,8 @@ DEFAULT_TOTAL_SEQS = 512
 class Sizes:
     data_parallel_size: int
     tensor_parallel_size: int
+    prefill_context_parallel_size: int
+    enable_prefill_hold: bool  # vLLM would refuse it, once it sees a single rank
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
     max_num_scheduled_tokens: int | None
@@ -45,12 +47,26 @@ class Sizes:
 
 def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) -> None:
     for name, size in asdict(Sizes.of(args)).items():
-        if isinstance(size, int) and size < 1:
+        if type(size) is int and size < 1:
             refusals.add(f"--{name.replace('_', '-')} cannot be {size}; use 1 or more.")
     if not 0 <= args.node_rank < args.nnodes:
         refusals.add(f"--node-rank {args.node_rank} needs --nnodes; give the number of hosts, and count from 0.")
     elif args.nnodes > 1 and headless != (args.node_rank > 0):
         refusals.add("Only the host with --node-rank 0 takes requests; pass --headless on all the others.")
+
+
+def settle_prefill_hold(args: EngineArgs, refusals: Refusals) -> None:
+    """It is None unless it was given. It is then on, except beside vLLM's other way of aligning prefills."""
+    if isinstance(args.additional_config, dict) and KEY in args.additional_config:  # by an earlier process
+        return
+    has_interval = args.prefill_schedule_interval > 1
+    if args.enable_prefill_hold is None:
+        args.enable_prefill_hold = not has_interval
+    if args.enable_prefill_hold and has_interval:
+        refusals.add("Remove --enable-prefill-hold or --prefill-schedule-interval: each decides when prompts run.")
+    for name in ("prefill_hold_ttft_weight", "prefill_hold_max_wait"):
+        if not args.enable_prefill_hold and getattr(args, name) != getattr(EngineArgs, name):
+            refusals.add(f"The prefill hold is off; remove --{name.replace('_', '-')}, or pass --enable-prefill-hold.")
 
 
 def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
@@ -62,6 +78,8 @@ def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
     args.quantization = None
     args.data_parallel_size = 1
     args.data_parallel_size_local = None
+    args.prefill_context_parallel_size = 1
+    args.enable_prefill_hold = False
     args.tensor_parallel_size = args.nnodes
     args.distributed_executor_backend = "mp" if args.nnodes > 1 else "uni"
     # Each rank's scheduler gets its true limits from the worker. These only size what the ranks share.

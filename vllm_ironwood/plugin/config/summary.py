@@ -37,6 +37,9 @@ def summarise(
         "Drafts": f"{deployment.drafts} per step, by the checkpoint's head" if deployment.drafts else "none",
         "Images, video": f"up to {deployment.encoder_cache_tokens:,} tokens each" if deployment.model.vision else "off",
     }
+    if deployment.split_ranks > 1:
+        sizes = ", ".join(map(str, deployment.split_buckets))
+        lines["Long prompts"] = f"split over {deployment.split_ranks} ranks, in steps of {sizes} tokens"
     if hints:
         lines["No effect here"] = f"{', '.join(hints)}: hints for other hardware, which change no result"
     return "\n".join(f"  {name + ':':19}{text}" for name, text in lines.items())

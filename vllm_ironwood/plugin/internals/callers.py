@@ -11,7 +11,7 @@ from typing import Any
 from vllm_ironwood.plugin.internals.checks import require_source
 from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
-require_source("entrypoints/llm.py", "current_platform.is_tpu()")
+require_source("entrypoints/llm.py", "current_platform.is_tpu()", "**kwargs,")
 require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
 require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
 require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1")
@@ -38,6 +38,14 @@ def command_line_of_caller() -> Namespace | None:
         if is_command and isinstance(args := frame.f_locals.get("args"), Namespace):
             return args
     return None
+
+
+def llm_was_not_given(name: str) -> bool:
+    """Whether `LLM()` is what runs, without this among the keywords that it passes on to `EngineArgs`."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        if frame.f_globals.get("__name__") == "vllm.entrypoints.llm" and frame.f_code.co_name == "__init__":
+            return name not in frame.f_locals["kwargs"]
+    return False
 
 
 def refuse_to_free_memory() -> None:

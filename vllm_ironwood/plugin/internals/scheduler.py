@@ -1,12 +1,19 @@
 """vLLM's scheduler, with the private methods and attributes that we override turned into named hooks."""
 
+import heapq
+import itertools
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import CachedRequestData
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
@@ -16,7 +23,10 @@ require(Scheduler, "_get_local_prefix_cache_hit", "_spec_decode_step_blocks", "_
 require(Scheduler, "_handle_blocked_waiting_request", "_holds_kv_blocks", "_unreserve_parked")
 require(Scheduler, "_build_kv_connector_meta", "_make_cached_request_data", "_effective_long_prefill_threshold")
 require(Scheduler, "need_mamba_block_aligned_split", "defer_block_free", "model_uses_mrope", "kv_cache_manager")
-require(Scheduler, "max_num_encoder_input_tokens", "encoder_cache_manager")
+require(Scheduler, "max_num_encoder_input_tokens", "encoder_cache_manager", "max_num_scheduled_tokens")
+require(Scheduler, "_can_start_waiting", "kv_holding_waiting", "async_kv_waiting", "max_num_active_reqs")
+
+MOST_WAITING_SEEN = 64  # of a rank's queue, in the forecast of a step
 
 
 class Hit(NamedTuple):
@@ -48,6 +58,30 @@ class HookedScheduler(Scheduler):
 
     def long_prefill_threshold(self) -> int:
         return self._effective_long_prefill_threshold(sum(self.get_request_counts()))
+
+    def next_prefills(self) -> Iterator[Request]:
+        """The running prefills, and then the waiting requests that could start, in the order of `schedule`."""
+        yield from (request for request in self.running if request.is_prefill_chunk)
+        if self.pause_state != PauseState.UNPAUSED:
+            return
+        is_by_priority = self.policy == SchedulingPolicy.PRIORITY
+        others = heapq.merge(
+            self.waiting, self.async_kv_waiting, key=None if is_by_priority else attrgetter("arrival_time")
+        )
+        waiting = itertools.islice(itertools.chain(self.kv_holding_waiting, others), MOST_WAITING_SEEN)
+        ready = (request for request in waiting if self._can_start_waiting(request) and not self.must_wait(request))
+        yield from itertools.islice(ready, max(self.max_num_active_reqs - len(self.running), 0))
+
+    @contextmanager
+    def more_tokens(self, tokens: int) -> Iterator[None]:
+        """Raise the limits of a step by the tokens that other ranks will compute."""
+        self.max_num_scheduled_tokens += tokens
+        self.scheduler_config.max_num_batched_tokens += tokens
+        try:
+            yield
+        finally:
+            self.max_num_scheduled_tokens -= tokens
+            self.scheduler_config.max_num_batched_tokens -= tokens
 
     def _get_local_prefix_cache_hit(
         self, request: Request, max_cache_hit_length: int | None = None

@@ -1,7 +1,7 @@
 """The ways to fill the next step with the prompts at hand, each with its price."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
@@ -31,12 +31,15 @@ class Choice:
     chunks: dict[Prompt, int] = field(default_factory=dict)  # their tokens
     seconds: float = 0
 
+    def covers(self, other: "Choice") -> bool:
+        return all(self.chunks.get(prompt, 0) >= tokens for prompt, tokens in other.chunks.items())
+
 
 def choices(prices: Prices, demands: Sequence[Demand], sizes: Sequence[int]) -> Iterator[Choice]:
     """For each of `sizes`, the step in which every rank keeps to its own prompts, and any in which some are split."""
     deployment = prices.deployment
     for size in sizes:
-        budgets = [replace(demand.budget, step_tokens=min(size, demand.budget.step_tokens)) for demand in demands]
+        budgets = [demand.budget.within(size) for demand in demands]
         whole = Choice(size)
         for budget, demand in zip(budgets, demands, strict=True):
             for prompt in demand.prompts:

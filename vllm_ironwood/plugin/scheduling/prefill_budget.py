@@ -1,6 +1,6 @@
 """What one rank may prefill in a step. Ranks step together, so a long chunk holds up the decodes on all of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_ironwood.costs.attention import TILE_TOKENS
 from vllm_ironwood.costs.prices import Prices
@@ -18,10 +18,14 @@ class PrefillBudget:
     granted_tokens: int = 0  # on this rank
     time_left: float = 1.0  # as a fraction
 
+    def within(self, step_tokens: int) -> "PrefillBudget":
+        """A copy, for a step that is no larger than that."""
+        return replace(self, step_tokens=min(step_tokens, self.step_tokens))
+
     def grant(self, request_id: str, tokens: int, *, context: int) -> int:
         if request_id != self.split_id:
             return self._grant_here(tokens, context)
-        lent = min(tokens - 1, self.lent_tokens)
+        lent = min(max(tokens - 1, 0), self.lent_tokens)
         here = self._grant_here(tokens - lent, context)
         return here + lent if here else 0
 

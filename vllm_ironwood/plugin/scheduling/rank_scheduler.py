@@ -11,12 +11,13 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from vllm_ironwood.costs.step import StepSeconds
+from vllm_ironwood.costs.prices import Prices
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams
 from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
 from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
 from vllm_ironwood.plugin.internals.scheduler import Hit, HookedScheduler
+from vllm_ironwood.plugin.scheduling.choices import Prompt
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.transfer.handover.handover import handed_tokens
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
@@ -33,8 +34,7 @@ class RankScheduler(HookedScheduler):
         super().__init__(config, cache, encoder_cache_tokens=params.deployment.encoder_cache_tokens, **settings)
         self.deployment = params.deployment
         self._caching = config.cache_config.enable_prefix_caching
-        self._seconds = StepSeconds.of(self.deployment)
-        self._budget: PrefillBudget | None = None  # while any request decodes
+        self.prices = Prices.of(self.deployment)
         pages: Any = self.kv_cache_manager
         self.states = StateCache(
             self.deployment, slots=params.state_slots, caching=self._caching, cache_pages=pages.cache_blocks
@@ -62,12 +62,40 @@ class RankScheduler(HookedScheduler):
         cached = min(self.kv_cache_manager.get_num_cached_tokens(request), limit)
         return self.states.shared_prefixes.expected_hit(request, cached=cached, limit=limit)
 
-    def plan(self, throttle_prefills: bool, *, someone_decodes: bool) -> tuple[SchedulerOutput, dict[str, StateOrder]]:
+    def count_decodes(self) -> int:
+        return sum(not request.is_prefill_chunk for request in self.running)
+
+    def budget(self, decodes: int, *, spares_decodes: bool) -> PrefillBudget:
+        """For the largest step."""
+        decode_tokens = decodes * self.deployment.decode_tokens
+        step_tokens = min(self.max_num_scheduled_tokens, self.deployment.max_tokens)
+        return PrefillBudget(self.prices, step_tokens, decode_tokens, spares_decodes, self.long_prefill_threshold())
+
+    def prompts(self) -> list[Prompt]:
+        """Those that the next step could take, and the first that it could not. It is a forecast, and binds nothing."""
+        threshold = self.long_prefill_threshold() or self.max_model_len
+        prompts = []
+        room = self.deployment.max_tokens
+        free_tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
+        for request in self.next_prefills():
+            start = request.num_computed_tokens or self.states.shared_prefixes.expected_start(request)
+            if request not in self.states and (free_tokens := free_tokens - request.num_tokens + start) < 0:
+                break
+            tokens = self._tokens_to_next_stop(request, start, threshold)
+            turn = request.priority, request.arrival_time
+            prompts.append(Prompt(turn, request.request_id, start, tokens, max(request.num_tokens - start, 1)))
+            if room <= 0:
+                break
+            room -= tokens
+        return prompts
+
+    def plan(
+        self, budget: PrefillBudget, *, throttle_prefills: bool = False
+    ) -> tuple[SchedulerOutput, dict[str, StateOrder]]:
         """`schedule`, and the state cache's orders that go with it."""
-        decode_tokens = self.deployment.decode_tokens * sum(not request.is_prefill_chunk for request in self.running)
-        budget = PrefillBudget(self._seconds, decode_tokens, self.long_prefill_threshold())
-        self._budget = budget if someone_decodes else None
-        schedule = self.schedule(throttle_prefills)
+        self._budget = budget
+        with self.more_tokens(budget.lent_tokens):
+            schedule = self.schedule(throttle_prefills)
         for new in schedule.scheduled_new_reqs:
             self.states.start(self.requests[new.req_id])
         if self.connector:
@@ -94,14 +122,16 @@ class RankScheduler(HookedScheduler):
         return Hit(min(paged_tokens, (loadable - 1) // self.block_size * self.block_size), loadable, shared_prefix)
 
     def chunk_tokens(self, request: Request, start: int, most: int) -> int:
+        return self._budget.grant(request.request_id, self._tokens_to_next_stop(request, start, most), context=start)
+
+    def _tokens_to_next_stop(self, request: Request, start: int, most: int) -> int:
         """Unlike vLLM's, a chunk ends at a block's end only where a state is to be kept."""
         stops = self.states.shared_prefixes.checkpoint_positions(request) if self._caching else set()
         if self.connector and request.request_id in self.connector.sender.to_offer:
             if start == handed_tokens(request) and request.num_in_flight_tokens:
                 return 0  # the last token's step makes the offer, and an earlier one may yet fail the request
             stops.add(handed_tokens(request))
-        tokens = min(start + most, request.num_tokens, *(stop for stop in stops if stop > start)) - start
-        return self._budget.grant(tokens, context=start) if self._budget else tokens
+        return min(start + most, request.num_tokens, *(stop for stop in stops if stop > start)) - start
 
     def must_wait(self, request: Request) -> bool:
         return self.states.shared_prefixes.must_wait(request)

@@ -23,8 +23,9 @@ class RankSchedules(SchedulerOutput):
 
     ranks: Sequence[SchedulerOutput] = ()
     state_orders: dict[str, StateOrder] = field(default_factory=dict)
+    slices: dict[str, list[int]] = field(default_factory=dict)  # as in `StepPlan`
     bucket: int = 0  # that every rank's tokens are padded to
-    held_prompts: int = 0  # that could have had tokens in this step, and wait for other ranks' prompts instead
+    held_prompts: int = 0  # that have fewer tokens in this step than they would with no hold
 
     @classmethod
     def of(cls, plans: Sequence[tuple[SchedulerOutput, dict[str, StateOrder]]]) -> "RankSchedules":
@@ -72,7 +73,9 @@ class RankOutputs(ModelRunnerOutput):
 
 
 def plan_of(schedules: RankSchedules, seeds: random.Random, *, page_tokens: int) -> StepPlan:
-    plan = StepPlan(state_orders=schedules.state_orders, scheduled=schedules.num_scheduled_tokens)
+    plan = StepPlan(
+        state_orders=schedules.state_orders, scheduled=schedules.num_scheduled_tokens, slices=schedules.slices
+    )
     for rank, schedule in enumerate(schedules.ranks):
         # The order of a set differs between hosts, and would free the request indices in different orders.
         plan.released.extend(sorted([*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())]))

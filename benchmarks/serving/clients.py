@@ -1,0 +1,118 @@
+"""Runs a case against a virtual server, and reports what its clients saw after the first wave."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.serving.cases import Case
+from benchmarks.serving.server import ANSWER_TOKEN, Tokens, VirtualServer
+from vllm_ironwood.planning.published import CHIPS, SHORTEST_FRACTION
+
+
+class Result(NamedTuple):
+    tokens_per_chip_second: float  # input and output, cached or not
+    first_token_seconds: float  # the 90th percentile
+    padding: float  # as a fraction of the tokens that the devices compute
+    tokens_per_user_second: float  # output, over a request's whole time
+
+
+class Mark(NamedTuple):
+    seconds: float
+    served: int
+    tokens: Tokens
+
+
+@dataclass
+class Sent:
+    client: int
+    prompt: list[int]
+    seconds: float
+    is_counted: bool
+    answered: int = 0
+
+
+class Clients:
+    def __init__(self, case: Case, server: VirtualServer, *, seed: int = 0) -> None:
+        self.case = case
+        self.server = server
+        self._lengths = random.Random(seed)
+        self._gaps = random.Random(seed)
+        self._numbers = itertools.count()
+        self._left_out = case.clients if case.waves > 1 else 0
+        self._sent: dict[str, Sent] = {}
+        self._served = 0
+        self._ended = 0
+        self._first_token_seconds: list[float] = []
+        self._user_rates: list[float] = []
+
+    def run(self) -> Result:
+        histories = self._cache_histories()
+        is_open = bool(self.case.requests_per_second)
+        for client in () if is_open else range(self.case.clients):
+            self._send(client, histories[client])
+        self._next_arrival = self.server.seconds if is_open else math.inf
+        start = self._run_until(self._left_out)
+        end = self._run_until(self.case.clients * self.case.waves)
+        return Result(
+            tokens_per_chip_second=(end.served - start.served) / (end.seconds - start.seconds) / CHIPS,
+            first_token_seconds=float(np.percentile(self._first_token_seconds, 90)),
+            padding=1 - (end.tokens.real - start.tokens.real) / (end.tokens.padded - start.tokens.padded),
+            tokens_per_user_second=float(np.mean(self._user_rates)),
+        )
+
+    def _cache_histories(self) -> list[list[int]]:
+        histories = [self._text(self.case.history_tokens) for _ in range(self.case.clients)]
+        for client, history in enumerate(histories):
+            if history:
+                self.server.add(f"history-{client}", history, 1)
+        while not self.server.is_idle:
+            self.server.step()
+        return histories
+
+    def _run_until(self, ended: int) -> Mark:
+        server = self.server
+        while self._ended < ended:
+            if server.is_idle:
+                server.seconds = max(server.seconds, self._next_arrival)
+            while self._next_arrival <= server.seconds:
+                self._send(0, [], at=self._next_arrival)
+                self._next_arrival += self._gaps.expovariate(self.case.requests_per_second)
+            for output in server.step():
+                self._receive(output.request_id, len(output.new_token_ids), is_last=output.finished)
+        return Mark(server.seconds, self._served, replace(server.tokens))
+
+    def _send(self, client: int, history: list[int], *, at: float | None = None) -> None:
+        name = f"request-{len(self._sent) + self._ended}"
+        prompt = history + self._text(self.case.input_tokens)
+        is_counted = len(self._sent) + self._ended >= self._left_out
+        self._sent[name] = Sent(client, prompt, self.server.seconds if at is None else at, is_counted)
+        self.server.add(name, prompt, self._length(self.case.output_tokens))
+
+    def _receive(self, name: str, tokens: int, *, is_last: bool) -> None:
+        sent = self._sent[name]
+        waited = self.server.seconds - sent.seconds
+        if not sent.answered:
+            self._served += len(sent.prompt)
+            self._first_token_seconds += [waited] * sent.is_counted
+        sent.answered += tokens
+        self._served += tokens
+        if is_last:
+            del self._sent[name]
+            self._ended += 1
+            self._user_rates += [sent.answered / waited] * sent.is_counted
+            if not self.case.requests_per_second:
+                self._send(
+                    sent.client, sent.prompt + [ANSWER_TOKEN] * sent.answered if self.case.history_tokens else []
+                )
+
+    def _text(self, tokens: int) -> list[int]:
+        """No two are alike."""
+        return [ANSWER_TOKEN + 1 + next(self._numbers)] * self._length(tokens)
+
+    def _length(self, most: int) -> int:
+        """As InferenceX draws them. A lone request has the length that is named."""
+        return self._lengths.randint(math.ceil(SHORTEST_FRACTION * most), most) if self.case.clients > 1 else most

@@ -1,0 +1,108 @@
+"""Decides whether prompts wait for other ranks' prompts, and so how large the next step is.
+
+A step pads every rank to the busiest one's bucket, and all decoding requests sit through the padding. Holding a prompt
+lets others arrive to fill it. So each choice is scored as the worth of its prefills less its price, where a chunk is
+worth what it would cost in a step with no padding. A prompt's worth rises with the time that it has lost, until even a
+step that is mostly padding pays.
+
+The scores are in the cost model's seconds, so they hold on hardware that is uniformly slower. Only the longest wait is
+in real ones.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
+from vllm_ironwood.plugin.scheduling.choices import Choice, Prompt
+
+# A prompt accepts padding once it has lost this fraction of the time that the padding costs all decodes together.
+# `python -m benchmarks.serving` shows the trade; --prefill-hold-ttft-weight divides it.
+PATIENCE = 0.15
+FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what a prompt accepts before it has lost any time
+ARRIVAL_SECONDS = 1.0  # over which recent arrivals are counted, to stand for those that waiting could bring
+
+
+class Lost(NamedTuple):
+    """Seconds by which prompts have been set back."""
+
+    modelled: float = 0
+    real: float = 0
+
+
+@dataclass(frozen=True)
+class Worth:
+    """The seconds that prefill adds to a step in which every rank is full."""
+
+    per_token: float
+    per_pair: float  # of a token and one before it
+
+    @classmethod
+    def of(cls, prices: Prices) -> "Worth":
+        deployment = prices.deployment
+        tokens = deployment.max_tokens
+        context = deployment.model.max_positions
+
+        def seconds(tokens: int, context: int) -> float:
+            load = RankLoad(chunks=[Chunk(tokens, context)])
+            return prices.seconds(StepLoad(deployment.bucket_for(tokens), [load] * deployment.ranks))
+
+        decodes = min(deployment.max_num_seqs, tokens // 2)
+        per_token = (seconds(tokens, 0) - seconds(decodes, 0)) / (tokens - decodes)
+        per_pair = (seconds(tokens, context) - seconds(tokens, 0)) / tokens / context
+        return cls(max(per_token, per_pair) / deployment.ranks, per_pair / deployment.ranks)
+
+    def of_chunk(self, prompt: Prompt, tokens: int) -> float:
+        return tokens * (self.per_token + self.per_pair * prompt.context)
+
+    def rate(self, choice: Choice) -> float:
+        return sum(self.of_chunk(prompt, tokens) for prompt, tokens in choice.chunks.items()) / choice.seconds
+
+
+class PrefillHold:
+    def __init__(self, prices: Prices, *, ttft_weight: float, max_wait_seconds: float) -> None:
+        self._worth = Worth.of(prices)
+        self._ranks = prices.deployment.ranks
+        self._ttft_weight = ttft_weight
+        self._max_wait_seconds = max_wait_seconds
+        self._lost: dict[str, Lost] = {}
+        self._arrivals = 0.0  # each fades over `ARRIVAL_SECONDS`
+        self._setback = 0.0  # the fraction of the last step that its prompts lost
+        self._last_seconds = 0.0  # its price
+
+    def advance(self, prompts: Sequence[Prompt], *, real_seconds: float) -> None:
+        """Call it before each step, with the time since the last one was scheduled."""
+        self._arrivals *= math.exp(-self._last_seconds / ARRIVAL_SECONDS)
+        lost = {}
+        for prompt in prompts:
+            if before := self._lost.get(prompt.id):
+                modelled = before.modelled + self._setback * self._last_seconds
+                lost[prompt.id] = Lost(modelled, before.real + self._setback * real_seconds)
+            else:
+                lost[prompt.id] = Lost()
+                self._arrivals += 1
+        self._lost = lost
+
+    def choose(self, choices: Sequence[Choice], prompts: Sequence[Prompt], *, unheld: Choice, decodes: int) -> Choice:
+        """`unheld` is what the step would be with no hold, and `decodes` counts those for whom prompts may wait."""
+        chosen = unheld
+        is_overdue = any(lost.real >= self._max_wait_seconds for lost in self._lost.values())
+        chance = min((self._arrivals - 1) / self._ranks, 1)  # that a rank gets a prompt soon; one is no sign of more
+        if unheld.chunks and decodes and chance > 0 and not is_overdue:
+            patience = PATIENCE * decodes * chance / self._ttft_weight
+            premiums = {prompt: self._premium(prompt, patience) for prompt in prompts}
+
+            def score(choice: Choice) -> float:
+                chunks = choice.chunks.items()
+                return sum(premiums[one] * self._worth.of_chunk(one, tokens) for one, tokens in chunks) - choice.seconds
+
+            chosen = max(choices, key=score)
+        self._setback = max(1 - self._worth.rate(chosen) / self._worth.rate(unheld), 0) if unheld.chunks else 0
+        self._last_seconds = chosen.seconds
+        return chosen
+
+    def _premium(self, prompt: Prompt, patience: float) -> float:
+        """How many times its worth a chunk of this prompt may cost."""
+        worth_left = self._worth.of_chunk(prompt, prompt.tokens_left)
+        return 1 + FREE_PADDING + self._lost[prompt.id].modelled / (patience * worth_left)
