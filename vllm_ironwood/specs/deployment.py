@@ -1,6 +1,7 @@
 """Everything, the pool sizes aside, that decides what the programs compute. The longest request is not among it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from vllm_ironwood.specs.arrays import LANES, PACKED_ROWS, round_up
@@ -131,7 +132,7 @@ class Deployment:
     def page_table_columns(self) -> int:
         return round_up(self.model.max_positions, self.paged.page_tokens * LANES) // self.paged.page_tokens
 
-    @property
+    @cached_property
     def token_buckets(self) -> tuple[int, ...]:
         """The sizes that a rank's tokens are padded to, smallest first. One of them just fits a full decode step."""
         if self.kernels == "interpret":  # its programs are slow to compile, and padding costs them little
@@ -147,7 +148,7 @@ class Deployment:
             tokens //= BUCKET_GROWTH
         return tuple(sorted(buckets))
 
-    @property
+    @cached_property
     def split_buckets(self) -> tuple[int, ...]:
         """Those of the steps in which a chunk is split. In smaller ones, sending states costs more than it saves."""
         if self.split_ranks == 1:

@@ -19,9 +19,9 @@ from vllm_ironwood.plugin.scheduling.choices import Choice, Prompt
 
 # A prompt accepts padding once it has lost this fraction of the time that the padding costs all decodes together.
 # `python -m benchmarks.serving` shows the trade; --prefill-hold-ttft-weight divides it.
-PATIENCE = 0.15
+PATIENCE = 0.12
 FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what a prompt accepts before it has lost any time
-ARRIVAL_SECONDS = 1.0  # over which recent arrivals are counted, to stand for those that waiting could bring
+ARRIVAL_SECONDS = 0.4  # over which recent arrivals are counted, to stand for those that waiting could bring
 
 
 class Lost(NamedTuple):

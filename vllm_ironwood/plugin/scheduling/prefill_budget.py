@@ -1,6 +1,6 @@
 """What one rank may prefill in a step. Ranks step together, so a long chunk holds up the decodes on all of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_ironwood.costs.attention import TILE_TOKENS
 from vllm_ironwood.costs.prices import Prices
@@ -19,8 +19,9 @@ class PrefillBudget:
     time_left: float = 1.0  # as a fraction
 
     def within(self, step_tokens: int) -> "PrefillBudget":
-        """A copy, for a step that is no larger than that."""
-        return replace(self, step_tokens=min(step_tokens, self.step_tokens))
+        """A fresh one, for a step that is no larger than that."""
+        step_tokens = min(step_tokens, self.step_tokens)
+        return PrefillBudget(self.prices, step_tokens, self.decode_tokens, self.spares_decodes, self.long_prefill_threshold)
 
     def grant(self, request_id: str, tokens: int, *, context: int) -> int:
         if request_id != self.split_id:
