@@ -9,7 +9,8 @@ from typing import get_args
 
 from tabulate import tabulate
 
-from vllm_ironwood.costs.service import Load, Service, added_up, overlapped
+from vllm_ironwood.costs.service import Load, Service
+from vllm_ironwood.costs.work import added_up, overlapped
 from vllm_ironwood.planning.calibration import FLAGSHIP
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs.deployment import Precision
@@ -17,7 +18,7 @@ from vllm_ironwood.specs.layout import Layout
 
 LAYOUT = Layout(8)
 LOAD = Load(input_tokens=8192, output_tokens=1024, concurrency=512)
-HEADINGS = ("Step", "`precision`", "HBM, ms", "Matrix units, ms", "Links, ms", "Bound, ms", "With no overlap, ms")
+HEADINGS = ("Step", "`precision`", "HBM, ms", "Matrix units, ms", "Links, ms", "Bound, ms", "Price, ms")
 
 
 def service_at(precision: Precision) -> Service:

@@ -14,6 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.cases import attention, experts, gated_delta
 from benchmarks.machine import ironwood_mesh
+from benchmarks.prices import decode_step_bytes
 from benchmarks.schedule import CYCLES_PER_SECOND, Case, measure
 from tests.compile import traffic
 from tests.compile.hlo_arrays import results_of
@@ -22,7 +23,7 @@ from tests.deployments import deploy
 from tests.flagship import FAST, serve_flagship
 from vllm_ironwood.compilation.hlo import Operation, parse, walk
 from vllm_ironwood.costs.memory import expert_bytes, held_bytes, weight_bytes
-from vllm_ironwood.costs.step import decode_step_bytes, layer_weights
+from vllm_ironwood.costs.xla_prices import layer_weights
 from vllm_ironwood.kernels.all_reduce.pallas import Butterfly
 from vllm_ironwood.kernels.reduce_scatter.tree import Tree
 from vllm_ironwood.plugin.config.deployment import size_pools
@@ -156,7 +157,7 @@ class Steps:
                     (name, kind, cost.hbm_bytes / 1e9, cost.flops / 1e9, cost.link_bytes / 1e6, cost.seconds * 1e3)
                 )
         headers = ("program", "operation", "HBM, GB", "GFLOP", "busiest link, MB", "bound, ms")
-        predicted = sum(decode_step_bytes(deployment, requests=requests, context=CONTEXT).values())
+        predicted = decode_step_bytes(deployment, requests=requests, context=CONTEXT)
         print(f"\n{requests} requests at {CONTEXT:,} tokens, {deployment.layout}, {deployment.drafts} drafts\n")
         print(tabulate(sorted(table, key=lambda row: -row[2]), headers, floatfmt=".2f"))
         print(f"\n{total.hbm_bytes / 1e9:.1f} GB, of which {rearranged / total.hbm_bytes:.1%} are {REARRANGING}.")

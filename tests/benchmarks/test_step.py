@@ -6,9 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from benchmarks import step
+from benchmarks.prices import decode_step_bytes
 from tests.compile.flagship_decode import compiled_decode
 from vllm_ironwood.compilation.hlo import parse
-from vllm_ironwood.costs.step import decode_step_bytes
 
 pytestmark = [pytest.mark.compiler, pytest.mark.xdist_group("compile/test_flagship")]  # it compiles the same step
 
@@ -22,7 +22,7 @@ def test_the_arithmetic_agrees_with_the_compiler_on_the_bytes_that_a_step_moves(
     programs = [step.costs_of(parse(text), kernels) for text in texts]
     moved = sum(cost.hbm_bytes for program in programs for cost in program.values())
     predicted = decode_step_bytes(decode.deployment, requests=512, context=step.CONTEXT)
-    assert sum(predicted.values()) == pytest.approx(moved, rel=0.1)
+    assert predicted == pytest.approx(moved, rel=0.1)
     assert moved < 78e9
     assert sum(program[step.REARRANGING].hbm_bytes for program in programs) < 0.03 * moved
 

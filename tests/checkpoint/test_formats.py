@@ -14,8 +14,8 @@ from tests.oracle import DENSE, read_shards, write_checkpoint, write_shards
 from tests.recipes import AWQ, GPTQ, RECIPES, compressed_tensors, modelopt_mixed, round_to_blocks
 from tests.small import small_config
 from vllm_ironwood.checkpoint.dummy import dummy_weights
+from vllm_ironwood.costs.kernel_prices import ExpertPrices
 from vllm_ironwood.costs.memory import expert_bytes, gib, plan_memory, weight_bytes
-from vllm_ironwood.costs.step import StepSeconds
 from vllm_ironwood.kernels.matrix import FP8
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.config.summary import summarise
@@ -282,7 +282,7 @@ def test_exact_4_bit_experts_save_bytes_but_wait_for_the_matrix_unit(tmp_path):
     def costs(config, precision):
         flags = f"-dp 8 --max-model-len 1024 --additional-config.precision {precision}"
         deployment, _ = deployment_of(tmp_path, FLAGSHIP_CONFIG | {"quantization_config": config}, flags)
-        return expert_bytes(deployment), StepSeconds.of(deployment).fixed
+        return expert_bytes(deployment), 60 * ExpertPrices.of(deployment).read_weights
 
     (fp8_bytes, _), (fast_bytes, fast), (_, exact) = map(
         costs, (FP8_CONFIG, NVFP4_CONFIG, NVFP4_CONFIG), ("fast", "fast", "checkpoint")

@@ -16,8 +16,10 @@ from tests.flagship import MXFP4_CONFIG, NVFP4_CONFIG
 from tests.largest import LARGEST_CONFIG, SMALLEST_SLICE
 from tests.slices import describe_slice
 from vllm_ironwood.cli.main import main
+from vllm_ironwood.costs.kernel_prices import UNPACKING
 from vllm_ironwood.costs.memory import requests_that_fit
-from vllm_ironwood.costs.service import UNPACKING, Load, Service, overlapped
+from vllm_ironwood.costs.service import Load, Service
+from vllm_ironwood.costs.work import overlapped
 from vllm_ironwood.demo import MODEL_FOLDER
 from vllm_ironwood.planning.calibration import FITTED_LAYOUT, calibrate
 from vllm_ironwood.planning.checkpoint import read_checkpoint

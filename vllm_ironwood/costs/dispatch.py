@@ -36,14 +36,26 @@ class Exchange:
 
     @property
     def all_to_all_seconds(self) -> float:
-        """The runs between the two halves of the slice share the links that join them. Sorting doubles HBM's work."""
-        picked_fraction = 1 - (1 - 1 / self.devices) ** self.top_k
-        tokens = max(picked_fraction * self.own_tokens + PACKED_ROWS / 2, PACKED_ROWS)
-        run_bytes = tokens * self._round_trip_bytes
+        """Sorting doubles HBM's work."""
+        return self._seconds(self.all_to_all_link_bytes, hbm_bytes=4 * self.devices * self._run_bytes)
+
+    @property
+    def all_to_all_link_bytes(self) -> float:
+        """There and back. The runs between the two halves of the slice share the links that join them."""
         chips = self.devices // self.chip.devices_per_chip
         longest_side = 2 ** -(-(chips.bit_length() - 1) // 3)
-        crossing_bytes = (self.devices / 2) ** 2 * run_bytes
-        return self._seconds(crossing_bytes * longest_side / chips, hbm_bytes=4 * self.devices * run_bytes)
+        crossing_bytes = (self.devices / 2) ** 2 * self._run_bytes
+        return crossing_bytes * longest_side / chips
+
+    @property
+    def picked_fraction(self) -> float:
+        """Of the tokens, that have an expert on a given device."""
+        return 1 - (1 - 1 / self.devices) ** self.top_k
+
+    @property
+    def _run_bytes(self) -> float:
+        tokens = max(self.picked_fraction * self.own_tokens + PACKED_ROWS / 2, PACKED_ROWS)
+        return tokens * self._round_trip_bytes
 
     @property
     def _round_trip_bytes(self) -> int:
@@ -53,15 +65,16 @@ class Exchange:
         return link_bytes / self.chip.link_bytes_per_second + hbm_bytes / self.chip.hbm_bytes_per_second
 
 
-def all_to_all_buckets(deployment: Deployment) -> list[int]:
+def exchange_of(deployment: Deployment, bucket: int) -> Exchange | None:
+    """None if no token has to travel to its experts."""
     model = deployment.model
     layout = deployment.layout
     if not (model.experts and layout.shards_tokens):
-        return []
+        return None
     token = model.hidden, model.experts.top_k, ITEM_BYTES[deployment.dtype], deployment.fp8_activations
-    has_kernel = deployment.uses_kernel("all_to_all")
-    return [
-        bucket
-        for bucket in deployment.token_buckets
-        if Exchange(has_kernel, deployment.chip, layout.devices, bucket // layout.tp, *token).prefers_all_to_all
-    ]
+    return Exchange(deployment.uses_kernel("all_to_all"), deployment.chip, layout.devices, bucket // layout.tp, *token)
+
+
+def all_to_all_buckets(deployment: Deployment) -> list[int]:
+    exchanges = {bucket: exchange_of(deployment, bucket) for bucket in deployment.token_buckets}
+    return [bucket for bucket, exchange in exchanges.items() if exchange and exchange.prefers_all_to_all]

@@ -1,4 +1,4 @@
-"""Chooses a layout by projecting each one's throughput. It is arithmetic at the chip's peak rates, not a measurement.
+"""Chooses a layout by projecting each one's throughput. It rests on the steps' prices, and is no measurement.
 
 Ranks step together, so while one prefills a prompt the others wait, and each reads the dense weights for itself. Fewer
 ranks avoid both, but add collectives to every layer, and hold KV heads twice or more.
@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, requests_that_fit
-from vllm_ironwood.costs.service import Load, Service, added_up
+from vllm_ironwood.costs.service import Load, Service
+from vllm_ironwood.costs.work import added_up
 from vllm_ironwood.specs import Deployment
 
 PROMPT_TOKENS = 8192  # with the next, the load of the published benchmarks

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from vllm_ironwood.costs.collectives import least_link_bytes
+from vllm_ironwood.costs.dispatch import exchange_of
+from vllm_ironwood.costs.work import Work
 from vllm_ironwood.specs import ITEM_BYTES, PACKED_ROWS, Deployment
 
 IN_CHIP_LINKS = 6  # a chip's halves are joined as if by this many links; Google publishes only the ratio
@@ -12,53 +14,63 @@ IN_CHIP_LINKS = 6  # a chip's halves are joined as if by this many links; Google
 MEASURED_LATENCY_SECONDS = 7.7e-6
 MEASURED_ALL_REDUCE_SECONDS_PER_BYTE = 0.041e-9
 MEASURED_SLOWDOWN = (1190 - 7.7) / 503
+BUTTERFLY_COPIES = 2  # of the array on each link, in the small all-reduce: one from each half of the chip
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class LinkPrices:
-    """In seconds. A collective over one device is free."""
+    """A collective's `links` are its busiest link's bytes at the peak rate. Over one device it is free."""
 
     deployment: Deployment
     measured: bool
-    latency: float  # of a collective
-    per_byte: float  # on its busiest link
 
-    @classmethod
-    def of(cls, deployment: Deployment, *, measured: bool) -> "LinkPrices":
-        per_byte = 1 / deployment.chip.link_bytes_per_second
-        if measured:
-            return cls(deployment, measured, MEASURED_LATENCY_SECONDS, MEASURED_SLOWDOWN * per_byte)
-        return cls(deployment, measured, 0, per_byte)
-
-    def gather_seconds(self, devices: int, shard_bytes: float) -> float:
+    def gather(self, devices: int, shard_bytes: float) -> Work:
         """An all-gather, or a reduce-scatter."""
         if devices == 1:
-            return 0
-        link_bytes = least_link_bytes(devices, round(shard_bytes)) or shard_bytes / IN_CHIP_LINKS
-        return self.latency + link_bytes * self.per_byte
+            return Work()
+        return self._collective(least_link_bytes(devices, round(shard_bytes)) or shard_bytes / IN_CHIP_LINKS)
 
-    def all_reduce_seconds(self, devices: int, array_bytes: float) -> float:
-        return 2 * self.gather_seconds(devices, array_bytes / devices)
+    def all_reduce(self, devices: int, array_bytes: float) -> Work:
+        """As a reduce-scatter and an all-gather."""
+        return 2 * self.gather(devices, array_bytes / devices)
 
-    def all_to_all_seconds(self, devices: int, sent_bytes: float) -> float:
+    def small_all_reduce(self, devices: int, array_bytes: float) -> Work:
+        """Our kernel for too few tokens to scatter. It sends more than it must, in half the hops."""
+        if devices == 1:
+            return Work()
+        link_bytes = BUTTERFLY_COPIES * array_bytes if devices > 2 else array_bytes / IN_CHIP_LINKS
+        seconds = link_bytes / self.deployment.chip.link_bytes_per_second
+        if self.measured:
+            seconds = MEASURED_LATENCY_SECONDS + link_bytes / BUTTERFLY_COPIES * MEASURED_ALL_REDUCE_SECONDS_PER_BYTE
+        least = self.all_reduce(devices, array_bytes).links
+        return Work(links=least, overhead=max(seconds - least, 0))
+
+    def all_to_all(self, devices: int, sent_bytes: float) -> Work:
         """On one host, the busiest link carries about as much as one device sends."""
         if devices == 1:
-            return 0
-        link_bytes = sent_bytes if devices > 2 else sent_bytes / 2 / IN_CHIP_LINKS
-        return self.latency + link_bytes * self.per_byte
+            return Work()
+        return self._collective(sent_bytes if devices > 2 else sent_bytes / 2 / IN_CHIP_LINKS)
 
-    def layer_seconds(self, bucket: int) -> float:
+    def layer(self, bucket: int) -> Work:
         """Around one layer's mixer and its feed-forward."""
         deployment = self.deployment
         layout = deployment.layout
         values = bucket * deployment.model.hidden
         array_bytes = values * ITEM_BYTES[deployment.dtype]
-        in_rank = self.all_reduce_seconds(layout.tp, array_bytes)
-        if self.measured and bucket % (PACKED_ROWS * layout.tp):
-            in_rank = self.latency + array_bytes * MEASURED_ALL_REDUCE_SECONDS_PER_BYTE
-        if not (deployment.model.experts and layout.shards_tokens):
+        add_up = self.small_all_reduce if bucket % (PACKED_ROWS * layout.tp) else self.all_reduce
+        in_rank = add_up(layout.tp, array_bytes)
+        exchange = exchange_of(deployment, bucket)
+        if not exchange:
             return 2 * in_rank
+        if exchange.prefers_all_to_all:
+            # The counts are gathered, the tokens go out, and their sums come back.
+            return in_rank + self._collective(exchange.all_to_all_link_bytes, count=3)
         sent_bytes = values if deployment.fp8_activations else array_bytes
-        there = self.gather_seconds(layout.devices, sent_bytes / layout.tp)
-        back = self.gather_seconds(layout.devices, array_bytes / layout.tp)
+        there = self.gather(layout.devices, sent_bytes / layout.tp)
+        back = self.gather(layout.devices, array_bytes / layout.tp)
         return in_rank + there + back
+
+    def _collective(self, link_bytes: float, *, count: int = 1) -> Work:
+        least = link_bytes / self.deployment.chip.link_bytes_per_second
+        seconds = count * MEASURED_LATENCY_SECONDS + MEASURED_SLOWDOWN * least if self.measured else least
+        return Work(links=least, overhead=seconds - least)

@@ -4,197 +4,179 @@ Every layer ends in a collective, so each kernel costs what it does on the rank 
 """
 
 import bisect
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
-from vllm_ironwood.costs.attention import TILE_TOKENS, key_bytes
-from vllm_ironwood.costs.kernel_prices import AttentionPrices, Chunk, ExpertPrices, GatedDeltaPrices, multiply_seconds
+from vllm_ironwood.costs.attention import TILE_TOKENS
+from vllm_ironwood.costs.dispatch import Exchange, exchange_of
+from vllm_ironwood.costs.kernel_prices import AttentionPrices, ExpertPrices, GatedDeltaPrices
 from vllm_ironwood.costs.link_prices import LinkPrices
-from vllm_ironwood.costs.memory import held_bytes, weight_bytes
-from vllm_ironwood.costs.step import LOGIT_PASSES, layer_weights
-from vllm_ironwood.specs import DRAFT, ITEM_BYTES, Deployment, MatrixSpec, WeightSpec
-from vllm_ironwood.specs.weights import EMBEDDING
+from vllm_ironwood.costs.load import Chunk, RankLoad, StepLoad
+from vllm_ironwood.costs.split_prices import shared_keys, split_work
+from vllm_ironwood.costs.work import Work, added_up
+from vllm_ironwood.costs.xla_prices import LOGIT_PASSES, dense_work, head_work, layer_weights
+from vllm_ironwood.specs import DRAFT, Deployment
 
 __all__ = ["Chunk", "Prices", "RankLoad", "StepLoad"]
 
 SLOWEST_STEP = 4  # in decode steps: how long a prefill may hold up the requests that decode beside it
-LOADING_TOKENS = 128  # in Ironwood's schedules, a matrix takes as long to enter the matrix unit as this many tokens
 
-# XLA's work around a split chunk, in passes over an array in HBM. They are estimates: no compiler has counted them.
-SPLIT_QKV_PASSES = 2
-SPLIT_OUTPUT_PASSES = 5
-SPLIT_STATE_PASSES = 12
-SPLIT_QUERY_PASSES = 4
-SPLIT_PAGE_PASSES = 4
-SHARED_KEYS_STEP = 4096  # a split prompt's pages are sent to its group in multiples of this many tokens
+type Kernel = AttentionPrices | GatedDeltaPrices | ExpertPrices
+type Call = tuple[int, Kernel, tuple]  # how many times a step runs a kernel, and the arguments of its price
 
 
-class RankLoad(NamedTuple):
-    decodes: float = 0  # sequences, each of `deployment.decode_tokens` tokens
-    keys: float = 0  # their contexts, added up
-    chunks: Sequence[Chunk] = ()
-    slice: Chunk | None = None  # its part of a chunk that is split over ranks
-
-
-class StepLoad(NamedTuple):
-    bucket: int
-    ranks: Sequence[RankLoad]  # one for each rank
-
-
-@dataclass(frozen=True)
 class Prices:
-    deployment: Deployment
-    attention: AttentionPrices
-    gated_delta: GatedDeltaPrices
-    experts: ExpertPrices | None
-    draft_experts: ExpertPrices | None
-    links: LinkPrices
-    _by_bucket: dict[int, float] = field(default_factory=dict, repr=False, compare=False)
-    _split_by_bucket: dict[int, float] = field(default_factory=dict, repr=False, compare=False)
-    _most_by_tiles: dict[int, int] = field(default_factory=dict, repr=False, compare=False)
+    def __init__(self, deployment: Deployment, links: LinkPrices) -> None:
+        has_experts = deployment.model.experts is not None
+        self.deployment = deployment
+        self.links = links
+        self.attention = AttentionPrices.of(deployment)
+        self.gated_delta = GatedDeltaPrices.of(deployment)
+        self.experts = ExpertPrices.of(deployment) if has_experts else None
+        self.draft_experts = ExpertPrices.of(deployment, under=DRAFT) if has_experts and deployment.drafts else None
+        # The scheduler asks many times a step, and these take few distinct arguments.
+        self._bucket_work = functools.cache(self._price_bucket)
+        self._other_seconds = functools.cache(lambda bucket, keys: added_up(self._other_work(bucket, keys)))
+        self._all_to_all = functools.cache(self._find_all_to_all)
+        undrafted = Prices(replace(deployment, drafts=0), links) if deployment.drafts else self
+        self._most_tokens = functools.cache(undrafted._find_most_tokens)
 
     @classmethod
     def of(cls, deployment: Deployment, *, measured_links: bool = False) -> "Prices":
-        has_experts = deployment.model.experts is not None
-        return cls(
-            deployment,
-            AttentionPrices.of(deployment),
-            GatedDeltaPrices.of(deployment),
-            ExpertPrices.of(deployment) if has_experts else None,
-            ExpertPrices.of(deployment, under=DRAFT) if has_experts and deployment.drafts else None,
-            LinkPrices.of(deployment, measured=measured_links),
-        )
+        """With `measured_links`, collectives take the times that others measured on Ironwood."""
+        return cls(deployment, LinkPrices(deployment, measured=measured_links))
 
     def seconds(self, step: StepLoad) -> float:
-        deployment = self.deployment
-        bucket = step.bucket
-        decode_tokens = deployment.decode_tokens
-        tokens = seqs = attention = drafting = delta = split_end = 0.0
-        for decodes, keys, chunks, part in step.ranks:
-            own_tokens = decodes * decode_tokens
-            own_attention = self.attention.decode_seconds(decodes, keys)
-            drafting = max(drafting, own_attention)
-            own_delta = self.gated_delta.seconds(decodes, (*chunks, part, part) if part else chunks)
-            if part:
-                split_end = max(split_end, part.context + part.tokens)
-                chunks = (*chunks, part)
-            if chunks:
-                own_attention += self.attention.prefill_seconds(chunks, start=own_tokens, bucket=bucket)
-                own_tokens += sum(chunk.tokens for chunk in chunks)
-            attention = max(attention, own_attention)
-            delta = max(delta, own_delta)
-            tokens += own_tokens
-            seqs += decodes
-        if bucket not in self._by_bucket:
-            self._by_bucket[bucket] = self._bucket_seconds(bucket)
-        seconds = self._by_bucket[bucket] + deployment.drafts * drafting
-        seconds += deployment.model.attention_layers * attention + deployment.recurrent.layers * delta
-        if self.experts:
-            seconds += deployment.model.layers * self.experts.seconds(tokens, deployment.ranks * bucket)
-        if self.draft_experts:
-            seconds += deployment.drafts * self.draft_experts.seconds(seqs, deployment.total_seqs)
-        if split_end:
-            seconds += self._split_seconds(bucket, split_end)
+        calls, split_keys = self._kernel_calls(step)
+        seconds = self._other_seconds(step.bucket, split_keys)
+        for times, kernel, arguments in calls:
+            seconds += times * kernel.seconds(*arguments)
         return seconds
+
+    def work(self, step: StepLoad) -> Work:
+        """The same seconds, by resource."""
+        calls, split_keys = self._kernel_calls(step)
+        work = self._other_work(step.bucket, split_keys)
+        for times, kernel, arguments in calls:
+            work += times * kernel.work(*arguments)
+        return work
 
     def most_prefill_tokens(self, context: int) -> int:
         """The largest chunk that keeps a step within `SLOWEST_STEP` of the decode step that its request will join.
 
-        Only length is a reason to shorten a chunk, and less than a tile would cost as much as a whole one.
+        Only length is a reason to shorten a chunk, and less than a tile would cost as much as a whole one. Both steps
+        are priced without drafts.
         """
-        tiles = -(-context // TILE_TOKENS)
-        if tiles not in self._most_by_tiles:
-            self._most_by_tiles[tiles] = self._most_prefill_tokens(tiles * TILE_TOKENS)
-        return self._most_by_tiles[tiles]
+        return self._most_tokens(-(-context // TILE_TOKENS) * TILE_TOKENS)
 
-    def _most_prefill_tokens(self, context: int) -> int:
+    def full_decode_seconds(self, context: int) -> float:
+        """With `max_num_seqs` requests running, and `context` keys to read in all."""
         deployment = self.deployment
-        most = deployment.max_tokens
-        seqs = min(deployment.max_num_seqs, most // deployment.decode_tokens)
-        others = [RankLoad(seqs)] * (deployment.ranks - 1)
+        seqs = self._most_decodes
         bucket = deployment.bucket_for(seqs * deployment.decode_tokens)
-        decode = self.seconds(StepLoad(bucket, [RankLoad(seqs, context), *others]))
+        return self.seconds(StepLoad(bucket, [RankLoad(seqs, context), *[RankLoad(seqs)] * (deployment.ranks - 1)]))
 
-        def prefill(tokens: int, context: int) -> float:
-            """In the largest bucket, if another rank may fill that."""
-            bucket = deployment.bucket_for(most if others else tokens)
-            return self.seconds(StepLoad(bucket, [RankLoad(chunks=[Chunk(tokens, context)]), *others]))
+    def full_prefill_seconds(self, tokens: int, context: int) -> float:
+        """Beside `max_num_seqs` requests, while any other ranks fill the largest bucket with new prompts.
 
-        if prefill(most, context) - prefill(most, 0) <= decode:
+        The chunk shares its first tile with the last decodes, and they count among its `tokens`.
+        """
+        deployment = self.deployment
+        seqs = self._most_decodes
+        start = seqs * deployment.decode_tokens
+        room = deployment.max_tokens - start
+        own_tokens = min(tokens - start % TILE_TOKENS, room)
+        own = RankLoad(seqs, chunks=[Chunk(own_tokens, context)] if own_tokens > 0 else ())
+        others = [RankLoad(seqs, chunks=[Chunk(room, 0)])] * (deployment.ranks - 1)
+        bucket = deployment.bucket_for(deployment.max_tokens if others else start + max(own_tokens, 0))
+        return self.seconds(StepLoad(bucket, [own, *others]))
+
+    @property
+    def _most_decodes(self) -> int:
+        """Of a rank, with room left for a token of a prompt."""
+        return min(self.deployment.max_num_seqs, (self.deployment.max_tokens - 1) // self.deployment.decode_tokens)
+
+    def _find_most_tokens(self, context: int) -> int:
+        most = self.deployment.max_tokens
+        decode = self.full_decode_seconds(context)
+        if self.full_prefill_seconds(most, context) - self.full_prefill_seconds(most, 0) <= decode:
             return most
         # Where a full bucket alone takes longer than that, attention still gets a decode step's time.
-        limit = max(SLOWEST_STEP * decode, prefill(0, 0) + decode)
+        limit = max(SLOWEST_STEP * decode, self.full_prefill_seconds(0, context) + decode)
         sizes = [*range(TILE_TOKENS, most, TILE_TOKENS), most]
-        fitting = bisect.bisect_right(sizes, limit, key=lambda tokens: prefill(tokens, context))
+        fitting = bisect.bisect_right(sizes, limit, key=lambda tokens: self.full_prefill_seconds(tokens, context))
         return sizes[max(fitting - 1, 0)]
 
-    def _bucket_seconds(self, bucket: int) -> float:
-        """What does not depend on the tokens in it."""
+    def _kernel_calls(self, step: StepLoad) -> tuple[list[Call], int]:
+        """Each kernel on its busiest rank; and the keys that a group shares, if a chunk is split."""
         deployment = self.deployment
-        seconds = self._dense_seconds(layer_weights(deployment), bucket)
-        seconds += deployment.model.layers * self.links.layer_seconds(bucket)
-        seconds += self._head_seconds(deployment.decode_tokens, passes=LOGIT_PASSES)
+        bucket = step.bucket
+        decode_tokens = deployment.decode_tokens
+        tokens = seqs = split_end = 0.0
+        most_attention = most_delta = most_keys = -1.0
+        for decodes, keys, chunks, part in step.ranks:
+            attended = scanned = chunks
+            if part:
+                attended = (*chunks, part)
+                scanned = (*chunks, part, part)  # once for its effect on a state, and once from its true state
+                split_end = max(split_end, part.context + part.tokens)
+            if (seconds := self.attention.seconds(decodes, keys, attended, decode_tokens, bucket)) > most_attention:
+                most_attention = seconds
+                attention = decodes, keys, attended, decode_tokens, bucket
+            if (seconds := self.gated_delta.seconds(decodes, scanned)) > most_delta:
+                most_delta = seconds
+                delta = decodes, scanned
+            if keys > most_keys:
+                most_keys = keys
+                draft_attention = decodes, keys, (), 1, bucket
+            seqs += decodes + len(chunks)
+            tokens += decodes * decode_tokens
+            for chunk in attended:
+                tokens += chunk.tokens
+        calls: list[Call] = [
+            (deployment.model.attention_layers, self.attention, attention),
+            (deployment.recurrent.layers, self.gated_delta, delta),
+        ]
+        if self.experts:
+            calls.append((deployment.model.layers, self.experts, (tokens, self._expert_tokens(tokens, bucket))))
         if deployment.drafts:
-            # The draft head stores keys and values for the whole bucket, and then decodes a token of each request.
-            weights = [weight for weight in deployment.weights if weight.path.startswith(DRAFT)]
-            storing = [weight for weight in weights if weight.path.endswith((".merge", ".key", ".value"))]
-            tokens = deployment.padded(deployment.max_num_seqs)
-            guess = self._dense_seconds(weights, tokens) + self.links.layer_seconds(tokens)
-            seconds += self._dense_seconds(storing, bucket)
-            seconds += deployment.drafts * (guess + self._head_seconds(1, passes=1))
-        return seconds
+            calls.append((deployment.drafts, self.attention, draft_attention))
+        if self.draft_experts:
+            given = self._expert_tokens(seqs, deployment.padded(deployment.max_num_seqs))
+            calls.append((deployment.drafts, self.draft_experts, (seqs, given)))
+        return calls, shared_keys(split_end)
 
-    def _dense_seconds(self, weights: Sequence[WeightSpec], bucket: int) -> float:
-        """All but the routed experts. Nothing is multiplied by the few matrices that have a type of their own."""
-        deployment = self.deployment
-        layout = deployment.layout
-        seconds = 0.0
-        for weight in weights:
-            multiplying = 0.0
-            if isinstance(weight, MatrixSpec) and weight.local_experts:
-                continue
-            if isinstance(weight, MatrixSpec) and not weight.dtype:
-                tokens = bucket / layout.tp if layout.shards_tokens and not weight.shard else bucket
-                multiplying = max(tokens, LOADING_TOKENS) * multiply_seconds(deployment, weight)
-            seconds += max(multiplying, held_bytes(deployment, [weight]) / deployment.chip.hbm_bytes_per_second)
-        return seconds
+    def _expert_tokens(self, tokens: float, bucket: int) -> int:
+        """What a device's expert kernel is given: every rank's bucket, or the batches that an all-to-all fills."""
+        assert self.experts
+        gathered = self.deployment.ranks * bucket
+        if not (exchange := self._all_to_all(bucket)):
+            return gathered
+        batch = min(gathered, self.experts.batch_tokens)
+        return max(math.ceil(tokens * exchange.picked_fraction / batch), 1) * batch
 
-    def _head_seconds(self, tokens: int, *, passes: int) -> float:
-        """For `tokens` of every request that could run. Each device has its part of the vocabulary."""
-        deployment = self.deployment
-        chip = deployment.chip
-        logits = tokens * deployment.total_seqs * deployment.padded_vocab / deployment.devices
-        reading = weight_bytes(deployment, under=EMBEDDING) / chip.hbm_bytes_per_second
-        multiplying = 2 * logits * deployment.model.hidden / chip.bf16_flops_per_second
-        return max(reading, multiplying) + passes * 4 * logits / chip.hbm_bytes_per_second
+    def _find_all_to_all(self, bucket: int) -> Exchange | None:
+        exchange = exchange_of(self.deployment, bucket)
+        return exchange if exchange and exchange.prefers_all_to_all else None
 
-    def _split_seconds(self, bucket: int, end: float) -> float:
-        """What a split chunk that ends at token `end` of its prompt adds around the kernels."""
-        deployment = self.deployment
-        if bucket not in self._split_by_bucket:
-            self._split_by_bucket[bucket] = self._split_bucket_seconds(bucket)
-        page_bytes = math.ceil(end / SHARED_KEYS_STEP) * SHARED_KEYS_STEP * key_bytes(deployment.paged)
-        sharing = self.links.all_reduce_seconds(deployment.split_ranks, page_bytes)
-        copying = SPLIT_PAGE_PASSES * page_bytes / deployment.chip.hbm_bytes_per_second
-        return self._split_by_bucket[bucket] + deployment.model.attention_layers * (sharing + copying)
+    def _other_work(self, bucket: int, split_keys: int) -> Work:
+        """All but the three kernels."""
+        work = self._bucket_work(bucket)
+        return work + split_work(self.deployment, self.links, bucket=bucket, keys=split_keys) if split_keys else work
 
-    def _split_bucket_seconds(self, bucket: int) -> float:
+    def _price_bucket(self, bucket: int) -> Work:
         deployment = self.deployment
-        group = deployment.split_ranks
-        recurrent = deployment.recurrent
-        spec = deployment.shard.attention
-        item_bytes = ITEM_BYTES[deployment.dtype]
-        state_bytes = replace(recurrent, layers=1, state_dtype="float32").state_slot_arrays(1)["states"].nbytes
-        widths = SPLIT_QKV_PASSES * recurrent.conv_channels + SPLIT_OUTPUT_PASSES * recurrent.value_width
-        delta_bytes = bucket * widths * item_bytes + SPLIT_STATE_PASSES * state_bytes
-        query_bytes = SPLIT_QUERY_PASSES * bucket * spec.heads * spec.head_dim * item_bytes
-        hbm_bytes = recurrent.layers * delta_bytes + deployment.model.attention_layers * query_bytes
-        states = self.links.all_to_all_seconds(group, 2 * state_bytes) + self.links.all_to_all_seconds(
-            group, state_bytes
-        )
-        conv = self.links.gather_seconds(group, (recurrent.conv_taps - 1) * recurrent.conv_channels * item_bytes)
-        keys = self.links.gather_seconds(group, 2 * bucket * spec.kv_heads * spec.head_dim * item_bytes)
-        links = recurrent.layers * (states + conv) + deployment.paged.layers * keys
-        return hbm_bytes / deployment.chip.hbm_bytes_per_second + links
+        work = dense_work(deployment, layer_weights(deployment), bucket=bucket)
+        work += deployment.model.layers * self.links.layer(bucket)
+        work += deployment.decode_tokens * head_work(deployment, logit_passes=LOGIT_PASSES)
+        if not deployment.drafts:
+            return work
+        # The draft head stores keys and values for the whole bucket, and then decodes a token of each request.
+        weights = [weight for weight in deployment.weights if weight.path.startswith(DRAFT)]
+        storing = [weight for weight in weights if weight.path.endswith((".merge", ".key", ".value"))]
+        draft_bucket = deployment.padded(deployment.max_num_seqs)
+        draft = dense_work(deployment, weights, bucket=draft_bucket)
+        draft += self.links.layer(draft_bucket)
+        draft += head_work(deployment, logit_passes=1)
+        return work + dense_work(deployment, storing, bucket=bucket) + deployment.drafts * draft

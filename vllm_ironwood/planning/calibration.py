@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
-from vllm_ironwood.costs.service import Load, Service, Work, overlapped
+from vllm_ironwood.costs.service import Load, Service
+from vllm_ironwood.costs.work import Work, added_up, overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.published import CHIPS, PEER, PEER_LAYOUTS, PEER_PRECISION, SHORTEST_FRACTION, Point
 from vllm_ironwood.planning.setup import Setup
@@ -25,7 +26,8 @@ class Efficiency:
     matrix_and_links: float
 
     def pace(self, work: Work) -> float:
-        return _reading(work) / self.hbm + _rest(work) / self.matrix_and_links
+        """The fit is to another engine, so it knows nothing of our kernels' overheads. They may set a slower pace."""
+        return max(_reading(work) / self.hbm + _rest(work) / self.matrix_and_links, added_up(work))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Literal
 from vllm_ironwood.costs.dispatch import HOST_DEVICES
 from vllm_ironwood.costs.memory import MemoryPlan, gib
 from vllm_ironwood.costs.precision import check_precision, default_precision
-from vllm_ironwood.costs.service import Load, Pace, Service, overlapped
+from vllm_ironwood.costs.service import Load, Pace, Service
+from vllm_ironwood.costs.work import overlapped
 from vllm_ironwood.planning.checkpoint import Checkpoint
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs import TPU7X, Layout, Precision, layouts_for
