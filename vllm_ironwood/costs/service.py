@@ -66,11 +66,12 @@ class Service:
         )
         prefiller = RankLoad(neighbours, chunks=[chunk] * prompts)
         prefilling = ranks * rank_prefills / (1 - (1 - rank_prefills) ** ranks)  # given that one is
+        beside = min(decoding, running - 1)  # the request that prefills does not also decode
         return cls(
             load,
             running,
             decode=prices.work(_step(deployment, load, decoding=decoding)),
-            prefill=prices.work(_step(deployment, load, decoding=decoding, prefiller=prefiller, prefilling=prefilling)),
+            prefill=prices.work(_step(deployment, load, decoding=beside, prefiller=prefiller, prefilling=prefilling)),
             prefill_steps=life_steps - decode_steps,
             decode_steps=decode_steps,
             held_up_fraction=1 - (1 - min(chunks_per_step * (running - 1) / running, 1)) ** ranks,
