@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vllm_ironwood.costs.attention import key_bytes
 from vllm_ironwood.costs.link_prices import LinkPrices
+from vllm_ironwood.costs.split import LENT_TOKENS
 from vllm_ironwood.costs.work import Work
 from vllm_ironwood.specs import ITEM_BYTES, Deployment
 
@@ -14,12 +15,11 @@ OUTPUT_PASSES = 5
 STATE_PASSES = 12
 QUERY_PASSES = 4
 PAGE_PASSES = 4
-SHARED_KEYS_STEP = 4096  # a prompt's pages are sent to its group in multiples of this many tokens
 
 
 def shared_keys(end: float) -> int:
     """How many keys a group shares for a chunk that ends at token `end` of its prompt."""
-    return math.ceil(end / SHARED_KEYS_STEP) * SHARED_KEYS_STEP
+    return math.ceil(end / LENT_TOKENS) * LENT_TOKENS
 
 
 def split_work(deployment: Deployment, links: LinkPrices, *, bucket: int, keys: int) -> Work:

@@ -153,7 +153,8 @@ class Deployment:
         """Those of the steps in which a chunk is split. In smaller ones, sending states costs more than it saves."""
         if self.split_ranks == 1:
             return ()
-        return tuple(bucket for bucket in self.token_buckets if bucket * BUCKET_GROWTH >= self.token_buckets[-1])
+        *smaller, largest = self.token_buckets
+        return *(bucket for bucket in smaller[1:] if bucket * BUCKET_GROWTH >= largest), largest
 
     def bucket_for(self, tokens: float, *, split: bool = False) -> int:
         """The smallest that holds the busiest rank's `tokens`."""

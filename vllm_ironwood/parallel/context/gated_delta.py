@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from vllm_ironwood.kernels import NULL_STATE_SLOT, Kernels, RaggedBatch, RecurrentCache, StateSlots
+from vllm_ironwood.kernels import Kernels, RaggedBatch, RecurrentCache, StateSlots
 from vllm_ironwood.kernels.gated_delta.cache import fold
 from vllm_ironwood.parallel.context.split import Split, one_prefill, without_slice
 from vllm_ironwood.specs import round_up
@@ -58,11 +58,11 @@ def gated_delta(
     m = pool.states[0, FROM_IDENTITY]
     state = _state_before(split, m, jnp.where(split.is_owner, first_state, e))
 
-    write = layer, jnp.where(split.is_owner, slots.write[split.seq], NULL_STATE_SLOT)
+    write = layer, jnp.where(split.is_owner, slots.write[split.seq], cache.states.shape[1])  # past the end
     cache = replace(
         cache,
-        states=cache.states.at[write].set(_advance(m, state, e).astype(cache.states.dtype)),
-        conv=cache.conv.at[write].set(pool.conv[0, FROM_ZEROS]),
+        states=cache.states.at[write].set(_advance(m, state, e).astype(cache.states.dtype), mode="drop"),
+        conv=cache.conv.at[write].set(pool.conv[0, FROM_ZEROS], mode="drop"),
     )
     return split.join(others, (_read(a, state) + b).astype(b.dtype)), cache
 

@@ -8,6 +8,8 @@ from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
 from vllm_ironwood.costs.split import slice_tokens
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 
+LAUNCH_SECONDS = 1e-3  # assumed: what a step costs beyond its kernels. It decides only for very small models
+
 
 class Prompt(NamedTuple):
     turn: tuple[int, float]  # its priority and its time of arrival; the lowest goes first
@@ -97,5 +99,5 @@ def _priced(prices: Prices, demands: Sequence[Demand], choice: Choice, slices: d
         own = budget.decode_tokens + sum(chunk.tokens for chunk in chunks)
         busiest = max(busiest, own + (part.tokens if part else 0))
     bucket = deployment.bucket_for(min(busiest, deployment.max_tokens), split=bool(slices))
-    choice.seconds = prices.seconds(StepLoad(bucket, loads))
+    choice.seconds = LAUNCH_SECONDS + prices.seconds(StepLoad(bucket, loads))
     return choice
