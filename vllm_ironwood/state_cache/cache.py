@@ -1,7 +1,8 @@
 """The owner of one rank's recurrent states. It gives requests their slots, and keeps the states likely to be asked for.
 
 A checkpoint is the state at a block's end, in a spare slot. One is taken where prompts stop sharing a prefix, at a
-prompt's last block, and at each block of an answer, where it replaces the one before. With no spare slot it is skipped.
+prompt's last block, and at each block of an answer, where it replaces the one before. With no spare slot it is skipped,
+and so is one that is worth less than every state that it could replace.
 Nothing, page or state, is cached before the step that computes it has ended, since that step may fail the request.
 """
 
@@ -70,6 +71,7 @@ class StateCache:
         self.pool = SlotPool(slots)
         self.shared_prefixes = SharedPrefixes(self._block_tokens)
         self.listeners: list[Callable[[Request, Checkpoint], None]] = []  # of each checkpoint that is kept or hit
+        self.offloads = False  # a checkpoint is then worth taking even if it is evicted at once
 
     def __contains__(self, request: Request) -> bool:
         return request.request_id in self._entries
@@ -160,9 +162,10 @@ class StateCache:
 
     def _plan_chunk(self, entry: _Entry) -> None:
         end = entry.request.num_computed_tokens
+        read = entry.checkpoint
         entry.checkpoint = None
         if end in self.shared_prefixes.checkpoint_positions(entry.request) and not self._find(entry.request, end):
-            self._order_checkpoint(entry, end)
+            self._order_checkpoint(entry, end, self._take_for_prompt(entry.request, end, read))
         if entry.checkpoint:
             self.pool.hold(entry.checkpoint.slot)
         self._in_flight.append(_Chunk(entry, end, entry.checkpoint))
@@ -175,7 +178,7 @@ class StateCache:
         running = sum(other.phase is not Phase.RESERVED for other in self._entries.values())
         if SLOTS_TO_KEEP_ANSWERS * (running - 1) < self.pool.slots:
             self.pool.withdraw(self._prefix(entry.request, entry.last_in_answer))
-            self._order_checkpoint(entry, entry.next_block_end)
+            self._order_checkpoint(entry, entry.next_block_end, self._take_for_answer())
         if entry.checkpoint:
             entry.phase = Phase.CHECKPOINT
         entry.next_block_end += self._block_tokens
@@ -210,10 +213,27 @@ class StateCache:
             self._keep(entry.request, checkpoint)
             entry.last_in_answer = checkpoint.position
 
-    def _order_checkpoint(self, entry: _Entry, position: int) -> None:
-        if self.pool.free_slots:
-            entry.checkpoint = Checkpoint(self.pool.take(), position)
-            self._order(entry, checkpoint_slot=entry.checkpoint.slot, checkpoint_at=position)
+    def _take_for_prompt(self, request: Request, position: int, read: Checkpoint | None) -> int | None:
+        if not self.pool.free_slots:
+            return None
+        awaited = self.shared_prefixes.awaited_positions(request)
+        if self.offloads or position in awaited:
+            return self.pool.take()
+        prefix = self._prefix(request, position)
+        self._remember(request, prefix)  # even if it is skipped, so that the wait for its next turn is seen
+        last_read = read.slot if read and read.position not in awaited else NULL_STATE_SLOT
+        return self.pool.take_if_worth_it(prefix, last_read=last_read)
+
+    def _take_for_answer(self) -> int | None:
+        """Its block has no hash yet."""
+        if not self.pool.free_slots:
+            return None
+        return self.pool.take() if self.offloads else self.pool.take_if_worth_it(b"")
+
+    def _order_checkpoint(self, entry: _Entry, position: int, slot: int | None) -> None:
+        if slot:
+            entry.checkpoint = Checkpoint(slot, position)
+            self._order(entry, checkpoint_slot=slot, checkpoint_at=position)
 
     def _order(self, entry: _Entry, **fields: int) -> None:
         request_id = entry.request.request_id
@@ -222,6 +242,9 @@ class StateCache:
     def _keep(self, request: Request, checkpoint: Checkpoint) -> None:
         prefix = self._prefix(request, checkpoint.position)
         self.pool.cache(prefix, checkpoint.slot)
+        self._remember(request, prefix)
+
+    def _remember(self, request: Request, prefix: bytes) -> None:
         self.pool.history.keep(prefix, ends_a_prompt=prefix == self._prefix(request, request.num_prompt_tokens - 1))
 
     def _announce(self, request: Request, checkpoint: Checkpoint) -> None:

@@ -7,6 +7,7 @@ first, and after them the one whose next turn is farthest off, so that the other
 
 import math
 import statistics
+import time
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,14 +37,22 @@ class _State:
 class StateHistory:
     """States go by the hashes of their last blocks, and time is counted in admitted requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, remembered_starts: int) -> None:
+        # When the last conversations began here. These compare between ranks, so they are by the clock.
+        self.starts_ns = deque([0] * remembered_starts, maxlen=remembered_starts)
         self._states: OrderedDict[bytes, _State] = OrderedDict()
         self._waits: deque[int] = deque(maxlen=REMEMBERED_WAITS)
         self._now = 0
 
+    def is_next_turn(self, prefixes: Sequence[bytes]) -> bool:
+        """Whether a prompt with these prefixes goes on from the latest one of a conversation."""
+        return any(prefix in self._states and self._states[prefix].ends_a_prompt for prefix in reversed(prefixes))
+
     def admit(self, prefixes: Sequence[bytes]) -> None:
         """`prefixes` are all that the request could hit. The longest that ever had a state counts as hit."""
         self._now += 1
+        if prefixes and not self.is_next_turn(prefixes):
+            self.starts_ns.append(time.monotonic_ns())
         known = [prefix for prefix in prefixes if prefix in self._states]
         for prefix in known:
             self._states[prefix].ends_a_prompt &= prefix == prefixes[-1]

@@ -51,8 +51,10 @@ class SharedPrefixes:
         return confirmed_tokens(prompt.leader) < prompt.expected_hit
 
     def checkpoint_positions(self, request: Request) -> set[int]:
-        positions = {self._last_block_end(request), request.shared_prefix_boundary}
-        return positions | (prompt.shared_ends if (prompt := self._prompts.get(request)) else set())
+        return {self._last_block_end(request), request.shared_prefix_boundary} | self.awaited_positions(request)
+
+    def awaited_positions(self, request: Request) -> set[int]:
+        return prompt.shared_ends if (prompt := self._prompts.get(request)) else set()
 
     def backlog(self) -> int:
         """The prompt tokens that this rank has yet to compute."""

@@ -38,6 +38,7 @@ class IronwoodConnector(KVConnectorBase_V1, SupportsHMA):
         self._offload = Offload(self._index, self._jobs, self._counts, block_tokens=self._block_tokens)
         if host_index:
             states.listeners.append(self._offload.keep)
+            states.offloads = True
 
     def on_new_request(self, request: Request) -> None:
         self.sender.add(request)
