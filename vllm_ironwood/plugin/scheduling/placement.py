@@ -12,8 +12,8 @@ MOST_EXTRA_BACKLOG = 2  # prompt tokens beyond one step's, for each one that the
 
 
 def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
-    """The rank that holds most of the request's prefix, of those that are not overloaded."""
-    least, *others = sorted(ranks, key=_load)
+    """The rank that holds most of the request's prefix, of those that are not overloaded or crowded."""
+    least, *others = sorted(ranks, key=lambda rank: (_load(rank), _last_start_ns(rank)))
     if not least.cache_config.enable_prefix_caching:
         return least
     hits = {rank: rank.expected_hit(request)[0] for rank in (least, *others)}
@@ -26,7 +26,25 @@ def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
             or _has_room(least, request.num_tokens - hits[least]) > _has_room(rank, request.num_tokens - hits[rank])
         )
 
-    return next(rank for rank in sorted(hits, key=hits.__getitem__, reverse=True) if not is_overloaded(rank))
+    def cached(rank: RankScheduler) -> tuple[int, int]:
+        """Pages with no state save nothing yet. But that rank will save a state there, and knows the turns' pace."""
+        return hits[rank], rank.kv_cache_manager.pages.get_num_cached_tokens(request)
+
+    best_first = sorted(hits, key=cached, reverse=True)
+    return next(rank for rank in best_first if not is_overloaded(rank) and not _is_crowded(rank, least, request))
+
+
+def _is_crowded(rank: RankScheduler, least: RankScheduler, request: Request) -> bool:
+    """Whether this is a new conversation, and the rank has begun many since `least` last began one.
+
+    On an idle server, common instructions would otherwise draw all conversations into the slots of one rank.
+    """
+    history = rank.states.pool.history
+    return history.starts_ns[0] > _last_start_ns(least) and not history.is_next_turn(request.block_hashes)
+
+
+def _last_start_ns(rank: RankScheduler) -> int:
+    return rank.states.pool.history.starts_ns[-1]
 
 
 def _load(rank: RankScheduler) -> tuple[bool, float]:
