@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
 from tests.oracle import FLOAT32_LIMIT
 from vllm_ironwood.cli.demo import local_server, loopback
@@ -39,9 +40,13 @@ def post(url, route, **body):
     return loopback().post(f"{url}/{route}", json=body, timeout=300)
 
 
-def metric(url, name):
+def series(url, name):
     text = loopback().get(f"{url}/metrics", timeout=30).text
-    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)))
+    return list(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)))
+
+
+def metric(url, name):
+    return sum(series(url, name))
 
 
 def test_the_summary_names_a_hint_for_other_hardware(url, log):
@@ -76,10 +81,34 @@ def test_metrics_count_all_ranks_and_a_client_that_hangs_up_ends_its_request(url
         assert all(next(line) is not None for line in lines)
     assert metric(url, "num_requests_running") == 4
     assert metric(url, "kv_cache_usage_perc") > 0
+    assert series(url, "ironwood_rank_requests_running") == [2, 2]
+    assert min(series(url, "ironwood_rank_pages_used") + series(url, "ironwood_rank_state_slots_used")) >= 2
     for stream in streams:
         stream.close()
     assert post(url, "v1/completions", prompt=[1], max_tokens=20, ignore_eos=True).ok
     assert metric(url, "num_requests_running") == 0
+
+
+def test_the_log_and_the_cache_config_give_the_capacity_of_both_ranks(url, log):
+    pages = 2 * (1 + metric(url, "ironwood_pages_per_rank"))  # vLLM counts the null page
+    (logged,) = re.findall(r"KV cache size: ([\d,]+) tokens", log.read_text())
+    labels = dict(re.findall(r'(\w+)="(\d+)"', loopback().get(f"{url}/metrics", timeout=30).text))
+    assert int(labels["num_gpu_blocks"]) == pages
+    assert int(labels["kv_cache_size_tokens"]) == int(logged.replace(",", "")) == pytest.approx(128 * pages, abs=2)
+
+
+def test_a_pinned_prompt_hits_only_on_the_rank_that_cached_it(url):
+    def hit(rank, **body):
+        before = metric(url, "prefix_cache_hits_total")
+        body |= {"prompt": [9] * 130, "max_tokens": 1}
+        headers = {"X-data-parallel-rank": rank}
+        loopback().post(f"{url}/v1/completions", json=body, headers=headers, timeout=300).raise_for_status()
+        return metric(url, "prefix_cache_hits_total") - before
+
+    assert [hit("1"), hit("1", n=2), hit("0", session_id="mine"), hit("0")] == [0, 256, 0, 128]
+    with pytest.raises(requests.HTTPError) as refusal:
+        hit("2", stream=True)
+    assert (refusal.value.response.status_code, "from 0 to 1" in refusal.value.response.text) == (400, True)
 
 
 def test_hits_and_drafts_of_all_ranks_reach_prometheus(url):

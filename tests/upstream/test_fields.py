@@ -151,12 +151,13 @@ OWNERS = {
 # Where the name does not tell.
 OWNERS_BY_ATTRIBUTE = {
     "scheduler_stats": EngineCoreOutputs,
+    "running_lora_adapters": SchedulerStats,
     "kv_connector_output": ModelRunnerOutput,
     "kv_connector_stats": KVConnectorOutput,
     "error": RequestFuncOutput,
     "timeout_graceful_shutdown": uvicorn.Config,
 }
-NOT_VLLMS = {"name_or_path", "excepthook"}  # transformers' and Python's
+NOT_VLLMS = {"name_or_path", "excepthook", "ranks", "offloads"}  # transformers', Python's and our own
 
 
 def fields_of(cls):

@@ -29,6 +29,7 @@ from vllm_ironwood.state_cache import request
 
 # vLLM looks for `device_count` in torch, and declares `request_finished_all_groups` in a mixin.
 OUR_OWN = """
+    _choose_rank get_rank_sizes
     _fail _take_failures _owner _move_caches plan expected_hit long_prefill_threshold allocate device_count
     attach look_up _never_called request_finished_all_groups _check_kernels is_held record_page_events
     choose_hit chunk_tokens must_wait

@@ -56,7 +56,10 @@ class EndpointPlugin:
         attach(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        """What we attach finds all that it needs in vLLM's own state."""
+        from vllm_ironwood.plugin.server.app import connect
+
+        if engine_client is not None:  # a server that only renders has none
+            await connect(engine_client, state)
 
 
 def _name_the_plugins() -> None:

@@ -1,5 +1,6 @@
 """The cache's configuration: how the pages are counted, and how the schedulers learn what the worker chose."""
 
+import logging
 from dataclasses import dataclass
 
 from vllm.config import CacheConfig, VllmConfig
@@ -7,15 +8,18 @@ from vllm.v1.core.kv_cache_config_builder import KVCacheConfigBuilder
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheLayerConfig
 
+from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.internals.checks import require, require_source
 from vllm_ironwood.specs import Deployment
 
 PAGES, STATES = range(2)  # the order of the cache groups
 CAPACITY_LABELS = ("num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency")
+CAPACITY_LINE = "%s KV cache size: %s tokens, "
 
 require(KVCacheConfigBuilder, "_get_pool_bytes_per_block")
 require(CacheConfig, *CAPACITY_LABELS)
 require_source("config/model.py", "self.original_max_model_len = ")
+require_source("v1/core/kv_cache_utils.py", CAPACITY_LINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +38,7 @@ class TwoGroups(KVCacheConfigBuilder):
     """vLLM's pool is sized for the pages alone."""
 
     def get_kv_cache_groups(self, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]) -> list:
+        logging.getLogger("vllm.v1.core.kv_cache_utils").addFilter(_is_not_one_ranks_capacity)
         if vllm_config.model_config.original_max_model_len is None:
             # vLLM then fits the limit to a CPU's small pool. A TPU's worker has made sure that all of it fits.
             vllm_config.model_config.original_max_model_len = -1
@@ -50,8 +55,22 @@ class TwoGroups(KVCacheConfigBuilder):
         return kv_cache_groups[PAGES].page_size_bytes
 
 
-def count_every_rank(cache: CacheConfig, ranks: int) -> None:
+def _is_not_one_ranks_capacity(record: logging.LogRecord) -> bool:
+    """vLLM logs its pool's capacity as the engine's. `count_every_rank` logs the line in its place."""
+    return not str(record.msg).startswith(CAPACITY_LINE)
+
+
+def count_every_rank(config: VllmConfig, ranks: int) -> None:
     """Once the schedulers are built, these only become labels of `vllm:cache_config_info`, which routers read."""
+    cache = config.cache_config
     for name in CAPACITY_LABELS:
         if (each := getattr(cache, name)) is not None:
             setattr(cache, name, ranks * each)
+    if cache.kv_cache_size_tokens is not None:
+        logger.info(
+            "KV cache size: %s tokens, Maximum concurrency for %s tokens per request: %.2fx (%s)",
+            f"{cache.kv_cache_size_tokens:,}",
+            f"{config.model_config.max_model_len:,}",
+            cache.kv_cache_max_concurrency,
+            f"{ranks} ranks of {cache.kv_cache_size_tokens // ranks:,} tokens" if ranks > 1 else "1 rank",
+        )

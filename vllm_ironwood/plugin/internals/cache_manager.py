@@ -15,13 +15,14 @@ from vllm_ironwood.state_cache.cache import StateCache
 require(KVCacheManager, "coordinator", "allocate_slots", "get_num_cached_tokens", "cache_blocks", "free")
 require(KVCacheManager, "record_prefix_cache_stats", "reset_prefix_cache", "take_events")
 require(KVCacheManager, "get_computed_blocks", "truncate_computed_blocks")
-require(BlockPool, "blocks", "enable_kv_cache_events", "touch", "free_blocks")
+require(BlockPool, "blocks", "enable_kv_cache_events", "touch", "free_blocks", "cached_block_hash_to_block")
 require(SingleTypeKVCacheManager, "req_to_blocks")
 
 
 class PagesAndStates:
     def __init__(self, pages: KVCacheManager, states: StateCache, count_hit: Callable[[Request, int], None]) -> None:
         self.pages = pages
+        self.evicted_pages = 0
         self._states = states
         self._pages_of = pages.coordinator.single_type_managers[PAGES].req_to_blocks
         self._page_tokens = pages.block_pool.hash_block_size
@@ -30,6 +31,11 @@ class PagesAndStates:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pages, name)
+
+    @property
+    def used_pages(self) -> int:
+        pool = self.pages.block_pool
+        return len(pool.blocks) - 1 - pool.get_num_free_blocks()  # one is the null page
 
     def get_num_cached_tokens(self, request: Request) -> int:
         return self._states.longest_hit(request, self.pages.get_num_cached_tokens(request))
@@ -49,7 +55,10 @@ class PagesAndStates:
         hit = 0 if options.get("num_external_computed_tokens") else options.get("num_new_computed_tokens", 0)
         if is_new and not self._states.has_room(request, hit=hit):
             return None
+        cached = self.pages.block_pool.cached_block_hash_to_block
+        cached_before = len(cached)
         blocks = self.pages.allocate_slots(request, num_new_tokens, **options | {"delay_cache_blocks": True})
+        self.evicted_pages += cached_before - len(cached)
         if is_new and blocks is not None:
             self._states.reserve(request, hit=hit)
         return blocks

@@ -17,7 +17,10 @@ from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
 from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
+from vllm_ironwood.plugin.internals.pins import pinned_rank
+from vllm_ironwood.plugin.internals.stat_loggers import attach_figures
 from vllm_ironwood.plugin.scheduling.coordinator import Coordinator
+from vllm_ironwood.plugin.scheduling.meter import Meter
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler, config_for_rank
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
@@ -57,9 +60,11 @@ class DataParallelScheduler(SchedulerInterface):
         configs = (config_for_rank(vllm_config, deployment, rank) for rank in range(deployment.ranks))
         self.ranks = [scheduler(config, kv_cache_config, self.host_index, **settings) for config in configs]
         self.coordinator = Coordinator(self.ranks, Settings.of(vllm_config))
+        self.meter = Meter(self.ranks)
+        self._stats_client: int | None = None  # the first to send a request, since another may still be starting
         self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
-        count_every_rank(vllm_config.cache_config, len(self.ranks))
+        count_every_rank(vllm_config, len(self.ranks))
         bound_grammar_cache(settings["structured_output_manager"])
 
     def get_kv_event_publisher_config(self) -> Any:
@@ -69,16 +74,29 @@ class DataParallelScheduler(SchedulerInterface):
         return self.ranks[0].connector
 
     def add_request(self, request: Request) -> None:
-        rank = self._owner(request.request_id) or self.coordinator.place(request)
+        if self._stats_client is None:
+            self._stats_client = request.client_index
+        rank, bad_pin = self._choose_rank(request)
         if fault := fault_in_params(request, self._transfers):
             request.kv_transfer_params = None
         rank.add_request(request)
         if request.resumable:
             self._fail(request.request_id, STREAMED_INPUT)
-        elif fault := fault or fault_in_mm_items(request, rank.deployment):
+        elif fault := fault or bad_pin or fault_in_mm_items(request, rank.deployment):
             self._fail(request.request_id, fault)
 
+    def _choose_rank(self, request: Request) -> tuple[RankScheduler, RequestError | None]:
+        """Even a request that is to fail needs a rank, whose step reports it."""
+        if owner := self._owner(request.request_id):
+            return owner, None
+        try:
+            pinned = pinned_rank(request, len(self.ranks))
+        except ValueError as fault:
+            return self.ranks[0], RequestError("validation_error", str(fault))
+        return self.coordinator.place(request) if pinned is None else self.ranks[pinned], None
+
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
+        self.meter.launch_step()
         return self.coordinator.schedule(throttle_prefills)
 
     def get_grammar_bitmask(self, scheduler_output: RankSchedules) -> GrammarOutput | None:
@@ -100,7 +118,11 @@ class DataParallelScheduler(SchedulerInterface):
             self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
         steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
         outputs = [rank.update_from_output(schedule, output) for rank, schedule, output in steps]
-        merged = merge_outputs([*outputs, self._take_failures()])
+        client = self._stats_client or 0
+        merged = merge_outputs([*outputs, self._take_failures()], stats_client=client)
+        step_figures = self.meter.end_step(scheduler_output)
+        if client in merged and (stats := merged[client].scheduler_stats):
+            attach_figures(stats, step_figures | self.meter.read_ranks())
         if self._transfers.sends:
             for client_outputs in merged.values():
                 rename_prefill_hits(client_outputs)

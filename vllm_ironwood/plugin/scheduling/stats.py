@@ -12,16 +12,19 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import LogprobsLists
 
 
-def merge_outputs(ranks: list[dict[int, EngineCoreOutputs]]) -> dict[int, EngineCoreOutputs]:
-    """Each rank's outputs are keyed by API server. The statistics go to one server, as vLLM's own do."""
+def merge_outputs(ranks: list[dict[int, EngineCoreOutputs]], *, stats_client: int = 0) -> dict[int, EngineCoreOutputs]:
+    """Each rank's outputs are keyed by API server.
+
+    The statistics always go to the same one. Two could record theirs out of order, and leave a gauge stale when idle.
+    """
     by_client: dict[int, list[EngineCoreOutputs]] = defaultdict(list)
     for outputs in ranks:
         for client, own in outputs.items():
-            by_client[client].append(own)
+            if own.outputs or own.finished_requests:
+                by_client[client].append(own)
     merged = {client: _concatenate(parts) for client, parts in by_client.items()}
-    if merged:
-        stats = [own.scheduler_stats for outputs in ranks for own in outputs.values()]
-        next(iter(merged.values())).scheduler_stats = merge_stats(stats)
+    if stats := merge_stats([own.scheduler_stats for outputs in ranks for own in outputs.values()]):
+        merged.setdefault(stats_client, EngineCoreOutputs()).scheduler_stats = stats
     return merged
 
 

@@ -21,6 +21,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ironwood.plugin.internals.api_key import get_route_path
+from vllm_ironwood.plugin.server.pins import pin_request
 from vllm_ironwood.plugin.server.request_support import HTTP, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.server.sampling_params import asks_for_something, refuse_fields
 
@@ -35,6 +36,7 @@ FIELDS = {
     "/inference/v1/generate": {*GenerateRequest.model_fields},
     "/invocations": {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields},
 }
+PINNABLE = {*FIELDS, "/cohere/v2/chat"}
 BEAM_FIELDS = {
     *("n", "max_tokens", "temperature", "ignore_eos", "logprobs", "allowed_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens"),
@@ -54,7 +56,11 @@ class CheckBodies:
             return await self._app(scope, receive, send)
         try:
             content = await Request(scope, receive).body()
-            self._check(get_route_path(scope), content)
+            route = get_route_path(scope)
+            body = _parse(content)
+            self._check(route, body)
+            if route in PINNABLE:
+                content = pin_request(scope, body, content)
         except ClientDisconnect:
             return None
         except VLLMValidationError as refusal:
@@ -62,8 +68,7 @@ class CheckBodies:
             return await response(scope, receive, send)
         return await self._app(scope, _with_body(content, receive), send)
 
-    def _check(self, route: str, content: bytes) -> None:
-        body = _parse(content)
+    def _check(self, route: str, body: Mapping[str, Any]) -> None:
         if not self._takes_token_ids:
             _refuse_prerendered(body.get("kv_transfer_params"))
         _refuse_nameless_tools(body.get("tool_choice"), body.get("tools"), route)

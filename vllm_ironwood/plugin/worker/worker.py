@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -109,6 +110,11 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
+
+    def get_rank_sizes(self) -> dict[str, Any]:
+        """For the API servers."""
+        state_slots = self.memory.state_slots - 1  # without the null slot
+        return {"ranks": self.deployment.ranks, "buckets": self.deployment.token_buckets, "state_slots": state_slots}
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return layer_configs(self.deployment, state_slots=self.memory.state_slots)
