@@ -6,6 +6,7 @@ No figure is a measurement. docs/scheduling.md gives the method.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -104,6 +105,8 @@ def main() -> None:
     os.environ.update(TPU_SKIP_MDS_QUERY="1", VLLM_LOGGING_LEVEL="ERROR", VLLM_LOGGING_STREAM="ext://sys.stderr")
     from benchmarks.serving.plot import draw
 
+    gc.freeze()  # as the engine does
+    gc.set_threshold(50_000)
     cases = [case for case in CASES if case.name in (args.cases or names)]
     results = project_all(cases, flags=args.flags, seed=args.seed)
     print(json.dumps(as_json(cases, results), indent=1) if args.json else f"{as_table(cases, results)}\n\n{NOTICE}")

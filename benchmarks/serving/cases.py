@@ -17,7 +17,8 @@ class Case:
     output_tokens: int = 1024
     layout: Layout = Layout(8)  # noqa: RUF009
     flags: str = UNCACHED
-    waves: int = 3  # the first is left out, unless it is the only one
+    waves: float = 3  # of `clients` requests each. The first is left out, unless it is the only one
+    is_staggered: bool = False  # the first wave's answers are cut short at random, and only its prompts are left out
     requests_per_second: float = 0
     history_tokens: int = 0  # of each client's conversation, cached before the first wave; turns add to it
 
@@ -35,12 +36,13 @@ CASES = (
         flags="--max-num-seqs 16 --additional-config.state_slots 48",
     ),
     Case("several", 256),
-    Case("several_cached", 256, flags=""),
-    Case("answers", 64, input_tokens=1024, output_tokens=8192, waves=2),
-    Case("poisson_light", 50, requests_per_second=1),
-    Case("poisson_busy", 200, requests_per_second=6),
+    Case("steady", 512, waves=1, is_staggered=True),
+    Case("steady_cached", 256, waves=1, is_staggered=True, flags=""),
+    Case("answers", 128, input_tokens=1024, output_tokens=8192, waves=0.25, is_staggered=True),
+    Case("poisson_light", 30, requests_per_second=2),
+    Case("poisson_busy", 100, requests_per_second=7),
     Case("drafts", 256, flags=f"{UNCACHED} --max-num-seqs 32 --spec-method mtp --spec-tokens 3"),
-    Case("dp4_tp2", 128, layout=Layout(4, 2)),
-    Case("dp2_tp4", 128, layout=Layout(2, 4)),
-    Case("tp8", 128, layout=Layout(1, 8), flags=f"{UNCACHED} --max-num-seqs 128"),
+    Case("dp4_tp2", 128, layout=Layout(4, 2), waves=1, is_staggered=True),
+    Case("dp2_tp4", 128, layout=Layout(2, 4), waves=1, is_staggered=True),
+    Case("tp8", 128, layout=Layout(1, 8), waves=1, is_staggered=True, flags=f"{UNCACHED} --max-num-seqs 128"),
 )

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class Result(NamedTuple):
 class Mark(NamedTuple):
     seconds: float
     served: int
+    answered: int
+    user_seconds: float  # that requests have spent in the server, added up
     tokens: Tokens
 
 
@@ -42,12 +45,14 @@ class Clients:
         self._lengths = random.Random(seed)
         self._gaps = random.Random(seed)
         self._numbers = itertools.count()
-        self._left_out = case.clients if case.waves > 1 else 0
+        self._left_out = case.clients if case.waves > 1 or case.is_staggered else 0
         self._sent: dict[str, Sent] = {}
         self._served = 0
+        self._answered = 0
+        self._user_seconds = 0.0
+        self._first_tokens = 0
         self._ended = 0
         self._first_token_seconds: list[float] = []
-        self._user_rates: list[float] = []
 
     def run(self) -> Result:
         histories = self._cache_histories()
@@ -55,13 +60,18 @@ class Clients:
         for client in () if is_open else range(self.case.clients):
             self._send(client, histories[client])
         self._next_arrival = self.server.seconds if is_open else math.inf
-        start = self._run_until(self._left_out)
-        end = self._run_until(self.case.clients * self.case.waves)
+        if self.case.is_staggered:
+            start = self._run_until(lambda: self._first_tokens >= self._left_out)
+            last = self._ended + self.case.clients * self.case.waves
+        else:
+            start = self._run_until(lambda: self._ended >= self._left_out)
+            last = self.case.clients * self.case.waves
+        end = self._run_until(lambda: self._ended >= last)
         return Result(
             tokens_per_chip_second=(end.served - start.served) / (end.seconds - start.seconds) / CHIPS,
             first_token_seconds=float(np.percentile(self._first_token_seconds, 90)),
             padding=1 - (end.tokens.real - start.tokens.real) / (end.tokens.padded - start.tokens.padded),
-            tokens_per_user_second=float(np.mean(self._user_rates)),
+            tokens_per_user_second=(end.answered - start.answered) / (end.user_seconds - start.user_seconds),
         )
 
     def _cache_histories(self) -> list[list[int]]:
@@ -73,37 +83,45 @@ class Clients:
             self.server.step()
         return histories
 
-    def _run_until(self, ended: int) -> Mark:
+    def _run_until(self, is_done: Callable[[], bool]) -> Mark:
         server = self.server
-        while self._ended < ended:
+        while not is_done():
             if server.is_idle:
                 server.seconds = max(server.seconds, self._next_arrival)
             while self._next_arrival <= server.seconds:
                 self._send(0, [], at=self._next_arrival)
                 self._next_arrival += self._gaps.expovariate(self.case.requests_per_second)
-            for output in server.step():
+            before = server.seconds
+            outputs = server.step()
+            self._user_seconds += len(self._sent) * (server.seconds - before)
+            for output in outputs:
                 self._receive(output.request_id, len(output.new_token_ids), is_last=output.finished)
-        return Mark(server.seconds, self._served, replace(server.tokens))
+        return Mark(server.seconds, self._served, self._answered, self._user_seconds, replace(server.tokens))
 
     def _send(self, client: int, history: list[int], *, at: float | None = None) -> None:
-        name = f"request-{len(self._sent) + self._ended}"
+        number = len(self._sent) + self._ended
+        name = f"request-{number}"
         prompt = history + self._text(self.case.input_tokens)
-        is_counted = len(self._sent) + self._ended >= self._left_out
+        is_counted = number >= self._left_out
         self._sent[name] = Sent(client, prompt, self.server.seconds if at is None else at, is_counted)
-        self.server.add(name, prompt, self._length(self.case.output_tokens))
+        max_tokens = self._length(self.case.output_tokens)
+        if self.case.is_staggered and not is_counted:
+            max_tokens = self._lengths.randint(1, max_tokens)
+        self.server.add(name, prompt, max_tokens)
 
     def _receive(self, name: str, tokens: int, *, is_last: bool) -> None:
         sent = self._sent[name]
-        waited = self.server.seconds - sent.seconds
         if not sent.answered:
             self._served += len(sent.prompt)
-            self._first_token_seconds += [waited] * sent.is_counted
+            self._first_tokens += 1
+            if sent.is_counted:
+                self._first_token_seconds.append(self.server.seconds - sent.seconds)
         sent.answered += tokens
         self._served += tokens
+        self._answered += tokens
         if is_last:
             del self._sent[name]
             self._ended += 1
-            self._user_rates += [sent.answered / waited] * sent.is_counted
             if not self.case.requests_per_second:
                 self._send(
                     sent.client, sent.prompt + [ANSWER_TOKEN] * sent.answered if self.case.history_tokens else []

@@ -30,7 +30,7 @@ class Coordinator:
         self._last_scheduled = 0.0
 
     def place(self, request: Request) -> RankScheduler:
-        return next(self._turns) if self._turns else place(request, self._ranks)
+        return next(self._turns) if self._turns else place(request, self._ranks, spreads_prompts=bool(self._hold))
 
     def schedule(self, throttle_prefills: bool) -> RankSchedules:
         decodes = [rank.count_decodes() for rank in self._ranks]

@@ -11,9 +11,13 @@ MOST_EXTRA_REQUESTS = 8
 MOST_EXTRA_BACKLOG = 2  # prompt tokens beyond one step's, for each one that the prefix saves
 
 
-def place(request: Request, ranks: Sequence[RankScheduler]) -> RankScheduler:
+def place(request: Request, ranks: Sequence[RankScheduler], *, spreads_prompts: bool) -> RankScheduler:
     """The rank that holds most of the request's prefix, of those that are not overloaded or crowded."""
-    least, *others = sorted(ranks, key=lambda rank: (_load(rank), _last_start_ns(rank)))
+
+    def busyness(rank: RankScheduler) -> tuple:
+        return _prefill_queue(rank, request) if spreads_prompts else (), _load(rank), _last_start_ns(rank)
+
+    least, *others = sorted(ranks, key=busyness)
     if not least.cache_config.enable_prefix_caching:
         return least
     hits = {rank: rank.expected_hit(request)[0] for rank in (least, *others)}
@@ -45,6 +49,16 @@ def _is_crowded(rank: RankScheduler, least: RankScheduler, request: Request) -> 
 
 def _last_start_ns(rank: RankScheduler) -> int:
     return rank.states.pool.history.starts_ns[-1]
+
+
+def _prefill_queue(rank: RankScheduler, request: Request) -> tuple[bool, int]:
+    """Whether the request would wait for room; then the steps of prefill ahead of it, if the rank has room.
+
+    Prompts on different ranks fill the same steps, while those on one rank each need steps of their own.
+    """
+    if not _has_room(rank, request.num_tokens):
+        return True, 0
+    return False, _backlog(rank) // rank.max_num_scheduled_tokens
 
 
 def _load(rank: RankScheduler) -> tuple[bool, float]:

@@ -21,7 +21,9 @@ class PrefillBudget:
     def within(self, step_tokens: int) -> "PrefillBudget":
         """A fresh one, for a step that is no larger than that."""
         step_tokens = min(step_tokens, self.step_tokens)
-        return PrefillBudget(self.prices, step_tokens, self.decode_tokens, self.spares_decodes, self.long_prefill_threshold)
+        return PrefillBudget(
+            self.prices, step_tokens, self.decode_tokens, self.spares_decodes, self.long_prefill_threshold
+        )
 
     def grant(self, request_id: str, tokens: int, *, context: int) -> int:
         if request_id != self.split_id:

@@ -46,8 +46,8 @@ class RankScheduler(HookedScheduler):
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        if self._caching:
-            self.states.shared_prefixes.add(request, *self.expected_hit(request))
+        hit, leader = self.expected_hit(request) if self._caching else (0, None)
+        self.states.shared_prefixes.add(request, hit, leader)
 
     def finish_requests(self, *args: Any, **options: Any) -> list[Request]:
         """A request that ends during a load keeps its slots until the load ends, but leads no other from now on."""
