@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -88,7 +89,6 @@ class Engine:
         defaults["language_model_only"] = not Path(folder, "preprocessor_config.json").exists()
         if drafts:
             flags["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}
-        flags.setdefault("prefill_context_parallel_size", flags.get("data_parallel_size", 1))  # HACK
         args = EngineArgs(model=str(folder), use_tqdm_on_load=False, **{"disable_log_stats": True} | defaults | flags)
         self.llm = LLMEngine.from_engine_args(args)
         self.core = self.llm.engine_core.engine_core
@@ -115,6 +115,23 @@ class Engine:
         request_ids = [self.add(*request) for request in requests]
         self.drain()
         return [self.finished.pop(request_id) for request_id in request_ids]
+
+    @contextmanager
+    def counting_steps(self):
+        """How many steps hold a prompt back, split a chunk, and split one while another request has tokens."""
+        counts = Counter()
+        coordinator = self.core.scheduler.coordinator
+        real = coordinator.schedule
+
+        def schedule(throttle_prefills):
+            step = real(throttle_prefills)
+            counts["held"] += bool(step.held_prompts)
+            counts["split"] += bool(step.slices)
+            counts["split beside others"] += 0 < len(step.slices) < len(step.num_scheduled_tokens)
+            return step
+
+        with mock.patch.object(coordinator, "schedule", schedule):
+            yield counts
 
     def metric(self, name, **labels):
         """Prometheus's figure, added up over the labels that are not given."""

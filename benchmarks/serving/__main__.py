@@ -49,7 +49,7 @@ type Results = dict[tuple[str, Variant], Result]
 def project(case: Case, variant: Variant, *, flags: str = "", seed: int = 0) -> "Result":
     """`flags` are added to all but the baseline."""
     from benchmarks.serving.clients import Clients  # vLLM reads its variables on import
-    from benchmarks.serving.server import VirtualServer
+    from tests.plugin.virtual_server import VirtualServer
 
     own = f"-dp {case.layout.ranks} -tp {case.layout.tp} {case.flags} "
     own += flags if variant.holds else "--no-enable-prefill-hold"

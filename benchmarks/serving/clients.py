@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.serving.cases import Case
-from benchmarks.serving.server import ANSWER_TOKEN, Tokens, VirtualServer
+from tests.plugin.virtual_server import ANSWER_TOKEN, Tokens, VirtualServer
 from vllm_ironwood.planning.published import CHIPS, SHORTEST_FRACTION
 
 

@@ -29,6 +29,7 @@ SETUPS = {
     "fast_fp8_pages": (WITH_TOWER, f"{FP8_PAGES} {FAST}", POOLS),
     "tp8": (WITH_TOWER, "--tensor-parallel-size 8", None),
     "drafts": (WITH_TOWER, f"{DP_8} {MTP}", None),
+    "split": (WITH_TOWER, f"{DP_8} {MTP} --kv-cache-dtype fp8 --prefill-context-parallel-size 8", None),
     "nvfp4": (WITH_TOWER | {"quantization_config": NVFP4_CONFIG}, DP_8, None),
 }
 
@@ -77,6 +78,7 @@ PROGRAMS = {
     "fast_fp8_pages": ("forward_64",),
     "tp8": ("forward_16",),
     "drafts": ("draft",),
+    "split": ("forward_split_256", "forward_split_1024", "draft_keys_split_1024"),
     "nvfp4": ("forward_64",),
 }
 PROGRAM_CASES = {f"{setup}/{name}": ProgramCase(setup, name) for setup in PROGRAMS for name in PROGRAMS[setup]}

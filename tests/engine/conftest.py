@@ -28,10 +28,11 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def shared_engine(checkpoint):
-    """Eight ranks, each running up to three requests on only three pages."""
+    """Eight ranks, each running up to three requests on only three pages. Each four of them split long prompts."""
     return Engine(
         checkpoint.folder,
         data_parallel_size=8,
+        prefill_context_parallel_size=4,
         enable_expert_parallel=True,
         max_num_seqs=3,
         max_num_batched_tokens=48,
@@ -44,8 +45,12 @@ def shared_engine(checkpoint):
 
 @pytest.fixture(scope="package")
 def roomy_engines(checkpoint):
-    """By the number of drafts: two ranks with pages and state slots to spare."""
-    return functools.cache(lambda drafts: Engine(checkpoint.folder, drafts=drafts, **ROOMY))
+    """By the number of drafts: two ranks with pages and state slots to spare. With drafts they also split prompts."""
+    return functools.cache(
+        lambda drafts: Engine(
+            checkpoint.folder, drafts=drafts, prefill_context_parallel_size=2 if drafts else 1, **ROOMY
+        )
+    )
 
 
 @pytest.fixture(scope="package")

@@ -1,5 +1,7 @@
 """A request's answer does not depend on what else the engine is doing, or has done."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -94,7 +96,7 @@ def test_serving_after_warm_up_compiles_nothing(engine, rng):
 
 
 @pytest.mark.parametrize("seed", [1])
-def test_every_answer_under_arrivals_aborts_and_preemption_equals_the_request_alone(engine, seed):
+def test_every_answer_under_arrivals_aborts_holds_splits_and_preemption_equals_the_request_alone(engine, seed):
     rng = np.random.default_rng(seed)
 
     def params(number):
@@ -111,18 +113,20 @@ def test_every_answer_under_arrivals_aborts_and_preemption_equals_the_request_al
     numbers = {}
     aborted = set()
     seen = set()
-    while waiting or engine.llm.has_unfinished_requests():
-        for _ in range(min(rng.poisson(6), len(waiting))):
-            number, prompt = waiting.pop()
-            numbers[engine.add(prompt, params(number))] = number
-        running = sorted(numbers.keys() - engine.finished.keys() - aborted)
-        if running and rng.random() < 0.15:
-            aborted.add(victim := running[rng.integers(len(running))])
-            engine.llm.abort_request([victim])
-        engine.step()
-        seen |= {request for rank in engine.ranks for request in rank.requests.values()}
+    with engine.counting_steps() as steps:
+        while waiting or engine.llm.has_unfinished_requests():
+            for _ in range(min(rng.poisson(6), len(waiting))):
+                number, prompt = waiting.pop()
+                numbers[engine.add(prompt, params(number))] = number
+            running = sorted(numbers.keys() - engine.finished.keys() - aborted)
+            if running and rng.random() < 0.15:
+                aborted.add(victim := running[rng.integers(len(running))])
+                engine.llm.abort_request([victim])
+            engine.step()
+            seen |= {request for rank in engine.ranks for request in rank.requests.values()}
     engine.drain()
     engine.assert_nothing_is_held()
+    assert steps["held"] >= 3 and steps["split beside others"] >= 3
     assert len(aborted) >= 3
     assert sum(request.num_preemptions > 0 for request in seen) >= 3
     assert engine.finished.keys() == numbers.keys() - aborted
@@ -132,3 +136,19 @@ def test_every_answer_under_arrivals_aborts_and_preemption_equals_the_request_al
         assert crowded.outputs[0].token_ids == alone.outputs[0].token_ids
         np.testing.assert_allclose(chosen_logprobs(crowded), chosen_logprobs(alone), atol=FLOAT32_LIMIT)
         np.testing.assert_allclose(prompt_logprobs(crowded), prompt_logprobs(alone), atol=FLOAT32_LIMIT)
+
+
+def test_a_token_that_is_not_finite_fails_its_prompt_from_any_ranks_slice(engine, checkpoint, rng, monkeypatch):
+    vocabulary = engine.runner.weights.vocabulary
+    embedding = np.array(vocabulary.embedding)
+    embedding[300] = np.nan
+    vocabulary = replace(vocabulary, embedding=jax.device_put(embedding, vocabulary.embedding.sharding))
+    monkeypatch.setattr(engine.runner, "weights", replace(engine.runner.weights, vocabulary=vocabulary))
+    for place in (0, 50, 80, 119):
+        prompt = tokens(rng, 120)
+        prompt[place] = 300
+        with engine.counting_steps() as steps:
+            failed, neighbour = engine.generate((prompt, greedy(2)), (tokens(rng, 5), greedy(1)))
+        assert steps["split beside others"] == 1
+        assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+        assert_right(checkpoint, [neighbour])

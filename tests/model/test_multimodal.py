@@ -23,7 +23,9 @@ def shared_engine(seeing):
     """Each rank has three pages, and an image of 300 tokens all but fills its encoder cache."""
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "max_num_batched_tokens": 32, "max_model_len": 384}
     with mock.patch.dict("vllm_ironwood.plugin.config.deployment.CPU_ENCODER_CACHE_TOKENS", reference=320):
-        return Engine(seeing.folder, drafts=2, block_size=128, num_gpu_blocks_override=4, **sizes)
+        return Engine(
+            seeing.folder, drafts=2, block_size=128, num_gpu_blocks_override=4, prefill_context_parallel_size=2, **sizes
+        )
 
 
 @pytest.fixture
@@ -56,7 +58,7 @@ def encodes(engine):
 
 
 def test_a_crowd_on_starved_pools_matches_transformers_and_compiles_nothing(engine, seeing, caplog):
-    """Chunks end inside images, requests are preempted, and images are evicted and come again."""
+    """Chunks and their slices end inside images, requests are preempted, and images are evicted and come again."""
     rng = np.random.default_rng(0)
     images = [noise(rng, *size) for size in [(96, 160), (352, 320), (352, 320), (32, 640), (512, 384), (64, 64)]]
     requests = []
@@ -66,9 +68,10 @@ def test_a_crowd_on_starved_pools_matches_transformers_and_compiles_nothing(engi
         text = "".join("x" * rng.integers(12) + IMAGE for _ in own) + " oak" * rng.integers(not own, 5)
         requests.append((text, own, greedy(int(rng.integers(1, 40)))))
     preempt = [mock.patch.object(rank, "_preempt_request", wraps=rank._preempt_request) for rank in engine.ranks]
-    with preempt[0] as first, preempt[1] as second, jax.log_compiles():
+    with preempt[0] as first, preempt[1] as second, jax.log_compiles(), engine.counting_steps() as steps:
         outputs = run(engine, *requests)
     assert first.called or second.called
+    assert steps["split"] >= 3
     assert "Compiling" not in caplog.text
     assert max(error(seeing, *pair) for pair in zip(requests, outputs, strict=True)) < FLOAT32_LIMIT
 

@@ -103,6 +103,7 @@ def test_steps_in_flight_share_no_time_and_an_idle_engine_adds_none():
     prefill = engine.launch(at=10)
     decode = engine.launch(at=11)
     decode[0].held_prompts = 3
+    prefill[0].slices = {"a": [60, 40]}
     engine.end(prefill, at=15)
     engine.end(decode, at=17)
     engine.end(engine.launch(at=17), at=18)  # with no tokens
@@ -113,6 +114,7 @@ def test_steps_in_flight_share_no_time_and_an_idle_engine_adds_none():
     assert [engine.read(f"step_{name}", bucket=large) for name in names] == [1, 5, 130, RANKS * large - 130]
     assert [engine.read(f"step_{name}", bucket=small) for name in names] == [2, 2 + 4, 3, 2 * RANKS * small - 3]
     assert (engine.read("held_seconds_total"), engine.read("held_prompt_seconds_total")) == (2, 6)
+    assert engine.read("split_tokens_total") == 100
 
 
 def test_the_statistics_go_to_one_api_server_whichever_has_requests():

@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from tests.plugin.loop import Loop, build, configure, make_request, plan_alone, sample_ones
 from tests.plugin.stand_ins import logprobs_of
-from vllm_ironwood.costs.step import StepSeconds
+from vllm_ironwood.costs.prices import Prices
 from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler
@@ -107,11 +107,11 @@ def test_a_decode_gets_every_step_though_it_was_admitted_behind_a_long_prefill()
 
 
 def test_with_a_threshold_a_shrunken_chunk_still_leaves_room_for_short_prompts():
-    seconds = StepSeconds.of(configure(64, pages=9, tokens=1024, flags="--kv-cache-dtype fp8")[1])
+    prices = Prices.of(configure(64, pages=9, tokens=1024, flags="--kv-cache-dtype fp8")[1])
     for threshold, short in [(0, 0), (512, 10)]:
-        budget = PrefillBudget(seconds, decode_tokens=1, long_prefill_threshold=threshold)
-        assert 0 < budget.grant(512, context=200_000) < 512
-        assert budget.grant(10, context=0) == short
+        budget = PrefillBudget(prices, 1024, decode_tokens=1, spares_decodes=True, long_prefill_threshold=threshold)
+        assert 0 < budget.grant("long", 512, context=200_000) < 512
+        assert budget.grant("short", 10, context=0) == short
 
 
 @pytest.mark.parametrize(("flag", "threshold"), [("", 200), ("--long-prefill-token-threshold-adaptive", 512)])
@@ -158,17 +158,19 @@ def test_a_long_prefill_shrinks_its_chunks_only_while_another_request_decodes():
     assert {step()[0] for _ in range(200)} == {1024}
     scheduler.add_request(make_request(config, "short", [2], 10))
     chunks = [step()[0] - 1 for _ in range(9)][1:]
-    seconds = StepSeconds.of(deployment)
+    prices = Prices.of(deployment)
     context = 200 * 1024
-    assert seconds.prefill(1024, context) > 4 * seconds.decode(context)
-    assert seconds.prefill(max(chunks), context) <= 4 * seconds.decode(context)
+    assert prices.full_prefill_seconds(1024, context) > 4 * prices.full_decode_seconds(context)
+    assert prices.full_prefill_seconds(max(chunks), context) <= 4 * prices.full_decode_seconds(context)
     assert min(chunks) >= 128
     assert [step()[0] for _ in range(5)][-1] == 1024
 
 
 @pytest.mark.parametrize("context", [0, 10_000, 100_000, 262_000, 500_000])
 def test_a_chunk_stays_within_four_decode_steps(context):
-    seconds = StepSeconds.of(configure(64, pages=9, tokens=1024, flags="--kv-cache-dtype fp8")[1])
-    tokens = seconds.most_prefill_tokens(context)
-    assert seconds.prefill(tokens, context) <= 4 * seconds.decode(context)
-    assert tokens == 1024 or seconds.prefill(tokens + 128, context) > 4 * seconds.decode(context)
+    prices = Prices.of(configure(64, pages=9, tokens=1024, flags="--kv-cache-dtype fp8")[1])
+    tokens = prices.most_prefill_tokens(context)
+    assert prices.full_prefill_seconds(tokens, context) <= 4 * prices.full_decode_seconds(context)
+    assert tokens == 1024 or prices.full_prefill_seconds(tokens + 128, context) > 4 * prices.full_decode_seconds(
+        context
+    )

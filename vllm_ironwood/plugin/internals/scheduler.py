@@ -56,6 +56,10 @@ class HookedScheduler(Scheduler):
     def must_wait(self, request: Request) -> bool:
         """Whether to pass over a waiting request."""
 
+    @property
+    def is_by_priority(self) -> bool:
+        return self.policy == SchedulingPolicy.PRIORITY
+
     def long_prefill_threshold(self) -> int:
         return self._effective_long_prefill_threshold(sum(self.get_request_counts()))
 
@@ -64,9 +68,8 @@ class HookedScheduler(Scheduler):
         yield from (request for request in self.running if request.is_prefill_chunk)
         if self.pause_state != PauseState.UNPAUSED:
             return
-        is_by_priority = self.policy == SchedulingPolicy.PRIORITY
         others = heapq.merge(
-            self.waiting, self.async_kv_waiting, key=None if is_by_priority else attrgetter("arrival_time")
+            self.waiting, self.async_kv_waiting, key=None if self.is_by_priority else attrgetter("arrival_time")
         )
         waiting = itertools.islice(itertools.chain(self.kv_holding_waiting, others), MOST_WAITING_SEEN)
         ready = (request for request in waiting if self._can_start_waiting(request) and not self.must_wait(request))

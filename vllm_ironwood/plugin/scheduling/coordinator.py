@@ -58,14 +58,14 @@ class Coordinator:
         now = self.clock()
         self._hold.advance(prompts, real_seconds=now - self._last_scheduled)
         self._last_scheduled = now
-        decodes = self._decodes_to_wait_for(prompts)
+        decodes = sum(demand.budget.decode_tokens for demand in demands) // self._deployment.decode_tokens
+        if prompts and self._ranks[0].is_by_priority:
+            decodes = self._decodes_to_wait_for(min(prompts))
         return self._hold.choose([plain, *others], prompts, unheld=unheld, decodes=decodes), unheld
 
-    def _decodes_to_wait_for(self, prompts: Sequence[Prompt]) -> int:
+    def _decodes_to_wait_for(self, prompt: Prompt) -> int:
         """No prompt is held for the sake of requests of lower priority."""
-        if not prompts:
-            return 0
-        priority, _ = min(prompts).turn
+        priority, _ = prompt.turn
         running = (request for rank in self._ranks for request in rank.running)
         return sum(not request.is_prefill_chunk and request.priority <= priority for request in running)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 NANOSECONDS = "nanoseconds"
 BUCKET = "bucket"  # meaningless in a step with no tokens
 TOKENS = "tokens"
+SPLIT_TOKENS = "split_tokens"
 HELD_PROMPTS = "held_prompts"
 
 

@@ -20,7 +20,7 @@ from vllm_ironwood.plugin.scheduling.choices import Choice, Prompt
 # A prompt accepts padding once it has lost this fraction of the time that the padding costs all decodes together.
 # `python -m benchmarks.serving` shows the trade; --prefill-hold-ttft-weight divides it.
 PATIENCE = 0.12
-FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what a prompt accepts before it has lost any time
+FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what is never worth a wait
 ARRIVAL_SECONDS = 0.4  # over which recent arrivals are counted, to stand for those that waiting could bring
 
 
@@ -91,7 +91,9 @@ class PrefillHold:
         chance = min((self._arrivals - 1) / self._ranks, 1)  # that a rank gets a prompt soon; one is no sign of more
         if unheld.chunks and decodes and chance > 0 and not is_overdue:
             patience = PATIENCE * decodes * chance / self._ttft_weight
-            premiums = {prompt: self._premium(prompt, patience) for prompt in prompts}
+            choices = _with_short_prompts(choices)
+            step_seconds = min(choice.seconds for choice in choices)
+            premiums = {prompt: self._premium(prompt, patience, step_seconds) for prompt in prompts}
 
             def score(choice: Choice) -> float:
                 chunks = choice.chunks.items()
@@ -102,7 +104,14 @@ class PrefillHold:
         self._last_seconds = chosen.seconds
         return chosen
 
-    def _premium(self, prompt: Prompt, patience: float) -> float:
-        """How many times its worth a chunk of this prompt may cost."""
+    def _premium(self, prompt: Prompt, patience: float, step_seconds: float) -> float:
+        """How many times its worth a chunk of this prompt may cost, if it would otherwise lose one more step."""
         worth_left = self._worth.of_chunk(prompt, prompt.tokens_left)
-        return 1 + FREE_PADDING + self._lost[prompt.id].modelled / (patience * worth_left)
+        return 1 + FREE_PADDING + (self._lost[prompt.id].modelled + step_seconds) / (patience * worth_left)
+
+
+def _with_short_prompts(choices: Sequence[Choice]) -> Sequence[Choice]:
+    """A prompt that can end in the smallest step with any room, such as one that a cache hit covers, is never held."""
+    with_room = [choice for choice in choices if choice.step_tokens]
+    smallest = min(with_room, key=lambda choice: choice.step_tokens)
+    return with_room if any(tokens == prompt.tokens_left for prompt, tokens in smallest.chunks.items()) else choices

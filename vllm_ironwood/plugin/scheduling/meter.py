@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from vllm_ironwood.plugin.internals.stat_loggers import Figures
-from vllm_ironwood.plugin.scheduling.figures import BUCKET, HELD_PROMPTS, NANOSECONDS, TOKENS, RankFigures
+from vllm_ironwood.plugin.scheduling.figures import BUCKET, HELD_PROMPTS, NANOSECONDS, SPLIT_TOKENS, TOKENS, RankFigures
 from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankSchedules
 
@@ -29,6 +29,7 @@ class Meter:
             NANOSECONDS: self._last_end_ns - start_ns,
             BUCKET: step.bucket,
             TOKENS: step.total_num_scheduled_tokens,
+            SPLIT_TOKENS: sum(map(sum, step.slices.values())),
             HELD_PROMPTS: step.held_prompts,
         }
 

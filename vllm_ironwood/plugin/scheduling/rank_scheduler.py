@@ -82,7 +82,7 @@ class RankScheduler(HookedScheduler):
             if request not in self.states and (free_tokens := free_tokens - request.num_tokens + start) < 0:
                 break
             tokens = self._tokens_to_next_stop(request, start, threshold)
-            turn = request.priority, request.arrival_time
+            turn = request.priority if self.is_by_priority else 0, request.arrival_time
             prompts.append(Prompt(turn, request.request_id, start, tokens, max(request.num_tokens - start, 1)))
             if room <= 0:
                 break

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
 from vllm_ironwood.plugin.internals.stat_loggers import Figures
-from vllm_ironwood.plugin.scheduling.figures import BUCKET, HELD_PROMPTS, NANOSECONDS, TOKENS, RankFigures
+from vllm_ironwood.plugin.scheduling.figures import BUCKET, HELD_PROMPTS, NANOSECONDS, SPLIT_TOKENS, TOKENS, RankFigures
 from vllm_ironwood.plugin.transfer.metrics import PREFIX
 
 RANK_GAUGES = {
@@ -62,6 +62,7 @@ class Metrics:
         self._seconds = define(Histogram, "step_seconds", "The wall time of a step.", *by_bucket, buckets=STEP_SECONDS)
         self._tokens = define(Counter, "step_tokens", "The tokens that were scheduled, on all ranks.", *by_bucket)
         self._padding = define(Counter, "step_padding_tokens", "The tokens that filled up the buckets.", *by_bucket)
+        self._split = define_one(Counter, "split_tokens", "The tokens of chunks that were split over ranks.")
         self._held = define_one(Counter, "held_seconds", "The time of the steps in which any prompt was held back.")
         self._prompts_held = define_one(Counter, "held_prompt_seconds", "That time, added up over the held prompts.")
 
@@ -78,6 +79,8 @@ class Metrics:
             self._seconds[bucket].observe(seconds)
             self._tokens[bucket].inc(tokens)
             self._padding[bucket].inc(self._ranks * bucket - tokens)
+        if split_tokens := figures[SPLIT_TOKENS]:
+            self._split.inc(split_tokens)
         if prompts := figures[HELD_PROMPTS]:
             self._held.inc(seconds)
             self._prompts_held.inc(prompts * seconds)

@@ -55,6 +55,7 @@ class VirtualServer:
         self.scheduler.coordinator.clock = lambda: self.seconds
         self.seconds = 0.0
         self.tokens = Tokens()
+        self.last_schedules: RankSchedules | None = None
         # The scheduler keeps its own prices, at the bounds, as it would on hardware.
         self._prices = Prices.of(self.deployment, measured_links=measured_links)
         self._table = RequestTable(self.deployment)
@@ -73,7 +74,7 @@ class VirtualServer:
 
     def step(self) -> list[EngineCoreOutput]:
         """Launch a step. If the devices then have two, or it is empty, let the clock run to the end of the oldest."""
-        schedules = self.scheduler.schedule()
+        schedules = self.last_schedules = self.scheduler.schedule()
         start = self._in_flight[-1].end_seconds if self._in_flight else self.seconds
         outputs, seconds = self._run(schedules)
         self._in_flight.append(Launched(schedules, outputs, start + seconds))
@@ -92,6 +93,7 @@ class VirtualServer:
             return RankOutputs.empty(self.deployment.ranks), 0
         step = pack(self._table, plan)
         self._table.advance(step.req_indices, step.tokens)
+        assert step.size.bucket == schedules.bucket, "the metrics would report another bucket than the devices run"
         self.tokens.real += schedules.total_num_scheduled_tokens
         self.tokens.padded += self.deployment.ranks * step.size.bucket
         loads = [self._load(step, rank) for rank in range(self.deployment.ranks)]
