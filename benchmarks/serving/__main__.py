@@ -1,6 +1,6 @@
 """Projects the FP8 397B's throughput on one host, from the real scheduler and a price for each step.
 
-    python -m benchmarks.serving [CASE ...] [--json] [--plot FILE] [--flags FLAGS]
+    python -m benchmarks.serving [CASE ...] [--json] [--plot FILE] [--flags=FLAGS] [--buckets N ...] [--seed N]
 
 No figure is a measurement. docs/scheduling.md gives the method.
 """
@@ -10,6 +10,7 @@ import gc
 import json
 import multiprocessing
 import os
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,22 +47,25 @@ VARIANTS = (BASELINE, DEFAULT, NEW, SLOW_BASELINE, SLOW_NEW)
 type Results = dict[tuple[str, Variant], Result]
 
 
-def project(case: Case, variant: Variant, *, flags: str = "", seed: int = 0) -> "Result":
-    """`flags` are added to all but the baseline."""
+def project(case: Case, variant: Variant, *, flags: str = "", buckets: Sequence[int] = (), seed: int = 0) -> "Result":
+    """`flags` and `buckets` are added to all but the baseline."""
     from benchmarks.serving.clients import Clients  # vLLM reads its variables on import
     from tests.plugin.virtual_server import VirtualServer
 
     own = f"-dp {case.layout.ranks} -tp {case.layout.tp} {case.flags} "
     own += flags if variant.holds else "--no-enable-prefill-hold"
     own += f" --prefill-context-parallel-size {case.layout.ranks}" if variant.splits else ""
-    return Clients(case, VirtualServer(own, measured_links=variant.measured_links, seed=seed), seed=seed).run()
+    server = VirtualServer(
+        own, measured_links=variant.measured_links, buckets=buckets if variant.holds else (), seed=seed
+    )
+    return Clients(case, server, seed=seed).run()
 
 
-def project_all(cases: list[Case], *, flags: str, seed: int) -> Results:
+def project_all(cases: list[Case], **options: Any) -> Results:
     processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
     with ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("fork")) as pool:
         runs = {
-            (case.name, variant): pool.submit(project, case, variant, flags=flags, seed=seed)
+            (case.name, variant): pool.submit(project, case, variant, **options)
             for case in cases
             for variant in VARIANTS
         }
@@ -99,6 +103,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print a list with an object for each case")
     parser.add_argument("--plot", type=Path, default=Path("build/serving.svg"), help="default: %(default)s")
     parser.add_argument("--flags", default="", help="more flags of `vllm serve`, for all but the baseline")
+    parser.add_argument("--buckets", type=int, nargs="+", default=(), help="more token buckets, likewise")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ.update(VLLM_PLUGINS="ironwood", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", JAX_PLATFORMS="cpu")
@@ -108,7 +113,7 @@ def main() -> None:
     gc.freeze()  # as the engine does
     gc.set_threshold(50_000)
     cases = [case for case in CASES if case.name in (args.cases or names)]
-    results = project_all(cases, flags=args.flags, seed=args.seed)
+    results = project_all(cases, flags=args.flags, buckets=args.buckets, seed=args.seed)
     print(json.dumps(as_json(cases, results), indent=1) if args.json else f"{as_table(cases, results)}\n\n{NOTICE}")
     args.plot.parent.mkdir(parents=True, exist_ok=True)
     draw({one.label: {case.name: results[case.name, one] for case in cases} for one in VARIANTS}, args.plot)

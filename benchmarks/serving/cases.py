@@ -1,10 +1,12 @@
 """The loads, all for the FP8 397B on one host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_ironwood.specs import Layout
 
 UNCACHED = "--no-enable-prefix-caching"
+DRAFTS = "--spec-method mtp --spec-tokens 3"
+AGENT_SIZES = "--max-num-seqs 12 --additional-config.state_slots 36"  # those of docs/agents.md
 
 
 @dataclass(frozen=True)
@@ -23,25 +25,22 @@ class Case:
     history_tokens: int = 0  # of each client's conversation, cached before the first wave; turns add to it
 
 
+# The default sizes, as in the other cases, but with enough memory for the conversations.
+AGENTS = Case("agents", 64, 4096, 900, history_tokens=100_000, flags="--gpu-memory-utilization 0.98")
 CASES = (
     Case("crowd", 512),
     Case("few", 64),
     Case("long", 1, input_tokens=100_000, output_tokens=1, waves=1),
-    Case(
-        "agents",
-        64,
-        input_tokens=4096,
-        output_tokens=900,
-        history_tokens=100_000,
-        flags="--max-num-seqs 16 --additional-config.state_slots 48",
-    ),
-    Case("several", 256),
-    Case("steady", 512, waves=1, is_staggered=True),
-    Case("steady_cached", 256, waves=1, is_staggered=True, flags=""),
+    AGENTS,
+    replace(AGENTS, name="agents_sized", flags=AGENT_SIZES, waves=2),
+    replace(AGENTS, name="agents_drafts", flags=f"{AGENT_SIZES} {DRAFTS}"),
+    Case("several", 256, waves=2),
+    Case("steady", 512, waves=0.5, is_staggered=True),
+    Case("steady_cached", 256, waves=0.5, is_staggered=True, flags=""),
     Case("answers", 128, input_tokens=1024, output_tokens=8192, waves=0.25, is_staggered=True),
-    Case("poisson_light", 30, requests_per_second=2),
+    Case("poisson_light", 20, requests_per_second=2),
     Case("poisson_busy", 100, requests_per_second=7),
-    Case("drafts", 256, flags=f"{UNCACHED} --max-num-seqs 32 --spec-method mtp --spec-tokens 3"),
+    Case("drafts", 256, flags=f"{UNCACHED} --max-num-seqs 32 {DRAFTS}", waves=1, is_staggered=True),
     Case("dp4_tp2", 128, layout=Layout(4, 2), waves=1, is_staggered=True),
     Case("dp2_tp4", 128, layout=Layout(2, 4), waves=1, is_staggered=True),
     Case("tp8", 128, layout=Layout(1, 8), waves=1, is_staggered=True, flags=f"{UNCACHED} --max-num-seqs 128"),

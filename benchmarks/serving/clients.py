@@ -23,7 +23,7 @@ class Result(NamedTuple):
 
 class Mark(NamedTuple):
     seconds: float
-    served: int
+    served: float
     answered: int
     user_seconds: float  # that requests have spent in the server, added up
     tokens: Tokens
@@ -34,7 +34,9 @@ class Sent:
     client: int
     prompt: list[int]
     seconds: float
-    is_counted: bool
+    max_tokens: int
+    number: int
+    is_in_first_wave: bool
     answered: int = 0
 
 
@@ -45,14 +47,14 @@ class Clients:
         self._lengths = random.Random(seed)
         self._gaps = random.Random(seed)
         self._numbers = itertools.count()
-        self._left_out = case.clients if case.waves > 1 or case.is_staggered else 0
+        self._left_out = case.clients if case.waves > 1 else 0
         self._sent: dict[str, Sent] = {}
-        self._served = 0
+        self._served = 0.0
         self._answered = 0
         self._user_seconds = 0.0
-        self._first_tokens = 0
+        self._started = 0
         self._ended = 0
-        self._first_token_seconds: list[float] = []
+        self._first_token_seconds: dict[int, float] = {}
 
     def run(self) -> Result:
         histories = self._cache_histories()
@@ -60,16 +62,21 @@ class Clients:
         for client in () if is_open else range(self.case.clients):
             self._send(client, histories[client])
         self._next_arrival = self.server.seconds if is_open else math.inf
+        requests = self.case.clients * self.case.waves
         if self.case.is_staggered:
-            start = self._run_until(lambda: self._first_tokens >= self._left_out)
-            last = self._ended + self.case.clients * self.case.waves
+            start = self._run_until(lambda: all(sent.answered for sent in self._sent.values() if sent.is_in_first_wave))
+            self._left_out = self._started
+            last = self._ended + requests
+            end = self._run_until(lambda: self._ended >= last)
         else:
-            start = self._run_until(lambda: self._ended >= self._left_out)
-            last = self.case.clients * self.case.waves
-        end = self._run_until(lambda: self._ended >= last)
+            # With a rate, both marks are arrivals, so that every policy is measured over the same time.
+            count = (lambda: self._started) if is_open else (lambda: self._ended)
+            start = self._run_until(lambda: count() >= self._left_out)
+            end = self._run_until(lambda: count() >= requests)
+        waits = [seconds for number, seconds in self._first_token_seconds.items() if number >= self._left_out]
         return Result(
             tokens_per_chip_second=(end.served - start.served) / (end.seconds - start.seconds) / CHIPS,
-            first_token_seconds=float(np.percentile(self._first_token_seconds, 90)),
+            first_token_seconds=float(np.percentile(waits, 90)),
             padding=1 - (end.tokens.real - start.tokens.real) / (end.tokens.padded - start.tokens.padded),
             tokens_per_user_second=(end.answered - start.answered) / (end.user_seconds - start.user_seconds),
         )
@@ -99,25 +106,25 @@ class Clients:
         return Mark(server.seconds, self._served, self._answered, self._user_seconds, replace(server.tokens))
 
     def _send(self, client: int, history: list[int], *, at: float | None = None) -> None:
-        number = len(self._sent) + self._ended
+        number = self._started
+        self._started += 1
         name = f"request-{number}"
         prompt = history + self._text(self.case.input_tokens)
-        is_counted = number >= self._left_out
-        self._sent[name] = Sent(client, prompt, self.server.seconds if at is None else at, is_counted)
+        is_in_first_wave = number < self.case.clients
         max_tokens = self._length(self.case.output_tokens)
-        if self.case.is_staggered and not is_counted:
+        self._sent[name] = Sent(
+            client, prompt, self.server.seconds if at is None else at, max_tokens, number, is_in_first_wave
+        )
+        if self.case.is_staggered and is_in_first_wave:  # as if the rest of its answer had come before
             max_tokens = self._lengths.randint(1, max_tokens)
         self.server.add(name, prompt, max_tokens)
 
     def _receive(self, name: str, tokens: int, *, is_last: bool) -> None:
         sent = self._sent[name]
         if not sent.answered:
-            self._served += len(sent.prompt)
-            self._first_tokens += 1
-            if sent.is_counted:
-                self._first_token_seconds.append(self.server.seconds - sent.seconds)
+            self._first_token_seconds[sent.number] = self.server.seconds - sent.seconds
         sent.answered += tokens
-        self._served += tokens
+        self._served += tokens * (1 + len(sent.prompt) / sent.max_tokens)  # a prompt counts as its answer arrives
         self._answered += tokens
         if is_last:
             del self._sent[name]

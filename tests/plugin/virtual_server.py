@@ -3,6 +3,7 @@
 import random
 import shlex
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,9 +45,11 @@ class Tokens:
 class VirtualServer:
     """Like vLLM's engine, it schedules a step while the one before it runs."""
 
-    def __init__(self, flags: str, *, measured_links: bool = False, seed: int = 0) -> None:
+    def __init__(self, flags: str, *, measured_links: bool = False, buckets: Sequence[int] = (), seed: int = 0) -> None:
         self.config = serve_flagship(shlex.split(f"{FLAGS} {flags}"))
         self.deployment, _ = deploy(self.config, describe_slice())
+        if buckets:
+            vars(self.deployment)["token_buckets"] = tuple(sorted({*buckets, *self.deployment.token_buckets}))
         memory = size_pools(self.config, self.deployment, on_tpu=True)
         layers = layer_configs(self.deployment, state_slots=memory.state_slots)
         groups = TwoGroups().get_kv_cache_groups(self.config, layers)

@@ -76,5 +76,5 @@ def exchange_of(deployment: Deployment, bucket: int) -> Exchange | None:
 
 
 def all_to_all_buckets(deployment: Deployment) -> list[int]:
-    exchanges = {bucket: exchange_of(deployment, bucket) for bucket in deployment.token_buckets}
+    exchanges = {bucket: exchange_of(deployment, bucket) for bucket in deployment.all_buckets}
     return [bucket for bucket, exchange in exchanges.items() if exchange and exchange.prefers_all_to_all]

@@ -62,13 +62,13 @@ class Prices:
             work += times * kernel.work(*arguments)
         return work
 
-    def most_prefill_tokens(self, context: int) -> int:
+    def most_prefill_tokens(self, context: int, *, step_tokens: int | None = None) -> int:
         """The largest chunk that keeps a step within `SLOWEST_STEP` of the decode step that its request will join.
 
         Only length is a reason to shorten a chunk, and less than a tile would cost as much as a whole one. Both steps
-        are priced without drafts.
+        are priced without drafts. `step_tokens` is the most that any rank has, if that is less than usual.
         """
-        return self._most_tokens(-(-context // TILE_TOKENS) * TILE_TOKENS)
+        return self._most_tokens(-(-context // TILE_TOKENS) * TILE_TOKENS, step_tokens)
 
     def full_decode_seconds(self, context: int) -> float:
         """With `max_num_seqs` requests running, and `context` keys to read in all."""
@@ -77,19 +77,20 @@ class Prices:
         bucket = deployment.bucket_for(seqs * deployment.decode_tokens)
         return self.seconds(StepLoad(bucket, [RankLoad(seqs, context), *[RankLoad(seqs)] * (deployment.ranks - 1)]))
 
-    def full_prefill_seconds(self, tokens: int, context: int) -> float:
-        """Beside `max_num_seqs` requests, while any other ranks fill the largest bucket with new prompts.
+    def full_prefill_seconds(self, tokens: int, context: int, *, step_tokens: int | None = None) -> float:
+        """Beside `max_num_seqs` requests, while any other ranks fill the step with new prompts.
 
         The chunk shares its first tile with the last decodes, and they count among its `tokens`.
         """
         deployment = self.deployment
         seqs = self._most_decodes
         start = seqs * deployment.decode_tokens
-        room = deployment.max_tokens - start
+        step_tokens = step_tokens or deployment.max_tokens
+        room = max(step_tokens - start, 1)
         own_tokens = min(tokens - start % TILE_TOKENS, room)
         own = RankLoad(seqs, chunks=[Chunk(own_tokens, context)] if own_tokens > 0 else ())
         others = [RankLoad(seqs, chunks=[Chunk(room, 0)])] * (deployment.ranks - 1)
-        bucket = deployment.bucket_for(deployment.max_tokens if others else start + max(own_tokens, 0))
+        bucket = deployment.padded(step_tokens) if others else deployment.bucket_for(start + max(own_tokens, 0))
         return self.seconds(StepLoad(bucket, [own, *others]))
 
     @property
@@ -97,7 +98,7 @@ class Prices:
         """Of a rank, with room left for a token of a prompt."""
         return min(self.deployment.max_num_seqs, (self.deployment.max_tokens - 1) // self.deployment.decode_tokens)
 
-    def _find_most_tokens(self, context: int) -> int:
+    def _find_most_tokens(self, context: int, step_tokens: int | None) -> int:
         most = self.deployment.max_tokens
         decode = self.full_decode_seconds(context)
         if self.full_prefill_seconds(most, context) - self.full_prefill_seconds(most, 0) <= decode:
@@ -105,7 +106,8 @@ class Prices:
         # Where a full bucket alone takes longer than that, attention still gets a decode step's time.
         limit = max(SLOWEST_STEP * decode, self.full_prefill_seconds(0, context) + decode)
         sizes = [*range(TILE_TOKENS, most, TILE_TOKENS), most]
-        fitting = bisect.bisect_right(sizes, limit, key=lambda tokens: self.full_prefill_seconds(tokens, context))
+        seconds = functools.partial(self.full_prefill_seconds, context=context, step_tokens=step_tokens)
+        fitting = bisect.bisect_right(sizes, limit, key=seconds)
         return sizes[max(fitting - 1, 0)]
 
     def _kernel_calls(self, step: StepLoad) -> tuple[list[Call], int]:

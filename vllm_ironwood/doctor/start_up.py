@@ -135,7 +135,7 @@ def _cases(kernel: Operation, deployment: Deployment, mesh: Mesh) -> Iterator[Ca
     if kernel == "project":
         yield from _projection_cases(deployment, mesh)
     elif kernel == "routed_experts":
-        yield from _expert_cases(deployment, mesh, deployment.token_buckets)
+        yield from _expert_cases(deployment, mesh, deployment.all_buckets)
         draft = replace(deployment, model=deployment.model.draft_layer)
         if deployment.drafts and draft.form(EXPERTS[0]) != deployment.form(EXPERTS[0]):
             # The head's experts see one token for each request.

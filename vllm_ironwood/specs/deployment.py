@@ -20,6 +20,7 @@ from vllm_ironwood.specs.weights import weights_of
 Precision = Literal["balanced", "fast", "checkpoint"]
 
 SMALLEST_BUCKET = PACKED_ROWS
+SMALLEST_SPLIT_BUCKET = 256  # below it, sending the states costs more than the step saves
 FEWEST_PATCHES = 1024
 BUCKET_GROWTH = 4  # each bucket is a program to compile, so they are few
 
@@ -150,11 +151,15 @@ class Deployment:
 
     @cached_property
     def split_buckets(self) -> tuple[int, ...]:
-        """Those of the steps in which a chunk is split. In smaller ones, sending states costs more than it saves."""
+        """Those of the steps in which a chunk is split. Each such step has a fixed cost, so they lie closer."""
         if self.split_ranks == 1:
             return ()
-        *smaller, largest = self.token_buckets
-        return *(bucket for bucket in smaller[1:] if bucket * BUCKET_GROWTH >= largest), largest
+        sizes = () if self.kernels == "interpret" else (self.max_tokens // 4, self.max_tokens // 2)
+        return *(self.padded(size) for size in sizes if size >= SMALLEST_SPLIT_BUCKET), self.token_buckets[-1]
+
+    @cached_property
+    def all_buckets(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.token_buckets, *self.split_buckets}))
 
     def bucket_for(self, tokens: float, *, split: bool = False) -> int:
         """The smallest that holds the busiest rank's `tokens`."""

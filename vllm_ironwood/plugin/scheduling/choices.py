@@ -47,7 +47,8 @@ def choices(prices: Prices, demands: Sequence[Demand], sizes: Sequence[int]) -> 
             for prompt in demand.prompts:
                 if tokens := budget.grant(prompt.id, prompt.tokens, context=prompt.context):
                     whole.chunks[prompt] = tokens
-        yield _priced(prices, demands, whole, {})
+        if not size or size in deployment.token_buckets:
+            yield _priced(prices, demands, whole, {})
         if size in deployment.split_buckets:
             split = Choice(size, chunks=dict(whole.chunks))
             slices: dict[int, Chunk] = {}
@@ -71,9 +72,12 @@ def _split_one(
         return {}
     prompt, owner = min(cut_short)
     here = choice.chunks[prompt]
-    lent = min(sum(budgets[rank].room(prompt.context) for rank in group if rank != owner), prompt.tokens - here)
-    if not lent:
+    others = [budgets[rank] for rank in group if rank != owner]
+    room = sum(other.room(prompt.context) for other in others)
+    # Where most ranks have prompts, later steps will be large anyway, and the rest of this one rides in them for less.
+    if not room or room < sum(other.granted_tokens for other in others):
         return {}
+    lent = min(room, prompt.tokens - here)
     choice.splits[owner] = prompt
     choice.chunks[prompt] += lent
     taken = [budgets[rank].decode_tokens + budgets[rank].granted_tokens - here * (rank == owner) for rank in group]

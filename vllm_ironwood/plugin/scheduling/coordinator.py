@@ -46,12 +46,12 @@ class Coordinator:
     def _choose(self, demands: Sequence[Demand]) -> tuple[Choice, Choice]:
         """Return the step to take, and the one that it would be with no hold."""
         prompts = [prompt for demand in demands for prompt in demand.prompts]
-        buckets = self._deployment.token_buckets
+        buckets = self._deployment.all_buckets
         sizes = [0, *buckets] if self._hold else self._deployment.split_buckets
         most_decode_tokens = max(demand.budget.decode_tokens for demand in demands)
         smaller = [size for size in sizes if prompts and size < buckets[-1] and not 0 < size <= most_decode_tokens]
         plain, *others = choices(self._prices, demands, [buckets[-1], *smaller])
-        whole = (choice for choice in others if choice.splits and choice.covers(plain))
+        whole = (choice for choice in others if choice.covers(plain))
         unheld = max([plain, *whole], key=self._worth.rate)
         if not self._hold:
             return unheld, unheld

@@ -51,5 +51,5 @@ class PrefillBudget:
     def _most_and_wasted(self, context: int) -> tuple[int, int]:
         """A long chunk costs every tile that it touches, and in the step the decodes come before it."""
         full = self.prices.deployment.max_tokens
-        most = self.prices.most_prefill_tokens(context) if self.spares_decodes else full
+        most = self.prices.most_prefill_tokens(context, step_tokens=self.step_tokens) if self.spares_decodes else full
         return most, self.decode_tokens % TILE_TOKENS if most < full else 0

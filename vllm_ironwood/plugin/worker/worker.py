@@ -114,7 +114,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
     def get_rank_sizes(self) -> dict[str, Any]:
         """For the API servers."""
         state_slots = self.memory.state_slots - 1  # without the null slot
-        return {"ranks": self.deployment.ranks, "buckets": self.deployment.token_buckets, "state_slots": state_slots}
+        return {"ranks": self.deployment.ranks, "buckets": self.deployment.all_buckets, "state_slots": state_slots}
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return layer_configs(self.deployment, state_slots=self.memory.state_slots)
