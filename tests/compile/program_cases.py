@@ -78,7 +78,7 @@ PROGRAMS = {
     "fast_fp8_pages": ("forward_64",),
     "tp8": ("forward_16",),
     "drafts": ("draft",),
-    "split": ("forward_split_256", "forward_split_1024", "draft_keys_split_1024"),
+    "split": ("forward_split_256", "forward_split_512", "forward_split_1024", "draft_keys_split_1024"),
     "nvfp4": ("forward_64",),
 }
 PROGRAM_CASES = {f"{setup}/{name}": ProgramCase(setup, name) for setup in PROGRAMS for name in PROGRAMS[setup]}
