@@ -1,24 +1,31 @@
 """The docs' tables that follow from the prices in `costs/`. They are bounds and projections, not timings.
 
-python -m benchmarks.prices
+python -m benchmarks.prices [--simulate]
 """
 
+import argparse
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 from tabulate import tabulate
 
 from benchmarks.cases import attention, gated_delta, turboquant
 from benchmarks.schedule import Case
+from benchmarks.serving import cases as serving
 from tests.flagship import MXFP4_CONFIG, NVFP4_CONFIG
 from vllm_ironwood.costs.kernel_prices import AttentionPrices, ExpertPrices, GatedDeltaPrices
 from vllm_ironwood.costs.layout import choose_layout
 from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
+from vllm_ironwood.costs.service import Load, Service
 from vllm_ironwood.costs.work import Work, added_up
 from vllm_ironwood.planning.calibration import FLAGSHIP, calibrate
 from vllm_ironwood.planning.checkpoint import Checkpoint
+from vllm_ironwood.planning.published import CHIPS, SHORTEST_FRACTION
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs import (
     FLAGSHIP_CONFIG,
@@ -53,6 +60,12 @@ EXPERT_CASES: dict[str, tuple[dict, Precision, int, int]] = {
 KERNELS = {"gdn": "Gated delta", "attention": "Attention", "moe": "Routed experts"}  # by a case's first word
 
 Rows = list[list[str]]
+
+
+class Simulated(NamedTuple):
+    tokens_per_second: float
+    first_token_seconds: float  # the mean
+    service: Service  # the plan's account of the same load
 
 
 def flagship(layout: Layout = HOST, *, max_num_seqs: int = 64, drafts: int = 0) -> Deployment:
@@ -147,6 +160,38 @@ def chunk_rows() -> Rows:
     return [["Tokens before the chunk", *(f"{context:,}" for context in contexts)], *rows]
 
 
+def simulate(case: serving.Case, *, holds: bool, split_ranks: int) -> Simulated:
+    """Run a steady load through the real scheduler."""
+    from benchmarks.serving.clients import Clients  # vLLM reads its variables on import
+    from tests.plugin.virtual_server import VirtualServer
+
+    flags = f"-dp {case.layout.ranks} -tp {case.layout.tp} --prefill-context-parallel-size {split_ranks} {case.flags}"
+    server = VirtualServer(flags if holds else f"{flags} --no-enable-prefill-hold")
+    clients = Clients(case, server)
+    result = clients.run()
+    waits = clients._first_token_seconds
+    settled = waits[len(waits) // 2 :]  # the earlier ones queued behind the first wave's prompts
+    mean = (1 + SHORTEST_FRACTION) / 2
+    load = Load(round(mean * case.input_tokens), round(mean * case.output_tokens), case.clients)
+    service = Service.of(server.deployment, load, running=case.clients, holds=holds)
+    return Simulated(CHIPS * result.tokens_per_chip_second, fmean(settled), service)
+
+
+def simulation_rows() -> Rows:
+    """The errors in throughput and then in the first token: with no hold, with it, and with splitting too."""
+    rows = []
+    for case in serving.CASES:
+        if not case.is_staggered:
+            continue
+        policies = (False, 1), (True, 1), (True, case.layout.ranks)
+        runs = [simulate(case, holds=holds, split_ranks=split_ranks) for holds, split_ranks in policies]
+        speeds = [run.service.tokens_per_second(added_up) / run.tokens_per_second for run in runs]
+        waits = [run.service.first_token_seconds(added_up) / run.first_token_seconds for run in runs]
+        load = f"{case.clients} of {case.input_tokens:,} + {case.output_tokens:,}"
+        rows.append([load, str(case.layout), *(f"{ratio - 1:+z.0%}" for ratio in speeds + waits)])
+    return rows
+
+
 def _steps() -> Iterator[tuple[str, Deployment, StepLoad]]:
     for name, deployment, requests in [
         ("512 requests decode", flagship(), 512),
@@ -190,6 +235,14 @@ def _attention_work(case: Case) -> Work:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.prices", description=__doc__.partition("\n")[0])
+    parser.add_argument("--simulate", action="store_true", help="compare the plan with the scheduler; takes minutes")
+    if parser.parse_args().simulate:
+        os.environ.update(VLLM_PLUGINS="ironwood", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", VLLM_LOGGING_LEVEL="ERROR")
+        table = tabulate(simulation_rows(), tablefmt="github", disable_numparse=True)
+        print(f"plan.md, Against the scheduler\n\n{table}")
+        return
     for title, rows in [
         ("performance.md, Prices: errors against the kernels' bounds", error_rows),
         ("performance.md, Prices: steps, in ms, by arithmetic and with measured collectives", step_rows),

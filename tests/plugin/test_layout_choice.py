@@ -9,6 +9,7 @@ from tests.flagship import flagship_config
 from tests.oracle import DENSE
 from tests.slices import describe_slice
 from vllm_ironwood.costs.dispatch import all_to_all_buckets
+from vllm_ironwood.costs.layout import choose_layout
 from vllm_ironwood.costs.memory import requests_that_fit
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
@@ -53,6 +54,13 @@ def test_with_no_parallel_flag_the_choice_flips_as_the_published_figures_do(plan
     deployment, _, reason = plan(f"--max-num-seqs {requests} --kv-cache-dtype {pages}")
     assert (deployment.layout, deployment.total_seqs) == (layout, requests)
     assert f"for {requests} requests" in reason and "projected" in reason
+
+
+def test_the_hold_makes_many_ranks_the_better_choice_at_fewer_requests(plan):
+    flags = "-dp 8 --max-num-seqs 24", "-tp 8 --max-num-seqs 192"
+    plans = dict(plan(f"{sizes} --kv-cache-dtype fp8")[:2] for sizes in flags)
+    chosen = [choose_layout(plans, requests=192, holds=holds)[0].layout for holds in (False, True)]
+    assert chosen == [Layout(1, 8), Layout(8)]
 
 
 def test_a_layout_that_does_not_fit_is_not_chosen(plan):

@@ -1,7 +1,7 @@
 """Chooses a layout by projecting each one's throughput. It rests on the steps' prices, and is no measurement.
 
-Ranks step together, so while one prefills a prompt the others wait, and each reads the dense weights for itself. Fewer
-ranks avoid both, but add collectives to every layer, and hold KV heads twice or more.
+Ranks step together, so while some prefill the others wait, which the prefill hold only lessens. Each also reads the
+dense weights for itself. Fewer ranks avoid both, but add collectives to every layer, and hold KV heads twice or more.
 """
 
 from collections.abc import Mapping
@@ -18,9 +18,12 @@ ANSWER_TOKENS = 1024
 CLEAR_LEAD = 1.25  # a smaller gap between two bounds says nothing of the hardware
 
 
-def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int) -> tuple[Deployment, str]:
+def choose_layout(
+    candidates: Mapping[Deployment, MemoryPlan], *, requests: int, holds: bool = True
+) -> tuple[Deployment, str]:
     """Return the one with the most ranks, unless another is clearly faster; and the reason.
 
+    `holds` is whether the prefill hold is on.
     A rank spans hosts only if nothing else fits: its collectives' delays would count most, and they are not modelled.
     """
     within_hosts = {one: plan for one, plan in candidates.items() if one.layout.tp <= HOST_DEVICES}
@@ -33,11 +36,12 @@ def choose_layout(candidates: Mapping[Deployment, MemoryPlan], *, requests: int)
     running = {deployment: max(min(requests, room[deployment], room[usual]), 1) for deployment in candidates}
     if len(running) == 1:
         advice = "; a lower --max-num-seqs would leave more room for pages" if running[usual] < requests else ""
-        holds = f"{running[usual]:,} of {requests:,} requests of {tokens:,} tokens"
-        return usual, f"{others} fits. It holds {holds}{advice}"
+        capacity = f"{running[usual]:,} of {requests:,} requests of {tokens:,} tokens"
+        return usual, f"{others} fits. It holds {capacity}{advice}"
     speeds = {}
     for deployment, count in running.items():
-        service = Service.of(replace(deployment, drafts=0), Load(PROMPT_TOKENS, ANSWER_TOKENS, count), running=count)
+        load = Load(PROMPT_TOKENS, ANSWER_TOKENS, count)
+        service = Service.of(replace(deployment, drafts=0), load, running=count, holds=holds)
         speeds[deployment] = service.tokens_per_second(added_up)
     fastest = max(speeds, key=speeds.__getitem__)
     chosen = fastest if speeds[fastest] >= CLEAR_LEAD * speeds[usual] else usual

@@ -123,9 +123,12 @@ def _rest(work: Work) -> float:
 
 
 def _service(layout: Layout, point: Point) -> Service:
-    """We do not know the peer's settings. This assumes InferenceX's lengths, and our own sizes with FP8 pages."""
+    """The peer has no prefill hold, and we do not know its settings.
+
+    This assumes InferenceX's lengths, and our own sizes with FP8 pages.
+    """
     mean = (1 + SHORTEST_FRACTION) / 2
     load = Load(round(mean * point.input_tokens), round(mean * point.output_tokens), point.concurrency)
     setup = Setup(FLAGSHIP, layout, "fp8", PEER_PRECISION)
     max_num_seqs = setup.largest_max_num_seqs(tokens=load.tokens, limit=load.concurrency // layout.ranks)
-    return Service.of(setup.deployment(max_num_seqs), load, running=max_num_seqs * layout.ranks)
+    return Service.of(setup.deployment(max_num_seqs), load, running=max_num_seqs * layout.ranks, holds=False)
