@@ -80,6 +80,7 @@ def as_served(command):
         (NVFP4, "--precision fast --drafts 3 --cache-hit-rate 90% --kv-cache-dtype turboquant_3bit_qjl"),
         (FLAGSHIP_CONFIG, "--quantization fp8 --kv-cache-dtype fp8"),
         (MXFP4, "--kv-cache-dtype auto --gpu-memory-utilization 0.38 --concurrency 8"),
+        (FP8, "--prefill-context-parallel-size 4 --concurrency 64"),
     ],
 )
 def test_the_server_makes_of_the_recommended_command_what_the_plan_shows(plan, config, flags):
@@ -149,7 +150,7 @@ def test_the_json_keeps_the_keys_of_format_version_1(plan):
     assert found["format_version"] == 1
     assert " ".join(found["question"]) == (
         "checkpoints load chips dollars_per_chip_hour first_token_seconds tokens_per_second_per_user precisions "
-        "kv_cache_dtypes drafts memory_share"
+        "kv_cache_dtypes drafts memory_share prefill_context_parallel_size"
     )
     assert " ".join(found["recommended"]["memory"]) == (
         "weight_bytes reserve_bytes seat_bytes slots slot_bytes pages page_bytes"
@@ -171,7 +172,7 @@ def test_the_fit_recovers_an_efficiency_that_is_known():
     assert vars(calibrate(halved).efficiency) == pytest.approx({k: v / 2 for k, v in vars(first.efficiency).items()})
 
 
-@pytest.mark.parametrize(("concurrency", "layout"), [(16, Layout(1, 8)), (512, Layout(8))])
+@pytest.mark.parametrize(("concurrency", "layout"), [(16, Layout(1, 8)), (512, Layout(4, 2))])
 def test_the_recommendation_flips_with_the_load(plan, concurrency, layout):
     assert layout_of(plan(f"--concurrency {concurrency}")["recommended"]) == layout
 
@@ -188,7 +189,7 @@ def test_the_published_leader_leads_or_ties_and_a_clear_loser_does_not(plan, poi
 
 
 @pytest.mark.parametrize(
-    ("pages", "percent_behind"), [("--kv-cache-dtype fp8", [0, 2, 0, 0, 3, 0]), ("", [0, 4, 0, 13, 3, 0])]
+    ("pages", "percent_behind"), [("--kv-cache-dtype fp8", [0, 4, 6, 0, 3, 0]), ("", [0, 4, 6, 13, 3, 0])]
 )
 def test_the_layout_picked_was_published_as_far_behind_the_leader_as_the_docs_say(plan, pages, percent_behind):
     picks = {point: layout_of(plan(LOAD_FLAGS.format(*point) + pages)["recommended"]) for point in PEER}
@@ -208,16 +209,17 @@ def test_the_tie_is_as_wide_as_the_error_between_any_two_layouts_at_one_load(mis
 
 
 def test_options_that_miss_a_goal_by_less_than_the_error_tie_with_one_that_meets_it(plan):
-    found = plan("--precision fast --kv-cache-dtype fp8 --tokens-per-second-per-user 8.5")
-    assert [one["projection"]["goals"] for one in found["options"] if one["leading"]] == ["possible"] * 3 + ["met"]
-    assert layout_of(found["recommended"]) == Layout(1, 8)
-    assert "3 would miss the goals" in found["tie"]
+    found = plan("--precision fast --kv-cache-dtype fp8 --tokens-per-second-per-user 12")
+    leading = [one["projection"]["goals"] for one in found["options"] if one["leading"]]
+    assert leading == ["possible", "met", "possible"]
+    assert layout_of(found["recommended"]) == Layout(4, 2)
+    assert "2 would miss the goals" in found["tie"]
     assert found["recommended"]["reason"].startswith("Of those in the tie that meet the goals")
 
 
 def test_a_cheaper_option_that_misses_a_goal_ties_only_within_the_error_and_is_not_recommended(plan):
     """At the slow end, DP 8 takes over twice the goal, DP 4 a little more than it, and TP 8 has a queue."""
-    found = plan("--precision fast --kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.55")
+    found = plan("--precision fast --kv-cache-dtype fp8 --concurrency 400 --first-token-seconds 0.7")
     assert [sizes["data_parallel_size"] for sizes in found["leading_layouts"]] == [4, 2]
     assert layout_of(found["recommended"]) == Layout(2, 4)
     assert "meets the goals, or cheaper. That leaves aside options in which requests wait in the queue." in found["tie"]
@@ -244,7 +246,7 @@ def test_the_text_marks_the_tie_and_gives_one_command_with_its_reason(run):
     text = " ".join(out.split())
     assert [line.split()[2] for line in out.splitlines() if line.startswith("fp8") and " = " in line] == ["8", "4"]
     assert "A tie between DP 8 x TP 1 and DP 4 x TP 2." in text and text.count("vllm serve") == 1
-    assert "Recommended: pages fp8, layout DP 8 x TP 1. Of the tie, it has" in text
+    assert "Recommended: pages fp8, layout DP 4 x TP 2. Of the tie, it has" in text
 
 
 def test_a_clear_leader_is_shown_without_a_tie(run, plan):
@@ -287,9 +289,9 @@ def test_the_recommendation_says_how_it_stands_to_the_goals(plan, speed, goals):
 
 
 def test_a_goal_overrules_cost_and_its_concurrency_is_the_last_that_meets_it(plan):
-    flags = "--kv-cache-dtype fp8 --first-token-seconds 0.5 --concurrency"
+    flags = "--kv-cache-dtype fp8 --first-token-seconds 0.7 --concurrency"
     chosen = plan(f"{flags} 400")["recommended"]
-    assert layout_of(chosen) == Layout(2, 4)
+    assert (layout_of(chosen), chosen["projection"]["goals"]) == (Layout(2, 4), "met")
     assert layout_of(plan("--concurrency 400")["recommended"]) != Layout(2, 4)
     most = chosen["concurrency_within_goals"]
     assert [plan(f"{flags} {count}")["options"][2]["projection"]["goals"] for count in (most, most + 1)] == [
@@ -321,6 +323,24 @@ def test_a_load_with_cache_hits_gets_states_for_its_conversations(plan):
     assert (chosen["memory"]["slots"] - 1) * layout_of(chosen).ranks == 3 * 64
 
 
+def test_splitting_takes_memory_from_the_pages_and_shortens_a_long_prompt(plan):
+    flags = "--input-tokens 100000 --concurrency 8 --kv-cache-dtype fp8"
+    whole, split = (plan(f"{flags} --prefill-context-parallel-size {ranks}") for ranks in (1, 4))
+    assert list(map(layout_of, split["options"])) == [Layout(8), Layout(4, 2)]
+    before = whole["options"][0]
+    after = split["options"][0]
+    assert after["memory"]["reserve_bytes"] > before["memory"]["reserve_bytes"]
+    assert after["memory"]["pages"] < before["memory"]["pages"]
+    assert after["projection"]["first_token_seconds"]["slow"] < before["projection"]["first_token_seconds"]["slow"] / 2
+    assert "--prefill-context-parallel-size 4" in after["command"] and "--prefill" not in before["command"]
+    assert ["No TPU compiler has built" in " ".join(found["notes"]) for found in (whole, split)] == [False, True]
+
+
+def test_splitting_over_more_ranks_than_a_host_has_gets_more_hosts(plan):
+    found = plan("--prefill-context-parallel-size 16 --kv-cache-dtype fp8")
+    assert (found["question"]["chips"], layout_of(found["recommended"])) == (8, Layout(16))
+
+
 def test_a_model_that_needs_two_hosts_gets_them(plan):
     found = plan(config=FLAGSHIP_CONFIG)
     assert found["question"]["chips"] == 8 and "--nnodes 2" in found["recommended"]["command"]
@@ -344,6 +364,9 @@ def test_a_quantisation_in_a_file_of_its_own_is_found(tmp_path):
         ("--precision checkpoint fast", LARGEST_CONFIG, 'Cannot serve this model at the precision "fast"'),
         ("--input-tokens 262000", FP8, "has 262,144 positions"),
         ("--acceptance-length 2", FP8, "--drafts 0 cannot give"),
+        ("--prefill-context-parallel-size 0", FP8, "cannot be 0; use 1 or more"),
+        ("--prefill-context-parallel-size 3", FP8, "must divide the data-parallel ranks"),
+        ("--prefill-context-parallel-size 16 --chips 4", FP8, "on 4 chip(s) have 1, 2, 4, 8; use one of those"),
         ("--drafts 1", FP8 | {"mtp_num_hidden_layers": 0}, "no draft head"),
         ("", {"architectures": ["LlamaForCausalLM"]}, "serves the Qwen3.5 family"),
         ("", {key: value for key, value in FP8.items() if key != "head_dim"}, "lacks 'head_dim'"),

@@ -54,6 +54,7 @@ def _question(args: argparse.Namespace) -> Question:
         kv_cache_dtypes=list(PAGE_DTYPES if "all" in args.kv_cache_dtype else dict.fromkeys(args.kv_cache_dtype)),
         drafts=args.drafts,
         memory_fraction=args.gpu_memory_utilization,
+        split_ranks=args.prefill_context_parallel_size,
     )
 
 
@@ -188,8 +189,9 @@ def _notes(plan: Plan) -> Iterator[str]:
         f"{FITTED_LAYOUT}. On its other {held_out} the throughput is off by {calibration.mean_error:.0%} on average "
         f"and {calibration.worst_error:+.0%} at worst. It {'finds' if calibration.finds_flip else 'misses'} the flip "
         f"from TP 8 to DP 8, but misjudges one layout against another by a factor of up to "
-        f"{calibration.tie_factor:.2f}, so a smaller lead counts as a tie. This plugin has not been timed on a TPU, "
-        "and may fall below the range."
+        f"{calibration.tie_factor:.2f}, so a smaller lead counts as a tie. Those runs have no prefill hold, so its "
+        "gain is projected from our scheduler alone. This plugin has not been timed on a TPU, and may fall below the "
+        "range."
     )
     chosen = plan.chosen.setup
     levels = [point.concurrency for point in PEER]
@@ -201,10 +203,20 @@ def _notes(plan: Plan) -> Iterator[str]:
         "length": plan.question.load.tokens > max(point.input_tokens + point.output_tokens for point in PEER),
         "use of the cache": plan.question.load.cache_hit_rate > 0,
         "use of drafts": chosen.drafts > 0,
+        "splitting of prompts": chosen.split_ranks > 1,
     }
     if beyond := [name for name, differs in differences.items() if differs]:
         yield f"The published runs differ from this load in {', '.join(beyond)}, so the error may well be larger."
-    yield "The first token is that of a request that finds its rank free, after any queueing. Bursts add to it."
+    yield (
+        "The first token counts any queueing and the prefill hold, at evenly spread arrivals. "
+        "Prompts that meet on a rank, as in a burst, add to it."
+    )
+    if chosen.split_ranks > 1:
+        yield (
+            f"Prompts are split over {chosen.split_ranks} ranks where that is faster, and the memory for it is under "
+            '"programs". No TPU compiler has built these programs, so their memory and speed are estimates. '
+            "Check that they compile with `ironwood compile` and the flags below."
+        )
     if plan.question.load.cache_hit_rate and plan.chosen.projection.running < plan.question.load.concurrency:
         yield "The pages hold only the running requests. The others need --kv-offloading-size for this hit rate."
     if not plan.question.precisions and (forced := why_not_usual(chosen.deployment(1))):
@@ -242,6 +254,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     calibration = plan.calibration
     question = vars(plan.question) | {"load": asdict(plan.question.load)}
     question["memory_share"] = question.pop("memory_fraction")  # its spelling in format version 1
+    question["prefill_context_parallel_size"] = question.pop("split_ranks")
     question["precisions"] = plan.question.precisions or list(dict.fromkeys(o.setup.precision for o in plan.options))
     return {
         "format_version": FORMAT_VERSION,

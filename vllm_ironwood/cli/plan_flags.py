@@ -51,6 +51,13 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=["fp8"], help="quantise a BF16 checkpoint while it loads")
     add("--drafts", type=int, choices=ACCEPTANCE_LENGTHS, default=0, help="in each step; default: 0")
     add("--acceptance-length", metavar="N", type=amount, help="tokens per step with drafts; default: InferenceX's")
+    add(
+        "--prefill-context-parallel-size",
+        metavar="P",
+        type=int,
+        default=1,
+        help="split a prompt over P data-parallel ranks; no TPU compiler has built these programs; default: 1",
+    )
     add("--gpu-memory-utilization", metavar="F", type=fraction, default=VLLM_MEMORY_FRACTION, help="as in vllm serve")
     add("--language-model-only", action="store_true", help="leave out the vision tower")
 

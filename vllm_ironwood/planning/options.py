@@ -31,8 +31,11 @@ class Question:
     kv_cache_dtypes: Sequence[str]
     drafts: int
     memory_fraction: float
+    split_ranks: int = 1
 
     def __post_init__(self) -> None:
+        if self.split_ranks < 1:
+            raise ValueError(f"--prefill-context-parallel-size cannot be {self.split_ranks}; use 1 or more.")
         for checkpoint in self.checkpoints:
             if self.load.tokens > (most := checkpoint.model.max_positions):
                 raise ValueError(f"{checkpoint.name} has {most:,} positions; lower --input-tokens or --output-tokens.")
@@ -98,6 +101,12 @@ def list_options(question: Question, slow: Pace) -> list[Option | Misfit]:
         misfits = [option for option in options if isinstance(option, Misfit)]
         if len(misfits) < len(options):
             return options
+    if not misfits and question.split_ranks > 1 and (unsplit := _setups(replace(question, split_ranks=1), chips)):
+        counts = ", ".join(map(str, sorted({setup.layout.ranks for setup in unsplit})))
+        raise ValueError(
+            f"--prefill-context-parallel-size {question.split_ranks} must divide the data-parallel ranks, and the "
+            f"layouts on {chips} chip(s) have {counts}; use one of those numbers."
+        )
     if not misfits:
         raise ValueError(f"No layout splits the model over {chips} chips; give another --chips.")
     least = min(misfits, key=lambda misfit: misfit.memory.total_bytes)
@@ -134,16 +143,24 @@ def project(setup: Setup, question: Question, slow: Pace, *, max_num_seqs: int) 
 
 def _setups(question: Question, chips: int) -> list[Setup]:
     """A rank that spans hosts is left out: its collectives' delays would count most, and they are not modelled."""
-    keeps_conversations = question.load.cache_hit_rate > 0
     return [
-        Setup(checkpoint, layout, pages, precision, question.drafts, question.memory_fraction, keeps_conversations)
+        Setup(
+            checkpoint,
+            layout,
+            pages,
+            precision,
+            question.drafts,
+            question.memory_fraction,
+            keeps_conversations=question.load.cache_hit_rate > 0,
+            split_ranks=question.split_ranks,
+        )
         for checkpoint in question.checkpoints
         for precision, pages, layout in itertools.product(
             _precisions(question, checkpoint),
             question.kv_cache_dtypes,
             layouts_for(checkpoint.model, chips * TPU7X.devices_per_chip),
         )
-        if layout.tp <= HOST_DEVICES
+        if layout.tp <= HOST_DEVICES and layout.ranks % question.split_ranks == 0
     ]
 
 

@@ -28,6 +28,7 @@ class Setup:
     drafts: int = 0
     memory_fraction: float = VLLM_MEMORY_FRACTION
     keeps_conversations: bool = False  # whether every request's conversation is to stay in the prefix cache
+    split_ranks: int = 1
 
     def deployment(self, max_num_seqs: int) -> Deployment:
         shard = shard_of(self.checkpoint.model, self.layout)
@@ -44,6 +45,7 @@ class Setup:
             recurrent=RecurrentLayout.of(shard, state_dtype=self.checkpoint.state_dtype, conv_dtype=DTYPE),
             drafts=self.drafts,
             encoder_cache_tokens=TPU_ENCODER_CACHE_TOKENS if self.checkpoint.model.vision else 0,
+            split_ranks=self.split_ranks,
         )
 
     def memory(self, max_num_seqs: int, *, tokens: int) -> MemoryPlan:
@@ -82,6 +84,7 @@ class Setup:
         flags = {
             "--data-parallel-size": self.layout.ranks,
             "--tensor-parallel-size": self.layout.tp,
+            "--prefill-context-parallel-size": self.split_ranks if self.split_ranks > 1 else None,
             "--max-num-seqs": max_num_seqs,
             "--max-model-len": pool_tokens if pool_tokens < self.checkpoint.model.max_positions else None,
             "--dtype": None if self.checkpoint.dtype == DTYPE else DTYPE,
