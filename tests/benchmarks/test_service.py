@@ -6,10 +6,8 @@ import pytest
 
 from benchmarks.prices import flagship, simulate
 from benchmarks.serving.cases import Case
-from vllm_ironwood.costs import service
 from vllm_ironwood.costs.service import Load, Service
 from vllm_ironwood.costs.work import added_up, overlapped
-from vllm_ironwood.plugin.scheduling import hold
 from vllm_ironwood.specs import Layout
 
 LONG = Case("long", 64, output_tokens=256, waves=2, is_staggered=True)
@@ -37,10 +35,6 @@ def test_the_plan_is_near_the_simulated_server_which_does_not_beat_its_bound(cas
     assert 0.5 < found.service.first_token_seconds(added_up) / found.first_token_seconds < 1.1
     assert found.tokens_per_second < found.service.tokens_per_second(overlapped)
     assert found.first_token_seconds > found.service.first_token_seconds(overlapped)
-
-
-def test_the_plan_holds_prompts_by_the_schedulers_constants():
-    assert (service.PATIENCE, service.ARRIVAL_SECONDS) == (hold.PATIENCE, hold.ARRIVAL_SECONDS)
 
 
 def test_the_hold_trades_the_first_token_for_throughput():

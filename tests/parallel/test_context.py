@@ -109,10 +109,11 @@ class Step:
 
 
 def cases(*formats, interpreted):
-    first, *others = formats
+    first, *others, last = formats
     return [
         ("reference", TWO_GROUPS, *first),
-        *(("reference", ONE_IDLE_GROUP, *other) for other in others),
+        ("reference", ONE_IDLE_GROUP, *last),
+        *(pytest.param("reference", ONE_IDLE_GROUP, *other, marks=pytest.mark.thorough) for other in others),
         ("interpret", PAIR, *interpreted),
         *(pytest.param("interpret", ONE_IDLE_GROUP, *one, marks=pytest.mark.thorough) for one in formats),
     ]

@@ -95,8 +95,8 @@ def make_request(
 
 
 def plan_alone(rank: Any, *, spares_decodes: bool = False) -> tuple:
-    """One rank's largest step, with no coordinator."""
-    return rank.plan(rank.budget(rank.count_decodes(), spares_decodes=spares_decodes))
+    """One rank's largest step, with no coordinator. Unless it spares the decodes, they get no room of their own."""
+    return rank.plan(rank.budget(rank.count_decodes() if spares_decodes else 0, spares_decodes=spares_decodes))
 
 
 def sample_ones(scheduler: AsyncScheduler, schedule: Any) -> ModelRunnerOutput:

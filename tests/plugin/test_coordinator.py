@@ -175,7 +175,7 @@ def test_a_prompt_that_finds_no_pages_keeps_no_other_from_being_split():
 
 
 def test_a_limit_on_scheduled_tokens_holds_for_each_ranks_slice():
-    server = start(f"{SPLIT} 8 --max-num-scheduled-tokens 600", decodes=0)
+    server = start(f"{SPLIT} 8 --max-num-scheduled-tokens 900", decodes=0)
     name = send(server, 20_000)
     server.step()
-    assert server.last_schedules.slices == {name: [600] * 8}
+    assert server.last_schedules.slices == {name: [900] * 8}

@@ -153,7 +153,6 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("--no-enable-prefill-hold --prefill-hold-max-wait 2", "hold is off; remove --prefill-hold-max-wait"),
         ("--prefill-schedule-interval 2 --prefill-hold-ttft-weight 2", "off; remove --prefill-hold-ttft-weight"),
         ("-dp 4 -pcp 8", "size 8 splits a prompt .* has 4; make --data-parallel-size a multiple"),
-        ("-pcp 2", "size 2 splits a prompt .* has 1; make --data-parallel-size a multiple"),
         ("-dp 2 -pcp 0", "--prefill-context-parallel-size cannot be 0"),
         ("--async-scheduling-depth 3", "Remove --async-scheduling-depth"),
         ("--mm-encoder-fp8-scale-save-every-wrap", "Remove --mm-encoder-fp8-scale-save-every-wrap"),

@@ -15,6 +15,7 @@ def test_packing_leaves_the_request_table_as_it_was_and_only_advancing_moves_it(
     orders = {"a": StateOrder(own_slot=1, first_slot=2)}
     plan = StepPlan(admitted=[request], state_orders=orders, new_pages={"a": [5, 6]}, scheduled={"a": 300})
     table.update(plan)
+    assert table.deployment.all_buckets  # it caches them
     before = pickle.dumps(table)
     step = pack(table, plan)
     assert pickle.dumps(table) == before

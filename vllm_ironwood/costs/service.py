@@ -15,9 +15,10 @@ from vllm_ironwood.specs import Deployment
 
 Pace = Callable[[Work], float]  # how long a step takes
 
-# The scheduler's own, from `plugin/scheduling/hold.py`, which explains them.
+# Of the prefill hold. A prompt accepts padding once it has lost this fraction of the time that the padding costs all
+# decodes together. `python -m benchmarks.serving` shows the trade; --prefill-hold-ttft-weight divides it.
 PATIENCE = 0.12
-ARRIVAL_SECONDS = 0.4
+ARRIVAL_SECONDS = 0.4  # over which recent arrivals are counted, to stand for those that waiting could bring
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Batch:
     num_seqs: Any
     state_orders: StateOrder  # of arrays [ranks, sequences]
     room: Any  # [ranks, sequences]: the tokens that the sequence's pages can hold
-    slices: Slices  # empty without context-parallel prefill
+    slices: Slices  # of None, without context-parallel prefill
     # By rank: (request index, column, page) for each new entry of the page table. Unused ones are out of range.
     new_pages: Any
     # By request index.
@@ -49,7 +49,7 @@ class Batch:
             views[name] = packed[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
         state_orders = StateOrder(*map(views.pop, StateOrder._fields))
-        slices = Slices(*map(views.pop, Slices._fields))
+        slices = Slices(*(views.pop(name, None) for name in Slices._fields))
         return cls(state_orders=state_orders, slices=slices, **views)
 
     def own_shifts(self, tokens: int) -> Array:
@@ -88,7 +88,7 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
         "starts": (ranks, seqs + 1),
         **dict.fromkeys(("prefill_context", "req_indices", *StateOrder._fields, "room"), (ranks, seqs)),
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),
-        **dict.fromkeys(Slices._fields, (ranks if deployment.split_ranks > 1 else 0,)),
+        **dict.fromkeys(Slices._fields if deployment.split_ranks > 1 else (), (ranks,)),
         "new_pages": (ranks, most_new_pages, 3),
         **dict.fromkeys(("sample_index", "samples", "prefill_end"), (deployment.total_seqs,)),
         "sampling_metadata": (METADATA_FIELDS, deployment.total_seqs),

@@ -104,8 +104,8 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
         takes = caches, weights, Checked(shapes.packed, shapes.hidden, sampled, shapes.progress, shapes.progress)
         add("draft", partial(draft, **settings), takes, returns=(caches, shapes.progress))
         for size in step_sizes(deployment):
-            function = partial(draft_keys, tokens=size.bucket, splits=size.splits, **settings)
-            add(f"draft_keys_{size}", function, takes, returns=caches)
+            store_keys = partial(draft_keys, tokens=size.bucket, splits=size.splits, **settings)
+            add(f"draft_keys_{size}", store_keys, takes, returns=caches)
 
     takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
     add("sample", partial(sample, deployment=deployment), takes, returns=(shapes.processors, shapes.progress, sampled))

@@ -11,7 +11,8 @@ from typing import Any
 from vllm_ironwood.plugin.internals.checks import require_source
 from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
-require_source("entrypoints/llm.py", "current_platform.is_tpu()", "**kwargs,")
+require_source("entrypoints/llm.py", "current_platform.is_tpu()")
+require_source("entrypoints/llm.py", "**kwargs,")
 require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
 require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
 require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1")

@@ -15,13 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
+from vllm_ironwood.costs.service import ARRIVAL_SECONDS, PATIENCE
 from vllm_ironwood.plugin.scheduling.choices import Choice, Prompt
 
-# A prompt accepts padding once it has lost this fraction of the time that the padding costs all decodes together.
-# `python -m benchmarks.serving` shows the trade; --prefill-hold-ttft-weight divides it.
-PATIENCE = 0.12
 FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what is never worth a wait
-ARRIVAL_SECONDS = 0.4  # over which recent arrivals are counted, to stand for those that waiting could bring
 
 
 class Lost(NamedTuple):
