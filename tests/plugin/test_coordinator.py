@@ -85,6 +85,15 @@ def test_a_prompt_loses_the_longest_wait_and_no_more(max_wait):
     assert lost == pytest.approx(max_wait, abs=LONGEST_STEP_SECONDS)
 
 
+def test_a_prompt_deep_in_its_ranks_queue_loses_no_more():
+    def last_answer_seconds(flags):
+        server = start(flags)
+        server.scheduler.coordinator.place = lambda _: server.scheduler.ranks[0]
+        return steps_until_answered(server, *(send(server, 3000) for _ in range(6)))[0]
+
+    assert last_answer_seconds(STUBBORN) - last_answer_seconds(UNHELD) == pytest.approx(1, abs=LONGEST_STEP_SECONDS)
+
+
 def test_a_stream_of_later_prompts_starves_no_earlier_one():
     server = start(STUBBORN)
     first = send(server, 4000)

@@ -23,7 +23,8 @@ class Demand(NamedTuple):
     """One rank's."""
 
     budget: PrefillBudget  # for the largest step
-    prompts: Sequence[Prompt]  # that can run, in the order in which the rank would take them
+    prompts: list[Prompt]  # that the step could take, in the rank's order
+    queued: list[str]  # the ids of those that could run too, if it were larger
 
 
 @dataclass
@@ -95,7 +96,7 @@ def _priced(prices: Prices, demands: Sequence[Demand], choice: Choice, slices: d
     deployment = prices.deployment
     loads = []
     busiest = 0.0
-    for rank, (budget, prompts) in enumerate(demands):
+    for rank, (budget, prompts, _) in enumerate(demands):
         whole = (prompt for prompt in prompts if prompt in choice.chunks and prompt != choice.splits.get(rank))
         chunks = [Chunk(choice.chunks[prompt], prompt.context) for prompt in whole]
         part = slices.get(rank)

@@ -34,9 +34,9 @@ class Coordinator:
 
     def schedule(self, throttle_prefills: bool) -> RankSchedules:
         decodes = [rank.count_decodes() for rank in self._ranks]
+        spares_decodes = any(decodes)
         demands = [
-            Demand(rank.budget(own, spares_decodes=any(decodes)), rank.prompts() if own < len(rank.requests) else ())
-            for rank, own in zip(self._ranks, decodes, strict=True)
+            rank.demand(own, spares_decodes=spares_decodes) for rank, own in zip(self._ranks, decodes, strict=True)
         ]
         chosen, unheld = self._choose(demands)
         schedules = self._plan(chosen, demands, throttle_prefills)
@@ -56,7 +56,8 @@ class Coordinator:
         if not self._hold:
             return unheld, unheld
         now = self.clock()
-        self._hold.advance(prompts, real_seconds=now - self._last_scheduled)
+        queued = [request_id for demand in demands for request_id in demand.queued]
+        self._hold.advance([*(prompt.id for prompt in prompts), *queued], real_seconds=now - self._last_scheduled)
         self._last_scheduled = now
         decodes = sum(demand.budget.decode_tokens for demand in demands) // self._deployment.decode_tokens
         if prompts and self._ranks[0].is_by_priority:

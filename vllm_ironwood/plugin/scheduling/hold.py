@@ -68,16 +68,16 @@ class PrefillHold:
         self._setback = 0.0  # the fraction of the last step that its prompts lost
         self._last_seconds = 0.0  # its price
 
-    def advance(self, prompts: Sequence[Prompt], *, real_seconds: float) -> None:
-        """Call it before each step, with the time since the last one was scheduled."""
+    def advance(self, request_ids: Sequence[str], *, real_seconds: float) -> None:
+        """Call it before each step, with all prompts that could run, and the time since the last one was scheduled."""
         self._arrivals *= math.exp(-self._last_seconds / ARRIVAL_SECONDS)
         lost = {}
-        for prompt in prompts:
-            if before := self._lost.get(prompt.id):
+        for request_id in request_ids:
+            if before := self._lost.get(request_id):
                 modelled = before.modelled + self._setback * self._last_seconds
-                lost[prompt.id] = Lost(modelled, before.real + self._setback * real_seconds)
+                lost[request_id] = Lost(modelled, before.real + self._setback * real_seconds)
             else:
-                lost[prompt.id] = Lost()
+                lost[request_id] = Lost()
                 self._arrivals += 1
         self._lost = lost
 

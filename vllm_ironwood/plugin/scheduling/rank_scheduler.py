@@ -17,7 +17,7 @@ from vllm_ironwood.plugin.internals.cache_config import WorkerParams
 from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
 from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
 from vllm_ironwood.plugin.internals.scheduler import Hit, HookedScheduler
-from vllm_ironwood.plugin.scheduling.choices import Prompt
+from vllm_ironwood.plugin.scheduling.choices import Demand, Prompt
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.transfer.handover.handover import handed_tokens
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
@@ -71,23 +71,29 @@ class RankScheduler(HookedScheduler):
         step_tokens = min(self.max_num_scheduled_tokens, self.deployment.max_tokens)
         return PrefillBudget(self.prices, step_tokens, decode_tokens, spares_decodes, self.long_prefill_threshold())
 
-    def prompts(self) -> list[Prompt]:
-        """Those that the next step could take, and the first that it could not. It is a forecast, and binds nothing."""
-        threshold = self.long_prefill_threshold() or self.max_model_len
-        prompts = []
+    def demand(self, decodes: int, *, spares_decodes: bool) -> Demand:
+        """A forecast for the next step, which binds nothing."""
+        demand = Demand(self.budget(decodes, spares_decodes=spares_decodes), prompts=[], queued=[])
+        if decodes == len(self.requests):
+            return demand
+        threshold = demand.budget.long_prefill_threshold or self.max_model_len
         room = self.deployment.max_tokens
         free_tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
         for request in self.next_prefills():
             start = request.num_computed_tokens or self.states.shared_prefixes.expected_start(request)
-            if request not in self.states and (free_tokens := free_tokens - request.num_tokens + start) < 0:
-                break
+            tokens_left = max(request.num_tokens - start, 1)
+            if request not in self.states:
+                free_tokens -= tokens_left
+                if free_tokens < 0:
+                    break
+            if room <= 0:
+                demand.queued.append(request.request_id)
+                continue
             tokens = self._tokens_to_next_stop(request, start, threshold)
             turn = request.priority if self.is_by_priority else 0, request.arrival_time
-            prompts.append(Prompt(turn, request.request_id, start, tokens, max(request.num_tokens - start, 1)))
-            if room <= 0:
-                break
+            demand.prompts.append(Prompt(turn, request.request_id, start, tokens, tokens_left))
             room -= tokens
-        return prompts
+        return demand
 
     def plan(
         self, budget: PrefillBudget, *, throttle_prefills: bool = False
