@@ -85,7 +85,7 @@ class Engine:
     def __init__(self, folder, *, drafts=0, **flags):
         """By default there is one token bucket, so that few programs are compiled."""
         defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 512}
-        defaults["enable_prefill_hold"] = True  # as in `vllm serve`
+        defaults["enable_prefill_hold"] = None  # as in `vllm serve`
         defaults["language_model_only"] = not Path(folder, "preprocessor_config.json").exists()
         if drafts:
             flags["speculative_config"] = {"method": "mtp", "num_speculative_tokens": drafts}

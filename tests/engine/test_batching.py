@@ -1,5 +1,6 @@
 """A request's answer does not depend on what else the engine is doing, or has done."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -152,3 +153,13 @@ def test_a_token_that_is_not_finite_fails_its_prompt_from_any_ranks_slice(engine
         assert steps["split beside others"] == 1
         assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
         assert_right(checkpoint, [neighbour])
+
+
+def test_a_step_that_splits_a_chunk_copies_no_pool(engine):
+    """This is the CPU's compiler, but the pass of XLA that inserts such copies is the same for a TPU."""
+    text = engine.runner.programs["forward_split_48"].as_text()
+    caches = engine.runner.caches
+    for pool in (caches.pages.pages, caches.states.states, caches.states.conv):
+        shape = ",".join(map(str, pool.addressable_data(0).shape))
+        operations = re.findall(rf"= f32\[{shape}\]\S* ([\w-]+)\(", text)
+        assert "dynamic-update-slice" in operations and "copy" not in operations

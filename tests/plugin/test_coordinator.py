@@ -24,7 +24,7 @@ def send(server, tokens, max_tokens=1, **options):
 def start(flags="", *, decodes=64):
     server = VirtualServer(f"-dp 8 --no-enable-prefix-caching {flags}")
     for _ in range(decodes):
-        send(server, 1, 5000)
+        send(server, 1, 1000)
     for _ in range(3 * bool(decodes)):
         server.step()
     return server
@@ -105,7 +105,7 @@ def test_a_stream_of_later_prompts_starves_no_earlier_one():
 
 
 def test_a_higher_weight_holds_less():
-    waits = [first_token_seconds(f"--prefill-hold-ttft-weight {weight}") for weight in (0.1, 1, 1000)]
+    waits = [first_token_seconds(f"--prefill-hold-ttft-weight {weight}") for weight in (0.1, 1, "inf")]
     assert waits[0] > waits[1] > waits[2] == pytest.approx(first_token_seconds(UNHELD))
 
 
@@ -143,6 +143,20 @@ def test_a_new_prompt_goes_to_a_rank_with_none_though_that_has_more_requests():
     assert (most_on_a_rank(UNHELD), most_on_a_rank("")) == (4, 1)
 
 
+def test_a_single_rank_holds_only_if_it_is_asked_to():
+    one_rank = "-dp 1 -tp 8 --max-num-seqs 128"
+    flags = UNHELD, "", "--enable-prefill-hold", "--prefill-hold-max-wait 2"
+    unheld, by_default, *asked = (first_token_seconds(f"{one_rank} {flag}", tokens=600) for flag in flags)
+    assert unheld == by_default < min(asked)
+
+
+def test_the_hold_cuts_no_prompt_if_chunks_are_turned_off():
+    server = start("--no-enable-chunked-prefill --max-model-len 1024")
+    name = send(server, 260)
+    _, steps = steps_until_answered(server, name)
+    assert {step.num_scheduled_tokens.get(name) for step in steps} == {None, 260}
+
+
 def test_the_hold_is_off_beside_a_prefill_interval():
     assert first_token_seconds("--prefill-schedule-interval 2") == first_token_seconds(UNHELD) < first_token_seconds("")
 
@@ -171,11 +185,14 @@ def test_nothing_is_split_when_every_rank_has_a_prompt_or_the_prompt_is_short():
 
 
 def test_a_prompt_that_finds_no_pages_keeps_no_other_from_being_split():
-    server = start(f"{SPLIT} 8 --num-gpu-blocks-override 60 --max-model-len 15000", decodes=0)
+    server = start(f"{SPLIT} 8 --enable-prefix-caching --num-gpu-blocks-override 60 --max-model-len 15000", decodes=0)
     owner = server.scheduler.ranks[0]
     server.scheduler.coordinator.place = lambda _: owner
-    steps_until_answered(server, send(server, 9000, max_tokens=5000))
-    blocked = send(server, 9000)
+    server.add("first turn", [0] * 6000, 1)
+    steps_until_answered(server, "first turn")
+    steps_until_answered(server, send(server, 8000, max_tokens=5000))
+    blocked = "second turn"
+    server.add(blocked, [0] * 8000, 1)  # its hit's pages count as free
     server.scheduler.coordinator.place = lambda _: server.scheduler.ranks[1]
     name = send(server, 9000)
     _, steps = steps_until_answered(server, name)

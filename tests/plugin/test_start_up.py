@@ -8,16 +8,20 @@ import sys
 
 import jax
 import pytest
-from vllm import EngineArgs
+from vllm import AsyncEngineArgs, EngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.deployments import WITH_TOWER, config_folder, deploy
 from tests.flagship import flagship_config
 from tests.slices import describe_slice
 from tests.small import small_config
 from vllm_ironwood import plugin
+from vllm_ironwood.plugin.config.arguments import adapt_arguments
 from vllm_ironwood.plugin.config.command_line import serve_config
 from vllm_ironwood.plugin.config.deployment import size_pools
 from vllm_ironwood.plugin.config.devices import check_free_memory, find_devices
+from vllm_ironwood.plugin.config.sizes import Sizes
 from vllm_ironwood.plugin.config.summary import summarise
 from vllm_ironwood.plugin.platform import IronwoodPlatform
 from vllm_ironwood.specs.flagship import FP8_CONFIG
@@ -257,3 +261,26 @@ def test_the_plugin_activates_when_chosen_or_when_nothing_else_claims_the_tpu(mo
     monkeypatch.setenv("VLLM_PLUGINS", variable) if variable else monkeypatch.delenv("VLLM_PLUGINS")
     monkeypatch.setattr(plugin, "find_spec", lambda name: name if name in installed else None)
     assert bool(plugin.activate()) == active
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed", "expected"),
+    [
+        ("max-num-seqs: 8", [], (True, True)),
+        ("enable-prefill-hold: false", [], (False, True)),
+        ("enable_prefill_hold: no\r\nenable-prefix-caching: False", [], (False, False)),
+        ("enable-prefill-hold: false", ["--enable-prefill-hold"], (True, True)),
+    ],
+)
+def test_a_config_file_turns_off_what_is_on_by_default(tmp_path, monkeypatch, saved, typed, expected):
+    """`vllm serve` reads the file with a parser that has none of the flags."""
+    (tmp_path / "serve.yaml").write_text(saved)
+    argv = ["serve", config_folder(tmp_path, small_config()), "--config", str(tmp_path / "serve.yaml"), *typed]
+    monkeypatch.setattr(sys, "argv", ["vllm", *argv])
+    parser = FlexibleArgumentParser()
+    make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    command_line = parser.parse_args(argv)
+    command_line.model = command_line.model_tag
+    args = AsyncEngineArgs.from_cli_args(command_line)
+    adapt_arguments(args, command_line, headless=False)
+    assert (Sizes(**args.additional_config["_sizes"]).holds_prefills(8), args.enable_prefix_caching) == expected

@@ -36,8 +36,11 @@ def compile_deployment(
     deployment, reason = choose_deployment(config, devices)
     mesh = mesh_for(deployment, devices)
     memory = size_pools(config, deployment, on_tpu=True)
-    hints = Settings.of(config).sizes.hints
-    summary = summarise(deployment, memory, hardware=devices[0].device_kind, reason=reason, hints=hints)
+    sizes = Settings.of(config).sizes
+    holds = sizes.holds_prefills(deployment.ranks)
+    summary = summarise(
+        deployment, memory, hardware=devices[0].device_kind, reason=reason, holds=holds, hints=sizes.hints
+    )
     print(summary, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)

@@ -25,10 +25,11 @@ def paged_attention(
 ) -> tuple[Array, PagedCache]:
     req_idx = batch.req_indices[-1]
     slice_q, slice_k, slice_v = map(split.own_slice, (q, k, v))
+    # Every write comes before every read. XLA would otherwise copy the pool, to keep the two apart.
+    cache = _append_chunk(kernels, split, cache, slice_k, slice_v, page_table=page_table, layer=layer, req_idx=req_idx)
     others, cache = kernels.paged_attention(
         cache, q, k=k, v=v, page_table=page_table, layer=layer, batch=without_slice(batch)
     )
-    cache = _append_chunk(kernels, split, cache, slice_k, slice_v, page_table=page_table, layer=layer, req_idx=req_idx)
     lent = _lend_pages(split, cache, page_table[req_idx], layer=layer)
     in_order = jnp.minimum(jnp.arange(page_table.shape[1]), lent.pages.shape[1] - 1)[None]
     own_slice = one_prefill(split.tokens[split.member], context=split.context[split.member])

@@ -1,5 +1,6 @@
 """Checks vLLM's arguments and makes them suit us, before vLLM builds its configuration from them."""
 
+import sys
 from argparse import Namespace
 from functools import partial
 
@@ -21,6 +22,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
     refusals = Refusals()
     if command_line:
         flags.refuse_unsupported_in_frontend(command_line, refusals)
+        flags.restore_false_flags(args, sys.argv)
     flags.refuse_unsupported(args, refusals)
     hints = flags.drop_hints(args)
     args.mm_device_do_normalize = False  # the processor then does it, with the checkpoint's own mean and spread

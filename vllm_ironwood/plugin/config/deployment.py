@@ -56,7 +56,7 @@ def _choose_layout(config: VllmConfig, devices: Sequence[jax.Device]) -> tuple[D
             refusals.append(f"No layout can serve this. Under {layout}: {refusal}")
     if not plans:
         raise ValueError(refusals[0])
-    deployment, reason = choose_layout(plans, requests=num_seqs, holds=settings.sizes.enable_prefill_hold)
+    deployment, reason = choose_layout(plans, requests=num_seqs, holds=settings.sizes.holds_prefills(count))
     return deployment, f"no parallel size is above 1, and {reason}"
 
 

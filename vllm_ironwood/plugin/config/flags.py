@@ -2,12 +2,13 @@
 
 import dataclasses
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm.config import EPLBConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.utils import is_cloud_storage
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ironwood.checkpoint.streamer import check_installed
 from vllm_ironwood.plugin.config.flag_support import ENGINE, FRONTEND, NESTED
@@ -17,6 +18,7 @@ from vllm_ironwood.specs.quantization_config import check_quantization
 
 LOAD_FORMATS = ("auto", "safetensors", "runai_streamer", "dummy")
 MAX_LOGPROBS = 128
+ON_BY_DEFAULT = ("enable_prefill_hold", "enable_prefix_caching")
 
 
 def refuse_unsupported(args: EngineArgs, refusals: Refusals) -> None:
@@ -53,6 +55,18 @@ def refuse_unsupported_in_frontend(command_line: Namespace, refusals: Refusals) 
         default = getattr(FrontendArgs, name, None)
         if getattr(command_line, name, None) not in (default, None, default or False):
             refusals.add(f"Remove {_flag(f'no_{name}' if default is True else name)}: in vllm-ironwood {reason}.")
+
+
+def restore_false_flags(args: EngineArgs, argv: Sequence[str]) -> None:
+    """`vllm serve` drops `KEY: false` from its --config file, which would leave on what is on by default here."""
+    if "--config" not in argv[:-1]:
+        return
+    spellings = {f"--no-{key}": name for name in ON_BY_DEFAULT for key in (name, name.replace("_", "-"))}
+    parser = FlexibleArgumentParser()
+    parser.add_argument(*spellings)
+    for word in parser.load_config_file(argv[argv.index("--config") + 1]):
+        if word in spellings and getattr(args, spellings[word]) is None:
+            setattr(args, spellings[word], False)
 
 
 def drop_hints(args: EngineArgs) -> list[str]:

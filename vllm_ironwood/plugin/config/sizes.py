@@ -12,6 +12,7 @@ from vllm_ironwood.specs import Layout
 
 KEY = "_sizes"  # in the additional config
 DEFAULT_TOTAL_SEQS = 512
+HOLD_OPTIONS = ("prefill_hold_ttft_weight", "prefill_hold_max_wait")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Sizes:
     data_parallel_size: int
     tensor_parallel_size: int
     prefill_context_parallel_size: int
-    enable_prefill_hold: bool  # vLLM would refuse it, once it sees a single rank
+    enable_prefill_hold: bool | None  # vLLM would refuse it, once it sees a single rank
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
     max_num_scheduled_tokens: int | None
@@ -30,6 +31,10 @@ class Sizes:
     @classmethod
     def of(cls, args: EngineArgs) -> "Sizes":
         return cls(**{field.name: getattr(args, field.name) for field in fields(cls) if field.name != "hints"})
+
+    def holds_prefills(self, ranks: int) -> bool:
+        """A single rank has no others to wait for, and gains little from fuller steps of its own."""
+        return ranks > 1 if self.enable_prefill_hold is None else self.enable_prefill_hold
 
     def layout(self, strategy: dict[str, Any]) -> Layout | None:
         """None leaves the choice to us. `strategy` is tpu-inference's, which makes ranks out of the tensor size."""
@@ -56,17 +61,17 @@ def refuse_bad_sizes(args: EngineArgs, refusals: Refusals, *, headless: bool) ->
 
 
 def settle_prefill_hold(args: EngineArgs, refusals: Refusals) -> None:
-    """It is None unless it was given. It is then on, except beside vLLM's other way of aligning prefills."""
+    """It is None unless it was given. Its options turn it on, and vLLM's other way to align prefills off."""
     if isinstance(args.additional_config, dict) and KEY in args.additional_config:  # by an earlier process
         return
     has_interval = args.prefill_schedule_interval > 1
-    if args.enable_prefill_hold is None:
+    options = [name for name in HOLD_OPTIONS if getattr(args, name) != getattr(EngineArgs, name)]
+    if args.enable_prefill_hold is None and (has_interval or options):
         args.enable_prefill_hold = not has_interval
     if args.enable_prefill_hold and has_interval:
         refusals.add("Remove --enable-prefill-hold or --prefill-schedule-interval: each decides when prompts run.")
-    for name in ("prefill_hold_ttft_weight", "prefill_hold_max_wait"):
-        if not args.enable_prefill_hold and getattr(args, name) != getattr(EngineArgs, name):
-            refusals.add(f"The prefill hold is off; remove --{name.replace('_', '-')}, or pass --enable-prefill-hold.")
+    for name in () if args.enable_prefill_hold else options:
+        refusals.add(f"The prefill hold is off; remove --{name.replace('_', '-')}, or pass --enable-prefill-hold.")
 
 
 def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:

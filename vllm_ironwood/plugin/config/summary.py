@@ -9,7 +9,13 @@ from vllm_ironwood.specs import HEAD, Deployment, Format, WeightSpec, is_expert
 
 
 def summarise(
-    deployment: Deployment, memory: MemoryPlan, *, hardware: str, reason: str, hints: Sequence[str] = ()
+    deployment: Deployment,
+    memory: MemoryPlan,
+    *,
+    hardware: str,
+    reason: str,
+    holds: bool = False,
+    hints: Sequence[str] = (),
 ) -> str:
     paged = deployment.paged
     in_bf16 = replace(paged, dtype="bfloat16")
@@ -34,6 +40,7 @@ def summarise(
         "Kernels": str(deployment.kernel_choice),
         "Numerics": f"{deployment.dtype} activations; shortcuts: {'; '.join(_shortcuts(deployment)) or 'none'}",
         "Prefixes": f"cached, with {spare} spare state slots" if spare else "prefix caching is off",
+        "Prefill hold": "on" if holds else "off",
         "Drafts": f"{deployment.drafts} per step, by the checkpoint's head" if deployment.drafts else "none",
         "Images, video": f"up to {deployment.encoder_cache_tokens:,} tokens each" if deployment.model.vision else "off",
     }

@@ -23,6 +23,7 @@ class PagesAndStates:
     def __init__(self, pages: KVCacheManager, states: StateCache, count_hit: Callable[[Request, int], None]) -> None:
         self.pages = pages
         self.evicted_pages = 0
+        self.refused_id: str | None = None  # the waiting request that last found no room, until it does
         self._states = states
         self._pages_of = pages.coordinator.single_type_managers[PAGES].req_to_blocks
         self._page_tokens = pages.block_pool.hash_block_size
@@ -53,6 +54,8 @@ class PagesAndStates:
         is_new = request not in self._states
         # A load brings its own state, whatever pages the rank has before it.
         hit = 0 if options.get("num_external_computed_tokens") else options.get("num_new_computed_tokens", 0)
+        if is_new:
+            self.refused_id = request.request_id
         if is_new and not self._states.has_room(request, hit=hit):
             return None
         cached = self.pages.block_pool.cached_block_hash_to_block
@@ -61,6 +64,7 @@ class PagesAndStates:
         self.evicted_pages += cached_before - len(cached)
         if is_new and blocks is not None:
             self._states.reserve(request, hit=hit)
+            self.refused_id = None
         return blocks
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:

@@ -25,7 +25,9 @@ class Coordinator:
         self._worth = Worth.of(self._prices)
         config = ranks[0].scheduler_config
         limits = {"ttft_weight": config.prefill_hold_ttft_weight, "max_wait_seconds": config.prefill_hold_max_wait}
-        self._hold = PrefillHold(self._prices, **limits) if settings.sizes.enable_prefill_hold else None
+        self._hold = (
+            PrefillHold(self._worth, ranks=len(ranks), **limits) if settings.sizes.holds_prefills(len(ranks)) else None
+        )
         self.clock = time.monotonic
         self._last_scheduled = 0.0
 
@@ -48,6 +50,8 @@ class Coordinator:
         prompts = [prompt for demand in demands for prompt in demand.prompts]
         buckets = self._deployment.all_buckets
         sizes = [0, *buckets] if self._hold else self._deployment.split_buckets
+        if not self._ranks[0].scheduler_config.enable_chunked_prefill:
+            sizes = [size for size in sizes if not size]  # a smaller step would cut a prompt
         most_decode_tokens = max(demand.budget.decode_tokens for demand in demands)
         smaller = [size for size in sizes if prompts and size < buckets[-1] and not 0 < size <= most_decode_tokens]
         plain, *others = choices(self._prices, demands, [buckets[-1], *smaller])

@@ -18,6 +18,7 @@ from vllm_ironwood.costs.prices import Chunk, Prices, RankLoad, StepLoad
 from vllm_ironwood.costs.service import ARRIVAL_SECONDS, PATIENCE
 from vllm_ironwood.plugin.scheduling.choices import Choice, Prompt
 
+LEAST_PATIENCE = 1e-9  # below it no prompt would wait, and the scores could overflow
 FREE_PADDING = 0.05  # as a fraction of a prefill's worth: what is never worth a wait
 
 
@@ -58,9 +59,9 @@ class Worth:
 
 
 class PrefillHold:
-    def __init__(self, prices: Prices, *, ttft_weight: float, max_wait_seconds: float) -> None:
-        self._worth = Worth.of(prices)
-        self._ranks = prices.deployment.ranks
+    def __init__(self, worth: Worth, *, ranks: int, ttft_weight: float, max_wait_seconds: float) -> None:
+        self._worth = worth
+        self._ranks = ranks
         self._ttft_weight = ttft_weight
         self._max_wait_seconds = max_wait_seconds
         self._lost: dict[str, Lost] = {}
@@ -86,8 +87,8 @@ class PrefillHold:
         chosen = unheld
         is_overdue = any(lost.real >= self._max_wait_seconds for lost in self._lost.values())
         chance = min((self._arrivals - 1) / self._ranks, 1)  # that a rank gets a prompt soon; one is no sign of more
-        if unheld.chunks and decodes and chance > 0 and not is_overdue:
-            patience = PATIENCE * decodes * chance / self._ttft_weight
+        patience = PATIENCE * decodes * chance / self._ttft_weight
+        if unheld.chunks and patience > LEAST_PATIENCE and not is_overdue:
             choices = _with_short_prompts(choices)
             step_seconds = min(choice.seconds for choice in choices)
             premiums = {prompt: self._premium(prompt, patience, step_seconds) for prompt in prompts}

@@ -78,20 +78,16 @@ class RankScheduler(HookedScheduler):
             return demand
         threshold = demand.budget.long_prefill_threshold or self.max_model_len
         room = self.deployment.max_tokens
-        free_tokens = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
         for request in self.next_prefills():
-            start = request.num_computed_tokens or self.states.shared_prefixes.expected_start(request)
-            tokens_left = max(request.num_tokens - start, 1)
-            if request not in self.states:
-                free_tokens -= tokens_left
-                if free_tokens < 0:
-                    break
+            if request.request_id == self.kv_cache_manager.refused_id:
+                break  # vLLM takes none of those behind it either
             if room <= 0:
                 demand.queued.append(request.request_id)
                 continue
+            start = request.num_computed_tokens or self.states.shared_prefixes.expected_start(request)
             tokens = self._tokens_to_next_stop(request, start, threshold)
             turn = request.priority if self.is_by_priority else 0, request.arrival_time
-            demand.prompts.append(Prompt(turn, request.request_id, start, tokens, tokens_left))
+            demand.prompts.append(Prompt(turn, request.request_id, start, tokens, max(request.num_tokens - start, 1)))
             room -= tokens
         return demand
 

@@ -64,7 +64,10 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         self.transfers = ConnectorSettings.of(self.vllm_config)
         self.listener = listen(self.transfers) if self.transfers.sends else None  # a taken port shows at once
         hardware = devices[0].device_kind if self.on_tpu else "simulated CPU"
-        summary = summarise(self.deployment, self.memory, hardware=hardware, reason=reason, hints=settings.sizes.hints)
+        holds = settings.sizes.holds_prefills(self.deployment.ranks)
+        summary = summarise(
+            self.deployment, self.memory, hardware=hardware, reason=reason, holds=holds, hints=settings.sizes.hints
+        )
         logger.info("vllm-ironwood\n%s", summary)
         self.seeds = random.Random(self.model_config.seed)
         self.profiler = JaxProfiler(self.vllm_config.profiler_config)
