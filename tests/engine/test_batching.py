@@ -69,17 +69,22 @@ def test_idle_ranks_caches_do_not_change_by_a_bit(engine, rng):
         return [np.array(array).view(np.uint8).reshape(8, -1) for array in jax.tree.leaves(engine.runner.caches)]
 
     before = bits_by_rank()
-    engine.generate((tokens(rng, 140), greedy(12)))
+    engine.add(tokens(rng, 140), greedy(12))
+    is_owner = [bool(rank.requests) for rank in engine.ranks]
+    with engine.counting_steps() as steps:
+        engine.drain()
+    assert steps["split"], "ranks that compute a slice keep nothing of it either"
     assert engine.worker.probe_forward() is None
     changed = np.any([(old != new).any(axis=1) for old, new in zip(before, bits_by_rank(), strict=True)], axis=0)
-    assert changed.tolist() == [True] + [False] * 7
+    assert changed.tolist() == is_owner
 
 
 def test_new_requests_go_to_the_ranks_with_the_least_load(engine, rng):
     engine.add(tokens(rng, 300), greedy(1))
+    with_long_prompt = next(rank for rank in engine.ranks if rank.requests)
     for _ in range(14):
         engine.add(tokens(rng, 2), greedy(1))
-    assert [len(rank.requests) for rank in engine.ranks] == [1] + [2] * 7
+    assert all(len(rank.requests) == (1 if rank is with_long_prompt else 2) for rank in engine.ranks)
     for _ in range(9):
         engine.add(tokens(rng, 2), greedy(1))
     assert [len(rank.requests) for rank in engine.ranks] == [3] * 8, "a request waits while a rank has room"
@@ -109,14 +114,15 @@ def test_every_answer_under_arrivals_aborts_holds_splits_and_preemption_equals_t
         return [logprobs[token].logprob for token, logprobs in scored if logprobs]
 
     # Most prompts end just short of a page, so their answers need a page that the rank may not have.
-    prompts = [tokens(rng, rng.choice([rng.integers(1, 9), rng.integers(118, 128)], p=[0.3, 0.7])) for _ in range(32)]
+    prompts = [tokens(rng, rng.choice([rng.integers(1, 9), rng.integers(118, 128)], p=[0.3, 0.7])) for _ in range(36)]
     waiting = list(enumerate(prompts))
     numbers = {}
     aborted = set()
     seen = set()
     with engine.counting_steps() as steps:
         while waiting or engine.llm.has_unfinished_requests():
-            for _ in range(min(rng.poisson(6), len(waiting))):
+            # A burst fills the ranks. The last prompts come one by one, and so find idle ranks to be split over.
+            for _ in range(min(rng.poisson(6 if len(waiting) > 8 else 0.15), len(waiting))):
                 number, prompt = waiting.pop()
                 numbers[engine.add(prompt, params(number))] = number
             running = sorted(numbers.keys() - engine.finished.keys() - aborted)

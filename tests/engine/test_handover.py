@@ -168,7 +168,7 @@ def test_the_marker_of_a_failed_request_leaves_anothers_offer_of_the_same_prompt
 def test_a_new_prompt_avoids_the_rank_whose_pages_an_offer_holds(linked, rng):
     prompt = tokens(rng, 200)
     offered = prefill(linked, prompt).kv_transfer_params
-    chosen = place(Request("new", [0], greedy(1), None), linked.ranks)
+    chosen = place(Request("new", [0], greedy(1), None), linked.ranks, spreads_prompts=True)
     usage = [rank.get_kv_cache_usage() for rank in (chosen, *linked.ranks)]
     decode(linked, prompt, offered)
     assert usage[0] == 0

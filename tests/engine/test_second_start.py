@@ -19,7 +19,7 @@ print(count, sum(compiles), answer)
 
 def test_a_second_start_with_another_longest_length_compiles_nothing(drafting, checkpoint):
     (first,) = drafting.generate(([1, 2, 3], greedy(9)))
-    flags = json.dumps(ROOMY | {"max_model_len": 300})
+    flags = json.dumps(ROOMY | {"max_model_len": 300, "prefill_context_parallel_size": 2})
     second = subprocess.run(
         [sys.executable, "-c", SCRIPT, checkpoint.folder, flags], stdout=subprocess.PIPE, check=True
     )

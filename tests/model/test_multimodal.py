@@ -76,7 +76,8 @@ def test_a_crowd_on_starved_pools_matches_transformers_and_compiles_nothing(engi
     assert max(error(seeing, *pair) for pair in zip(requests, outputs, strict=True)) < FLOAT32_LIMIT
 
 
-def test_an_image_that_comes_again_is_not_encoded_again_whichever_cache_holds_it(engine, seeing):
+def test_an_image_that_comes_again_is_not_encoded_again_whichever_cache_holds_it(engine, seeing, monkeypatch):
+    monkeypatch.setattr(engine.core.scheduler.coordinator, "place", lambda _: engine.ranks[1])  # each has its own
     image = noise(np.random.default_rng(1), 480, 256)
     texts = f"{IMAGE} oak and so on, to a page's end", f"{IMAGE} oak and so on, to a page's end, and more", f"x{IMAGE}"
     requests = [(text, [image], greedy(4)) for text in texts]
