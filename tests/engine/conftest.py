@@ -33,7 +33,6 @@ def shared_engine(checkpoint):
         checkpoint.folder,
         data_parallel_size=8,
         prefill_context_parallel_size=4,
-        prefill_hold_ttft_weight=1e-3,  # so small a model's padding would not be worth a step's wait
         prefill_hold_max_wait=1000,  # or the schedule would depend on this machine's speed
         enable_expert_parallel=True,
         max_num_seqs=3,

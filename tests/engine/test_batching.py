@@ -101,8 +101,10 @@ def test_serving_after_warm_up_compiles_nothing(engine, rng):
         assert compiles
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_every_answer_under_arrivals_aborts_holds_splits_and_preemption_equals_the_request_alone(engine, seed):
+@pytest.mark.parametrize("seed", [3])
+def test_every_answer_under_arrivals_aborts_holds_splits_and_preemption_equals_the_request_alone(
+    engine, seed, monkeypatch
+):
     rng = np.random.default_rng(seed)
 
     def params(number):
@@ -122,7 +124,12 @@ def test_every_answer_under_arrivals_aborts_holds_splits_and_preemption_equals_t
     with engine.counting_steps() as steps:
         while waiting or engine.llm.has_unfinished_requests():
             # A burst fills the ranks. The last prompts come one by one, and so find idle ranks to be split over.
-            for _ in range(min(rng.poisson(6 if len(waiting) > 8 else 0.15), len(waiting))):
+            is_quiet = len(numbers) - len(engine.finished) - len(aborted) <= 4
+            # At the usual weight, so small a model's padding is never worth a step's wait.
+            monkeypatch.setattr(
+                engine.core.scheduler.coordinator._hold, "_ttft_weight", 1e-3 if len(engine.finished) < 12 else 1
+            )
+            for _ in range(min(rng.poisson(6) if len(waiting) > 8 else int(is_quiet), len(waiting))):
                 number, prompt = waiting.pop()
                 numbers[engine.add(prompt, params(number))] = number
             running = sorted(numbers.keys() - engine.finished.keys() - aborted)
