@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -167,14 +166,11 @@ def simulate(case: serving.Case, *, holds: bool, split_ranks: int) -> Simulated:
 
     flags = f"-dp {case.layout.ranks} -tp {case.layout.tp} --prefill-context-parallel-size {split_ranks} {case.flags}"
     server = VirtualServer(flags if holds else f"{flags} --no-enable-prefill-hold")
-    clients = Clients(case, server)
-    result = clients.run()
-    waits = clients._first_token_seconds
-    settled = waits[len(waits) // 2 :]  # the earlier ones queued behind the first wave's prompts
+    result = Clients(case, server).run()
     mean = (1 + SHORTEST_FRACTION) / 2
     load = Load(round(mean * case.input_tokens), round(mean * case.output_tokens), case.clients)
     service = Service.of(server.deployment, load, running=case.clients, holds=holds)
-    return Simulated(CHIPS * result.tokens_per_chip_second, fmean(settled), service)
+    return Simulated(CHIPS * result.tokens_per_chip_second, result.mean_first_token_seconds, service)
 
 
 def simulation_rows() -> Rows:

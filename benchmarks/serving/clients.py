@@ -13,12 +13,15 @@ from benchmarks.serving.cases import Case
 from tests.plugin.virtual_server import ANSWER_TOKEN, Tokens, VirtualServer
 from vllm_ironwood.planning.published import CHIPS, SHORTEST_FRACTION
 
+SETTLED_RATIO = 32  # of clients to requests that wait for a first token
+
 
 class Result(NamedTuple):
     tokens_per_chip_second: float  # input and output, cached or not
     first_token_seconds: float  # the 90th percentile
     padding: float  # as a fraction of the tokens that the devices compute
     tokens_per_user_second: float  # output, over a request's whole time
+    mean_first_token_seconds: float
 
 
 class Mark(NamedTuple):
@@ -64,7 +67,7 @@ class Clients:
         self._next_arrival = self.server.seconds if is_open else math.inf
         requests = self.case.clients * self.case.waves
         if self.case.is_staggered:
-            start = self._run_until(lambda: all(sent.answered for sent in self._sent.values() if sent.is_in_first_wave))
+            start = self._run_until(self._has_settled)
             self._left_out = self._started
             last = self._ended + requests
             end = self._run_until(lambda: self._ended >= last)
@@ -79,7 +82,15 @@ class Clients:
             first_token_seconds=float(np.percentile(waits, 90)),
             padding=1 - (end.tokens.real - start.tokens.real) / (end.tokens.padded - start.tokens.padded),
             tokens_per_user_second=(end.answered - start.answered) / (end.user_seconds - start.user_seconds),
+            mean_first_token_seconds=float(np.mean(waits)),
         )
+
+    def _has_settled(self) -> bool:
+        """Whether the queue that formed behind the first wave's prompts has gone, or else that whole wave has."""
+        unanswered = [sent for sent in self._sent.values() if not sent.answered]
+        if len(unanswered) <= max(self.case.clients // SETTLED_RATIO, 1):
+            return not any(sent.is_in_first_wave for sent in unanswered)
+        return not any(sent.is_in_first_wave for sent in self._sent.values())
 
     def _cache_histories(self) -> list[list[int]]:
         histories = [self._text(self.case.history_tokens) for _ in range(self.case.clients)]

@@ -51,10 +51,10 @@ class Loop:
         return schedule.total_num_scheduled_tokens, seconds if self.work_is_timed else seconds - (worked - scheduled)
 
 
-def build(scheduler: type, config: VllmConfig, cache: KVCacheConfig) -> Any:
+def build(scheduler: type, config: VllmConfig, cache: KVCacheConfig, *, collect_stats: bool = True) -> Any:
     config.cache_config.num_gpu_blocks = cache.num_blocks
     block_size, hash_block_size = resolve_kv_cache_block_sizes(cache, config)
-    settings = {"structured_output_manager": StructuredOutputManager(config), "collect_stats": True}
+    settings = {"structured_output_manager": StructuredOutputManager(config), "collect_stats": collect_stats}
     return scheduler(config, cache, block_size=block_size, hash_block_size=hash_block_size, **settings)
 
 

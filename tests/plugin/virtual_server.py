@@ -54,7 +54,7 @@ class VirtualServer:
         layers = layer_configs(self.deployment, state_slots=memory.state_slots)
         groups = TwoGroups().get_kv_cache_groups(self.config, layers)
         cache = TwoGroups().get_kv_cache_config_from_groups(self.config, groups, memory.pages)
-        self.scheduler = build(DataParallelScheduler, self.config, cache)
+        self.scheduler = build(DataParallelScheduler, self.config, cache, collect_stats=False)
         self.scheduler.coordinator.clock = lambda: self.seconds
         self.seconds = 0.0
         self.tokens = Tokens()
