@@ -24,7 +24,7 @@ from vllm_ironwood.costs.service import Load, Service
 from vllm_ironwood.costs.work import Work, added_up
 from vllm_ironwood.planning.calibration import FLAGSHIP, calibrate
 from vllm_ironwood.planning.checkpoint import Checkpoint
-from vllm_ironwood.planning.published import CHIPS, SHORTEST_FRACTION
+from vllm_ironwood.planning.published import ACCEPTANCE_LENGTHS, CHIPS, SHORTEST_FRACTION
 from vllm_ironwood.planning.setup import Setup
 from vllm_ironwood.specs import (
     FLAGSHIP_CONFIG,
@@ -168,7 +168,8 @@ def simulate(case: serving.Case, *, holds: bool, split_ranks: int) -> Simulated:
     server = VirtualServer(flags if holds else f"{flags} --no-enable-prefill-hold")
     result = Clients(case, server).run()
     mean = (1 + SHORTEST_FRACTION) / 2
-    load = Load(round(mean * case.input_tokens), round(mean * case.output_tokens), case.clients)
+    lengths = round(mean * case.input_tokens), round(mean * case.output_tokens)
+    load = Load(*lengths, case.clients, acceptance_length=ACCEPTANCE_LENGTHS[server.deployment.drafts])
     service = Service.of(server.deployment, load, running=case.clients, holds=holds)
     return Simulated(CHIPS * result.tokens_per_chip_second, result.mean_first_token_seconds, service)
 
