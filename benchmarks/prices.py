@@ -185,6 +185,8 @@ def simulation_rows() -> Rows:
         speeds = [run.service.tokens_per_second(added_up) / run.tokens_per_second for run in runs]
         waits = [run.service.first_token_seconds(added_up) / run.first_token_seconds for run in runs]
         load = f"{case.clients} of {case.input_tokens:,} + {case.output_tokens:,}"
+        if serving.DRAFTS in case.flags:
+            load += ", with 3 drafts"
         rows.append([load, str(case.layout), *(f"{ratio - 1:+z.0%}" for ratio in speeds + waits)])
     return rows
 

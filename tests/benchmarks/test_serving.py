@@ -7,6 +7,7 @@ from benchmarks.serving.cases import CASES, Case
 from vllm_ironwood.planning.published import CHIPS
 
 
+@pytest.mark.thorough
 def test_a_long_prompt_is_counted_once_and_comes_sooner_when_it_is_split():
     (case,) = (case for case in CASES if case.name == "long")
     (row,) = as_json([case], {(case.name, variant): project(case, variant) for variant in VARIANTS})

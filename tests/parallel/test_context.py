@@ -109,10 +109,9 @@ class Step:
 
 
 def cases(*formats, interpreted):
-    first, *others, last = formats
+    first, *others = formats
     return [
         ("reference", TWO_GROUPS, *first),
-        ("reference", ONE_IDLE_GROUP, *last),
         *(pytest.param("reference", ONE_IDLE_GROUP, *other, marks=pytest.mark.thorough) for other in others),
         ("interpret", PAIR, *interpreted),
         *(pytest.param("interpret", ONE_IDLE_GROUP, *one, marks=pytest.mark.thorough) for one in formats),
@@ -151,7 +150,7 @@ def test_the_gated_delta_rule(kernels, groups, dtype, error):
 
 @pytest.mark.parametrize(
     ("kernels", "groups", "pages"),
-    cases(("float32",), ("float8_e4m3fn",), ("turboquant_4bit_nc",), interpreted=("float32",)),
+    cases(("turboquant_4bit_nc",), ("float32",), ("float8_e4m3fn",), interpreted=("float32",)),
 )
 def test_attention(kernels, groups, pages):
     step = Step(groups)
