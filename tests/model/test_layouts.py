@@ -61,3 +61,13 @@ def test_tokens_that_go_by_all_to_all_match_transformers(tmp_path, monkeypatch):
     checkpoint = write_checkpoint(tmp_path, **TWO_LAYERS)
     engine = Engine(tmp_path, data_parallel_size=2, tensor_parallel_size=2)
     assert errors(engine, checkpoint, (1, 40, 19), max_tokens=8).max() < FLOAT32_LIMIT
+
+
+@pytest.mark.thorough
+def test_the_pallas_kernels_serve_a_split_prompt_beside_a_decode_in_the_interpreter(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, **TWO_LAYERS)
+    flags = {"prefill_context_parallel_size": 2, "additional_config": {"kernels": "interpret"}}
+    engine = Engine(tmp_path, data_parallel_size=2, **flags)
+    with engine.counting_steps() as steps:
+        assert errors(engine, checkpoint, (1, 50), max_tokens=2).max() < FLOAT32_LIMIT
+    assert steps["split beside others"] == 2
