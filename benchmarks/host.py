@@ -39,12 +39,14 @@ def ours(requests: int, flags: str) -> tuple[VllmConfig, Loop]:
     seeds = random.Random(0)
 
     def work(schedules: Any) -> Any:
-        plan = plan_of(schedules, seeds, page_tokens=deployment.paged.page_tokens)
+        plan = plan_of(schedules, seeds, page_tokens=deployment.paged.page_tokens, adapters={})
         table.update(plan)
         step = pack(table, plan)
         table.advance(step.req_indices, step.tokens)
         tokens = np.where(step.batch.samples, 1, NOT_SAMPLED)
-        return PendingOutputs(schedules, PendingResult(step, np.zeros_like(tokens), [tokens], [], {})).get_output()
+        return PendingOutputs(
+            schedules, PendingResult(step, np.zeros_like(tokens), [tokens], [], {}, None)
+        ).get_output()
 
     return config, Loop(build(DataParallelScheduler, config, cache), work, work_is_timed=True)
 

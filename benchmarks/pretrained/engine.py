@@ -75,8 +75,8 @@ def _keep_hidden_states(worker: Any) -> list[np.ndarray]:
 
     def execute_and_keep(plan: Any) -> Any:
         forwarded = execute(plan)
-        for chunk in forwarded.step.prompt_chunks:
-            chunks.append(np.asarray(forwarded.hidden, np.float32)[chunk.index :][: len(chunk.positions)])
+        for chunk in forwarded.step.chunks:
+            chunks.append(np.asarray(forwarded.hidden, np.float32)[chunk.start :][: len(chunk.positions)])
         return forwarded
 
     worker.runner.execute = execute_and_keep

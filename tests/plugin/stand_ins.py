@@ -37,7 +37,7 @@ class Devices:
         self.seen = Counter()
 
     def run(self, schedules):
-        plan = plan_of(schedules, self.rng, page_tokens=self.page_tokens)
+        plan = plan_of(schedules, self.rng, page_tokens=self.page_tokens, adapters={})
         for new in plan.admitted:
             self.seen["hits"] += new.cached_tokens > 0
             self.seen["hits in answers"] += (

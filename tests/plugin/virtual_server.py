@@ -90,7 +90,7 @@ class VirtualServer:
         return results
 
     def _run(self, schedules: RankSchedules) -> tuple[RankOutputs, float]:
-        plan = plan_of(schedules, random.Random(0), page_tokens=self.deployment.paged.page_tokens)
+        plan = plan_of(schedules, random.Random(0), page_tokens=self.deployment.paged.page_tokens, adapters={})
         self._table.update(plan)
         if not plan.scheduled:
             return RankOutputs.empty(self.deployment.ranks), 0
@@ -100,7 +100,7 @@ class VirtualServer:
         self.tokens.real += schedules.total_num_scheduled_tokens
         self.tokens.padded += self.deployment.ranks * step.size.bucket
         loads = [self._load(step, rank) for rank in range(self.deployment.ranks)]
-        pending = PendingResult(step, np.zeros_like(self._contexts), self._sample(step), [], {})
+        pending = PendingResult(step, np.zeros_like(self._contexts), self._sample(step), [], {}, None)
         return PendingOutputs(schedules, pending).get_output(), self._prices.seconds(StepLoad(step.size.bucket, loads))
 
     def _load(self, step: PackedStep, rank: int) -> RankLoad:

@@ -32,7 +32,7 @@ def over_the_vocabulary(function, devices):
 @functools.cache
 def sampler(devices):
     return over_the_vocabulary(
-        lambda logits, packed, at: choose(logits, SamplingMetadata.view(packed), positions=at), devices
+        lambda logits, packed, at: choose(logits, SamplingMetadata.view(packed), positions=at).tokens, devices
     )
 
 

@@ -32,7 +32,7 @@ def attention(
     weights: AttentionWeights, cache: PagedCache, x: Array, *, layer: Array, cache_layer: Array, step: Step
 ) -> tuple[Array, PagedCache]:
     """x and the result: [own tokens, hidden]. `layer` indexes the weights, and `cache_layer` the pages."""
-    project = partial(step.kernels.project, layer=layer)
+    project = partial(step.project, layer=layer)
     x = all_tokens(x, step.kernels)
     q = _norm_and_rotate(weights.query_norm[layer], project(weights.query, x), step)
     q = _scaled(q, weights.key_scale, layer=layer).astype(x.dtype).reshape(len(x), -1)
@@ -47,7 +47,7 @@ def attention(
 
 def keys_and_values(weights: AttentionWeights, x: Array, *, layer: Array, step: Step) -> tuple[Array, Array]:
     """As they go into the pages."""
-    project = partial(step.kernels.project, layer=layer)
+    project = partial(step.project, layer=layer)
     k = _norm_and_rotate(weights.key_norm[layer], project(weights.key, x), step)
     k = _scaled(k, weights.key_scale, layer=layer, by=jnp.divide).astype(x.dtype).reshape(len(x), -1)
     v = _scaled(project(weights.value, x), weights.value_scale, layer=layer, by=jnp.divide)

@@ -9,6 +9,7 @@ from jax import Array
 
 from vllm_ironwood.kernels import Matrix, RecurrentCache, StateSlots
 from vllm_ironwood.kernels.projection.reference import dot
+from vllm_ironwood.model.lora import with_update
 from vllm_ironwood.model.norm import by_head, rms_norm
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.parallel.rank import add_up, all_tokens
@@ -31,9 +32,10 @@ def delta_net(
     weights: DeltaNetWeights, cache: RecurrentCache, x: Array, *, layer: Array, state_slots: StateSlots, step: Step
 ) -> tuple[Array, RecurrentCache]:
     """x and the result: [own tokens, hidden]."""
-    project = partial(step.kernels.project, layer=layer)
+    project = partial(step.project, layer=layer)
     x = all_tokens(x, step.kernels)
-    beta, time_step = jnp.split(dot(x, weights.beta_and_time_step.values[layer]), 2, axis=1)
+    both = with_update(lambda matrix: dot(x, matrix.values[layer]), weights.beta_and_time_step, x, layer=layer)
+    beta, time_step = jnp.split(both, 2, axis=1)
     time_step = jax.nn.softplus(time_step + weights.time_step_bias.values[layer])
     mixed, cache = step.kernels.gated_delta(
         cache,

@@ -41,7 +41,10 @@ def draft_head(
     normed = input_norm(weights.mixer_norm, x, eps=eps)
     mixed, pages = attention(weights.attention, pages, normed, layer=layer, cache_layer=cache_layer, step=step)
     x += mixed
-    x += feed_forward(weights.feed_forward, input_norm(weights.feed_forward_norm, x, eps=eps), layer=layer, step=step)
+    fed, _ = feed_forward(
+        weights.feed_forward, input_norm(weights.feed_forward_norm, x, eps=eps), layer=layer, step=step
+    )
+    x += fed
     return all_tokens(centred_norm(weights.final_norm, x, eps=eps), step.kernels), pages
 
 

@@ -21,6 +21,6 @@ class MlpWeights:
 
 def mlp(weights: MlpWeights, x: Array, *, layer: Array, step: Step) -> Array:
     """x and the result: [tokens, hidden]. With a shard of the weights, the result is a partial sum."""
-    project = partial(step.kernels.project, layer=layer)
+    project = partial(step.project, layer=layer)
     gate = jax.nn.silu(project(weights.gate, x).astype(jnp.float32))
     return project(weights.down, (gate * project(weights.up, x)).astype(x.dtype))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,14 @@ from vllm_ironwood.model.vocabulary import VocabularyWeights
 from vllm_ironwood.parallel.rank import all_tokens
 from vllm_ironwood.specs import Deployment
 
-type Carry = tuple[Array, RecurrentCache, PagedCache]
+
+class Carry(NamedTuple):
+    """What passes from layer to layer."""
+
+    x: Array
+    states: RecurrentCache
+    pages: PagedCache
+    expert_ids: Array | None = None  # i32[layers, own tokens, top_k], if the routing is to be returned
 
 
 @jax.tree_util.register_dataclass
@@ -62,38 +69,39 @@ def _build(annotation: Any, node: Any) -> Any:
     return cls(**{name: _build(cls.__annotations__[name], child) for name, child in node.items()})
 
 
-def decoder(
-    weights: QwenWeights, states: RecurrentCache, pages: PagedCache, x: Array, *, state_slots: StateSlots, step: Step
-) -> Carry:
-    """Take embeddings x [own tokens, hidden] through every layer and the final norm, to [tokens, hidden]."""
+def decoder(weights: QwenWeights, carry: Carry, *, state_slots: StateSlots, step: Step) -> Carry:
+    """Take embeddings [own tokens, hidden] through every layer and the final norm, to [tokens, hidden]."""
     block_layers = step.model.block_layers
     norm = partial(input_norm, eps=step.model.norm_eps)
 
-    def add_feed_forward(layer: Array, x: Array) -> Array:
-        return x + feed_forward(weights.feed_forward, norm(weights.feed_forward_norm[layer], x), layer=layer, step=step)
+    def add_feed_forward(layer: Array, carry: Carry) -> Carry:
+        normed = norm(weights.feed_forward_norm[layer], carry.x)
+        fed, expert_ids = feed_forward(weights.feed_forward, normed, layer=layer, step=step)
+        if carry.expert_ids is not None:
+            carry = carry._replace(expert_ids=carry.expert_ids.at[layer].set(expert_ids))
+        return carry._replace(x=carry.x + fed)
 
     def delta_net_layer(block: Array, index: Array, carry: Carry) -> Carry:
-        x, states, pages = carry
         layer = block * block_layers + index
-        normed = norm(weights.mixer_norm[layer], x)
+        normed = norm(weights.mixer_norm[layer], carry.x)
         mixed, states = delta_net(
-            weights.delta_net, states, normed, layer=layer - block, state_slots=state_slots, step=step
+            weights.delta_net, carry.states, normed, layer=layer - block, state_slots=state_slots, step=step
         )
-        return add_feed_forward(layer, x + mixed), states, pages
+        return add_feed_forward(layer, carry._replace(x=carry.x + mixed, states=states))
 
     def attention_layer(block: Array, carry: Carry) -> Carry:
-        x, states, pages = carry
         layer = (block + 1) * block_layers - 1
-        normed = norm(weights.mixer_norm[layer], x)
-        mixed, pages = attention(weights.attention, pages, normed, layer=block, cache_layer=block, step=step)
-        return add_feed_forward(layer, x + mixed), states, pages
+        normed = norm(weights.mixer_norm[layer], carry.x)
+        mixed, pages = attention(weights.attention, carry.pages, normed, layer=block, cache_layer=block, step=step)
+        return add_feed_forward(layer, carry._replace(x=carry.x + mixed, pages=pages))
 
     def whole_block(block: Array, carry: Carry) -> Carry:
         return attention_layer(block, lax.fori_loop(0, block_layers - 1, partial(delta_net_layer, block), carry))
 
     blocks, left_over = divmod(step.model.layers, block_layers)
-    carry = lax.fori_loop(0, blocks, whole_block, (x, states, pages))
+    carry = lax.fori_loop(0, blocks, whole_block, carry)
     if left_over:
         carry = lax.fori_loop(0, left_over, partial(delta_net_layer, jnp.int32(blocks)), carry)
-    x, states, pages = carry
-    return all_tokens(centred_norm(weights.final_norm, x, eps=step.model.norm_eps), step.kernels), states, pages
+    return carry._replace(
+        x=all_tokens(centred_norm(weights.final_norm, carry.x, eps=step.model.norm_eps), step.kernels)
+    )

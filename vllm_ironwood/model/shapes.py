@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vllm_ironwood.kernels.fp4 import matrix_of
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.specs import ArraySpec, Deployment, MatrixSpec, TableSpec, WeightSpec
+from vllm_ironwood.specs import ArraySpec, Deployment, LowRank, MatrixSpec, TableSpec, WeightSpec
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,18 @@ class Shapes:
             return matrix_of({name: self._of_a_rank(own) for name, own in arrays.items()}, form)
         split = 1 if weight.local_experts else None
         return matrix_of({name: self.from_shard(own, split=split) for name, own in arrays.items()}, form)
+
+    def adapters(self, slots: int) -> dict[str, LowRank]:
+        """A stand-in for so many adapters, by the path of each weight that they may change."""
+        assert self.deployment.lora
+        adapters = {}
+        for weight in self.deployment.adaptable_weights:
+            own = self.deployment.lora.arrays(weight, self.deployment.dtype, slots=slots)
+            is_sharded = isinstance(weight, MatrixSpec) and weight.shard
+            adapters[weight.path] = LowRank(
+                *(self._of_a_rank(array) if is_sharded else self.array(*array.shape) for array in own)
+            )
+        return adapters
 
     def from_shard(self, own: ArraySpec, *, split: int | None) -> Any:
         """A stand-in for the array of which each device holds `own`."""

@@ -1,10 +1,12 @@
 """What every layer knows of the step, on one device."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from jax import Array
 
-from vllm_ironwood.kernels import Kernels, RaggedBatch
+from vllm_ironwood.kernels import Kernels, Matrix, RaggedBatch
+from vllm_ironwood.model.lora import with_update
 from vllm_ironwood.model.rotary import Rotation
 from vllm_ironwood.specs import ModelSpec
 
@@ -24,3 +26,6 @@ class Step:
         tokens = shifts.shape[1]
         rotation = Rotation.at(batch.token_positions(tokens) + shifts, model.attention)
         return cls(model, kernels, batch, page_table, rotation, tokens)
+
+    def project(self, matrix: Matrix, x: Array, *, layer: Array) -> Array:
+        return with_update(partial(self.kernels.project, x=x, layer=layer), matrix, x, layer=layer)

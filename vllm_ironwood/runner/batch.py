@@ -23,6 +23,7 @@ class Batch:
     token_ids: Any  # the table is `Progress.tokens`
     following_ids: Any  # for the draft head, each token's successor; the table is this step's samples
     shifts: Any  # [ranks, 3, tokens]: see `Step.of`. Empty without a vision tower
+    adapter_slots: Any  # from 1, and 0 for no adapter. None without LoRA
     # By rank: the fields of `RaggedBatch`. Only the devices know a decode's context.
     starts: Any
     prefill_context: Any
@@ -50,7 +51,7 @@ class Batch:
             start += math.prod(shape)
         state_orders = StateOrder(*map(views.pop, StateOrder._fields))
         slices = Slices(*(views.pop(name, None) for name in Slices._fields))
-        return cls(state_orders=state_orders, slices=slices, **views)
+        return cls(state_orders=state_orders, slices=slices, **{"adapter_slots": None} | views)
 
     def own_shifts(self, tokens: int) -> Array:
         """Inside `shard_map`."""
@@ -85,6 +86,7 @@ def _shapes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
         "token_ids": (ranks, tokens),
         "following_ids": (ranks, tokens if deployment.drafts else 0),
         "shifts": (ranks, 3, tokens if deployment.model.vision else 0),
+        **({"adapter_slots": (ranks, tokens)} if deployment.lora else {}),
         "starts": (ranks, seqs + 1),
         **dict.fromkeys(("prefill_context", "req_indices", *StateOrder._fields, "room"), (ranks, seqs)),
         **dict.fromkeys(("num_decodes", "num_seqs"), (ranks,)),

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_ironwood.specs import Adapter
 from vllm_ironwood.state_cache.writes import StateOrder
 
 NO_TOKEN = -1  # sampled when every token is ruled out
@@ -29,15 +30,20 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: Collection[int] = ()
     has_grammar: bool = False
+    thinking_budget: int | None = None
     wants_logprobs: bool = False
+    logprob_token_ids: Sequence[int] = ()  # to score in place of the likeliest
     prompt_logprobs: int | None = None
-    prompt_logprobs_start: int = 0
+    prompt_logprob_token_ids: Any = None  # i32[positions, n], padded with -1
+    prompt_logprobs_start: int = 0  # the first position of both
+    routed_experts_start: int = 0
 
     @property
     def has_processors(self) -> bool:
         """Whether anything but a grammar treats some tokens differently from others."""
         penalised = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        return bool(penalised or self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
+        banned = self.allowed_token_ids or self.bad_words or self.min_tokens
+        return bool(penalised or banned or self.logit_bias or self.thinking_budget is not None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class NewRequest:
     cached_tokens: int = 0  # a prefix that is not computed again. One from another server may end inside a page
     cached_pages: Sequence[int] = ()
     mm_items: Sequence[MultimodalItem] = ()  # in the prompt's order
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,13 @@ class Logprobs(NamedTuple):
     ranks: Any  # i32[positions]: the chosen token's, from 1
 
 
+class Scores(NamedTuple):
+    """One position of each request."""
+
+    logprobs: Logprobs
+    of_token_ids: Any  # f32[requests, n], for `Sampling.logprob_token_ids`; None if no request names any
+
+
 @dataclass(frozen=True)
 class StepResult:
     """Requests are in the order of `StepPlan.scheduled`."""
@@ -93,4 +107,6 @@ class StepResult:
     token_ids: list[list[int]]  # empty in mid-prompt, and for a request that failed
     logprobs: Logprobs | None  # `decode_tokens` positions for each request; None if no request asked
     prompt_logprobs: dict[str, Logprobs]  # whole, in the step that ends a prompt
+    prompt_token_logprobs: dict[str, Any]  # likewise, for `Sampling.prompt_logprob_token_ids`
+    routed_experts: dict[str, Any]  # [tokens, layers, top_k]: those not yet returned, up to the last sample's input
     failures: dict[str, int]  # NO_TOKEN or NOT_A_NUMBER

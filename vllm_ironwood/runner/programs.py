@@ -12,6 +12,7 @@ from jax.stages import Compiled
 
 from vllm_ironwood.compilation.lowering import Lower, lower_for, platform_of
 from vllm_ironwood.kernels import select_kernels
+from vllm_ironwood.model.lora import Adapters, set_adapter
 from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.arrays import lower_zeros, partitions
@@ -23,12 +24,12 @@ from vllm_ironwood.runner.device.encoding import PatchBatch, encode
 from vllm_ironwood.runner.device.forward import forward, set_pages
 from vllm_ironwood.runner.device.progress import Progress
 from vllm_ironwood.runner.device.sampling import grammar
-from vllm_ironwood.runner.device.sampling.logprobs import logprobs
+from vllm_ironwood.runner.device.sampling.logprobs import logprobs, token_logprobs
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_processors
 from vllm_ironwood.runner.device.sampling.sample import sample
 from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.runner.host.copy_streams import abstract_batch
-from vllm_ironwood.specs import Deployment
+from vllm_ironwood.specs import MAX_LOGPROB_TOKEN_IDS, Deployment
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Signatures:
     progress: Progress
     processors: LogitsProcessors
     new_processors: LogitsProcessors  # for one request
+    adapters: Adapters  # empty without LoRA, as is the next
+    new_adapter: Adapters
     masks: Any
     new_masks: Any
     new_mask_places: Any
@@ -47,6 +50,7 @@ class Signatures:
     packed: Any
     hidden: Any
     by_request: Any  # an int32 for each request index
+    logprob_token_ids: Any  # likewise, the tokens to score
     scalar: Any
     patches: dict[int, PatchBatch]  # by bucket
 
@@ -61,6 +65,8 @@ class Signatures:
             progress=Progress.abstract(shapes),
             processors=LogitsProcessors.abstract(shapes, deployment.total_seqs),
             new_processors=LogitsProcessors.abstract(shapes, 1),
+            adapters=shapes.adapters(deployment.lora.slots) if deployment.lora else {},
+            new_adapter=shapes.adapters(1) if deployment.lora else {},
             masks=int32(deployment.decode_tokens * deployment.total_seqs, mask_words, split=1),
             new_masks=int32(grammar.MASKS_PER_TRANSFER, mask_words, split=1),
             new_mask_places=int32(grammar.MASKS_PER_TRANSFER),
@@ -68,9 +74,15 @@ class Signatures:
             packed=int32(packed_length(deployment)),
             hidden=shapes.array(deployment.devices * deployment.token_buckets[-1], deployment.model.hidden, split=0),
             by_request=int32(deployment.total_seqs),
+            logprob_token_ids=int32(deployment.total_seqs, MAX_LOGPROB_TOKEN_IDS),
             scalar=int32(),
             patches={bucket: PatchBatch.abstract(shapes, bucket) for bucket in deployment.patch_buckets},
         )
+
+    @property
+    def targets(self) -> dict[str, Any]:
+        """The tokens that each of the scoring programs takes."""
+        return {"logprobs": self.by_request, "token_logprobs": self.logprob_token_ids}
 
 
 def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> dict[str, Lower]:
@@ -91,13 +103,14 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
     caches = shapes.caches
     weights = shapes.weights
+    everywhere = shapes.scalar  # stands for any results that are the same on all devices
     sampled = (shapes.by_request,) * deployment.decode_tokens
     settings: dict[str, Any] = {"deployment": deployment, "kernels": kernels}
 
-    takes: tuple = caches, weights, shapes.progress, shapes.packed
+    takes: tuple = caches, weights, shapes.progress, shapes.packed, shapes.adapters
     for size in step_sizes(deployment):
         function = partial(forward, tokens=size.bucket, splits=size.splits, **settings)
-        add(f"forward_{size}", function, takes, returns=(caches, shapes.hidden, shapes.by_request))
+        add(f"forward_{size}", function, takes, returns=(caches, shapes.hidden, shapes.by_request, everywhere))
     for bucket, patches in shapes.patches.items():
         add(f"encode_{bucket}", partial(encode, **settings), takes=(caches, weights.vision, patches), returns=caches)
     if deployment.drafts:
@@ -108,14 +121,18 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
             add(f"draft_keys_{size}", store_keys, takes, returns=caches)
 
     takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
-    add("sample", partial(sample, deployment=deployment), takes, returns=(shapes.processors, shapes.progress, sampled))
-    takes = weights.vocabulary, shapes.hidden, shapes.by_request, shapes.by_request
-    # Every result is the same on all devices, as a scalar is.
-    add("logprobs", partial(logprobs, deployment=deployment), takes, returns=shapes.scalar, donate=False)
+    takes += (shapes.logprob_token_ids if deployment.returns_processed else None,)
+    returns = shapes.processors, shapes.progress, sampled, everywhere
+    add("sample", partial(sample, deployment=deployment), takes, returns)
+    for score in logprobs, token_logprobs:
+        takes = weights.vocabulary, shapes.hidden, shapes.by_request, shapes.targets[score.__name__]
+        add(score.__name__, partial(score, deployment=deployment), takes, returns=everywhere, donate=False)
     takes = shapes.processors, shapes.new_processors, shapes.scalar
     add("set_rules", set_processors, takes, returns=shapes.processors)
     add("set_masks", grammar.set_masks, (shapes.masks, shapes.new_masks, shapes.new_mask_places), returns=shapes.masks)
     add("set_pages", set_pages, takes=(caches, shapes.new_pages, shapes.scalar), returns=caches)
+    if deployment.lora:
+        add("set_adapter", set_adapter, (shapes.adapters, shapes.new_adapter, shapes.scalar), returns=shapes.adapters)
     for kind in kinds_of(deployment) if deployment.pages_per_move else ():
         indices, blocks = abstract_batch(kind, Shapes(deployment, mesh))
         read = partial(copies.read_blocks, pool_name=kind.name, names=kind.shard)
@@ -127,7 +144,7 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
 
 def define_state(shapes: Signatures) -> dict[str, Lower]:
     """The program that makes the runner's state. It is no part of a step."""
-    state = shapes.caches, shapes.processors, shapes.masks, shapes.progress
+    state = shapes.caches, shapes.processors, shapes.masks, shapes.progress, shapes.adapters
     # It must be born in the steps' tiling: there is no room for a copy of the pools.
     return {"zero_state": partial(lower_zeros, state, _tiling_options(shapes.scalar.sharding.mesh))}
 

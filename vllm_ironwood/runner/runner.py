@@ -20,9 +20,9 @@ from vllm_ironwood.runner.host.packing import PackedStep, pack
 from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
 from vllm_ironwood.runner.host.requests import RequestTable
 from vllm_ironwood.runner.host.results import PendingResult
-from vllm_ironwood.runner.plan import NewRequest, Sampling, StepPlan
+from vllm_ironwood.runner.plan import NewRequest, Sampling, Scores, StepPlan
 from vllm_ironwood.runner.programs import Signatures
-from vllm_ironwood.specs import Deployment
+from vllm_ironwood.specs import Deployment, LowRank
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Forwarded:
     packed: Array
     hidden: Array
     failed_prefills: Array  # by request index
+    expert_ids: Array | None
 
 
 class Runner:
@@ -44,12 +45,29 @@ class Runner:
         self.programs = programs
         self.weights = weights
         self.table = RequestTable(deployment)
-        self.caches, self.processors, self.masks, self.progress = programs["zero_state"]()
+        self.restore_state()
         self.mover = Mover(deployment, shapes.scalar.sharding.mesh, programs) if deployment.pages_per_move else None
+
+    def free_state(self) -> None:
+        """Give up the pools, the tables and the adapters on the devices. No request may be running."""
+        self.wait_until_idle()
+        for array in jax.tree.leaves((self._state, self.logprob_token_ids)):
+            array.delete()
+        self.table.encoder_cache.clear()
+        self.table.adapters.clear()
+
+    def restore_state(self) -> None:
+        self.caches, self.processors, self.masks, self.progress, self.adapters = self.programs["zero_state"]()
+        self._send_logprob_token_ids()
 
     def update(self, plan: StepPlan) -> None:
         """Admit and release the plan's requests. It comes first in every step, even one that computes nothing."""
+        named_before = dict(self.table.logprob_token_ids)
         self.table.update(plan)
+        if self.table.logprob_token_ids != named_before:
+            self._send_logprob_token_ids()
+        for slot, adapter in self.table.adapters.take_unsent().items():
+            self._set_adapter(slot, adapter.updates)
         for request in plan.admitted:
             req_idx = self.table.req_idx_of[request.id]
             if request.sampling.has_processors:
@@ -73,13 +91,14 @@ class Runner:
         before = self.progress
         if masks is not None:
             self._set_masks([self.table.req_idx_of[request_id] for request_id in constrained], masks)
-        self.processors, self.progress, sampled = self.programs["sample"](
-            self.processors, self.weights.vocabulary, hidden, self.masks, before, forwarded.packed
+        to_score = self.logprob_token_ids if self.deployment.returns_processed else None
+        self.processors, self.progress, sampled, processed = self.programs["sample"](
+            self.processors, self.weights.vocabulary, hidden, self.masks, before, forwarded.packed, to_score
         )
-        scored = sampled if self.table.wants_logprobs[step.req_indices].any() else ()
-        logprobs = [self._logprobs(hidden, step.batch.sample_index + i, tokens) for i, tokens in enumerate(scored)]
-        prompt_rounds = self._score_prompts(step, hidden) if step.prompt_chunks else {}
-        result = PendingResult(step, forwarded.failed_prefills, sampled, logprobs, prompt_rounds)
+        wants_logprobs = self.table.wants_logprobs[step.req_indices].any()
+        scores = (processed or self._score_samples(step, hidden, sampled)) if wants_logprobs else []
+        prompt_rounds = {program: self._score_prompts(program, step, hidden) for program in step.scored_chunks}
+        result = PendingResult(step, forwarded.failed_prefills, sampled, scores, prompt_rounds, forwarded.expert_ids)
         if self.deployment.drafts:
             checked = Checked(forwarded.packed, hidden, sampled, before, self.progress)
             self.caches = self.programs[f"draft_keys_{step.size}"](self.caches, self.weights, checked)
@@ -109,19 +128,26 @@ class Runner:
         self._set_pages(0, [0])
         for bucket in self.deployment.patch_buckets:
             self._encode(PatchBatch.of([], self.deployment, at_least=bucket))
-        jax.block_until_ready(self._logprobs(forwarded.hidden, step.batch.sample_index, step.batch.samples))
+        if self.deployment.lora:
+            self._set_adapter(1, jax.tree.map(lambda own: np.zeros(own.shape, own.dtype), self.shapes.new_adapter))
+        for program, targets in ("logprobs", step.batch.samples), ("token_logprobs", self.logprob_token_ids):
+            jax.block_until_ready(self._score(program, forwarded.hidden, step.batch.sample_index, targets))
         if self.mover:
             self.caches = self.mover.warm_up(self.caches)
         self.wait_until_idle()
 
     def wait_until_idle(self) -> None:
-        jax.block_until_ready((self.caches, self.processors, self.masks, self.progress))
+        jax.block_until_ready(self._state)
+
+    @property
+    def _state(self) -> tuple:
+        return self.caches, self.processors, self.masks, self.progress, self.adapters
 
     def _forward(self, step: PackedStep) -> Forwarded:
         packed = to_devices(step.packed, self.shapes.packed)
         forward = self.programs[f"forward_{step.size}"]
-        self.caches, hidden, failed_prefills = forward(self.caches, self.weights, self.progress, packed)
-        return Forwarded(step, packed, hidden, failed_prefills)
+        self.caches, *results = forward(self.caches, self.weights, self.progress, packed, self.adapters)
+        return Forwarded(step, packed, *results)
 
     def _encode_mm_items(self, to_encode: Mapping[str, Sequence[int]]) -> None:
         encoder_cache = self.table.encoder_cache
@@ -155,11 +181,31 @@ class Runner:
             arguments = to_devices(transfer, (self.shapes.new_masks, self.shapes.new_mask_places))
             self.masks = self.programs["set_masks"](self.masks, *arguments)
 
-    def _logprobs(self, hidden: Array, indices: np.ndarray, targets: np.ndarray | Array) -> Any:
-        arguments = to_devices((indices, targets), (self.shapes.by_request, self.shapes.by_request))
-        return self.programs["logprobs"](self.weights.vocabulary, hidden, *arguments)
+    def _set_adapter(self, slot: int, updates: Mapping[str, LowRank]) -> None:
+        arguments = to_devices((updates, np.int32(slot - 1)), (self.shapes.new_adapter, self.shapes.scalar))
+        self.adapters = self.programs["set_adapter"](self.adapters, *arguments)
 
-    def _score_prompts(self, step: PackedStep, hidden: Array) -> dict[int, Any]:
+    def _send_logprob_token_ids(self) -> None:
+        token_ids = np.full(self.shapes.logprob_token_ids.shape, -1, np.int32)
+        for req_idx, own in self.table.logprob_token_ids.items():
+            token_ids[req_idx, : len(own)] = own
+        self.logprob_token_ids = to_devices(token_ids, self.shapes.logprob_token_ids)
+
+    def _score_samples(self, step: PackedStep, hidden: Array, sampled: Sequence[Array]) -> list[Scores]:
+        def scores(indices: np.ndarray, tokens: Array) -> Scores:
+            logprobs = self._score("logprobs", hidden, indices, tokens)
+            if not step.logprob_token_ids:
+                return Scores(logprobs, None)
+            return Scores(logprobs, self._score("token_logprobs", hidden, indices, self.logprob_token_ids))
+
+        return [scores(step.batch.sample_index + offset, tokens) for offset, tokens in enumerate(sampled)]
+
+    def _score_prompts(self, program: str, step: PackedStep, hidden: Array) -> dict[int, Any]:
         offsets = np.tile(np.arange(self.deployment.max_num_seqs, dtype=np.int32), self.deployment.ranks)
-        rounds = scoring_rounds(step.prompt_chunks, self.deployment)
-        return {first: self._logprobs(hidden, first + offsets, targets.ravel()) for first, targets in rounds.items()}
+        each = self.shapes.targets[program].shape[1:]
+        rounds = scoring_rounds(step.scored_chunks[program], self.deployment, each=each)
+        return {first: self._score(program, hidden, first + offsets, targets) for first, targets in rounds.items()}
+
+    def _score(self, program: str, hidden: Array, indices: np.ndarray, targets: np.ndarray | Array) -> Any:
+        arguments = to_devices((indices, targets), (self.shapes.by_request, self.shapes.targets[program]))
+        return self.programs[program](self.weights.vocabulary, hidden, *arguments)

@@ -9,10 +9,12 @@ from vllm_ironwood.specs.chip import Chip
 from vllm_ironwood.specs.formats import Form, Format
 from vllm_ironwood.specs.kernel_choice import KernelChoice, KernelsName, Operation
 from vllm_ironwood.specs.layout import Layout
+from vllm_ironwood.specs.lora import ADAPTABLE, LoraSpec
 from vllm_ironwood.specs.model import ModelSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import EXPERTS, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout
+from vllm_ironwood.specs.sampler import LogprobsMode, ThinkingMarkers
 from vllm_ironwood.specs.shards import padded_vocab, shard_of
 from vllm_ironwood.specs.weight import WeightSpec
 from vllm_ironwood.specs.weights import weights_of
@@ -43,6 +45,10 @@ class Deployment:
     encoder_cache_tokens: int = 0  # the most of one image or video, and of all that a rank keeps encoded
     pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
     split_ranks: int = 1  # context-parallel prefill: a chunk may be split over a group of this many consecutive ranks
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    thinking: ThinkingMarkers | None = None  # without them no request can have a thinking budget
+    lora: LoraSpec | None = None
+    returns_routed_experts: bool = False
     references: tuple[Operation, ...] = ()
     # The kernels that skip their check. The repr is the stored programs' key, and no program depends on this.
     unchecked: tuple[Operation, ...] = field(default=(), repr=False)
@@ -99,6 +105,26 @@ class Deployment:
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
         return weights_of(self.model, self.layout, with_draft=bool(self.drafts), with_kv_scales=self.scales_pages)
+
+    @property
+    def adaptable_weights(self) -> tuple[WeightSpec, ...]:
+        return tuple(weight for weight in self.weights if weight.path in ADAPTABLE)
+
+    @property
+    def returns_logits(self) -> bool:
+        """In place of logprobs."""
+        return self.logprobs_mode.endswith("_logits")
+
+    @property
+    def returns_processed(self) -> bool:
+        """Whether a sampled token is scored after the logits processors, the temperature and the cutoff."""
+        return self.logprobs_mode.startswith("processed_")
+
+    @property
+    def expert_id_dtype(self) -> str:
+        """In which clients get the routed experts."""
+        assert self.model.experts
+        return "uint8" if self.model.experts.count <= 256 else "uint16"
 
     @property
     def kernel_choice(self) -> KernelChoice:

@@ -12,10 +12,11 @@ from vllm_ironwood.costs.memory import MemoryPlan
 from vllm_ironwood.costs.precision import USUAL_PRECISION, check_precision, default_precision, why_not_usual
 from vllm_ironwood.costs.sizing import TPU_ENCODER_CACHE_TOKENS, PoolFlags, plan_pools, step_tokens
 from vllm_ironwood.plugin.cache.backends import GATED_DELTA, GQA, activation_dtype
+from vllm_ironwood.plugin.config.features import returns_routed_experts, thinking_markers
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.config.sizes import DEFAULT_TOTAL_SEQS
 from vllm_ironwood.plugin.worker.checkpoint import served_model
-from vllm_ironwood.specs import CHIPS, TPU7X, Chip, Deployment, Layout, ModelSpec, layouts_for, shard_of
+from vllm_ironwood.specs import CHIPS, TPU7X, Chip, Deployment, Layout, LoraSpec, ModelSpec, layouts_for, shard_of
 
 CPU_ENCODER_CACHE_TOKENS = {"reference": 4096, "interpret": 256}
 TPU_MOVE_TOKENS = 8192  # whose pages a rank copies at once
@@ -80,6 +81,7 @@ def _deployment(
         raise ValueError(f"A rank holds {max_num_seqs} requests; lower --max-num-active-seqs from {active}.")
     move_tokens = TPU_MOVE_TOKENS if on_tpu else CPU_MOVE_TOKENS
     encoder_cache_tokens = TPU_ENCODER_CACHE_TOKENS if on_tpu else CPU_ENCODER_CACHE_TOKENS[kernels]
+    lora = config.lora_config
     deployment = Deployment(
         model=model,
         chip=_chip(device.device_kind) if on_tpu else TPU7X,
@@ -99,6 +101,10 @@ def _deployment(
         drafts=config.num_speculative_tokens,
         encoder_cache_tokens=encoder_cache_tokens if model.vision else 0,
         pages_per_move=move_tokens // config.cache_config.block_size if config.kv_transfer_config else 0,
+        logprobs_mode=config.model_config.logprobs_mode,
+        thinking=thinking_markers(config),
+        lora=LoraSpec(slots=lora.max_loras, rank=lora.max_lora_rank) if lora else None,
+        returns_routed_experts=returns_routed_experts(config),
     )
     return replace(deployment, precision=settings.precision or default_precision(deployment))
 

@@ -13,7 +13,7 @@ ENGINE = Support(
             attention_backend attention_config kernel_config ir_op_priority moe_backend linear_backend monokernel
             enable_flashinfer_autotune mamba_config mamba_backend mamba_prefill_backend mamba_ssu_algorithm
             gdn_prefill_backend kda_prefill_backend kda_decode_backend sparse_indexer_topk_backend
-            mm_encoder_attn_backend
+            mm_encoder_attn_backend lora_split_k_reduction fully_sharded_loras specialize_active_lora
         """,
         "they tune the traffic between GPUs and their processes, and one process drives our devices": """
             all2all_backend all2all_timeout_seconds disable_custom_all_reduce disable_nccl_for_dp_synchronization
@@ -35,11 +35,12 @@ ENGINE = Support(
         "the model has no sliding window": "disable_sliding_window swa_bounded_replay",
     },
     refused={
-        "LoRA is not supported; merge the adapter into the checkpoint": """
-            enable_lora max_loras max_lora_rank max_expert_lora_rank lora_split_k_reduction lora_dtype max_cpu_loras
-            enable_tower_connector_lora fully_sharded_loras lora_target_modules enable_lora_embedding_modules
-            default_mm_loras specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras
-            max_lora_cls_labels
+        "adapters change only the text layers' dense projections; merge any other into the checkpoint": """
+            max_expert_lora_rank enable_tower_connector_lora enable_lora_embedding_modules enable_mixed_moe_lora_format
+            enable_moe_shared_loras max_lora_cls_labels
+        """,
+        "an adapter is served whole, in --dtype, to the requests that name it": """
+            lora_target_modules lora_dtype default_mm_loras
         """,
         "states are cached at the ends of prompts, answers and shared prefixes, in units of --block-size": """
             mamba_block_size prefix_match_unit enable_mamba_shared_prefix_checkpoint prefix_cache_retention_interval
@@ -75,8 +76,7 @@ ENGINE = Support(
         """,
         "one step is scheduled ahead": "async_scheduling_depth",
         "the sampler does not offer it": """
-            logits_processors logprobs_mode watermark_config enable_trace_replay return_sampling_mask masked_token_ids
-            use_fp64_gumbel enable_return_routed_experts aux_output_config
+            logits_processors watermark_config enable_trace_replay return_sampling_mask masked_token_ids use_fp64_gumbel
         """,
         "recurrent states are rounded to the nearest value": """
             enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds
@@ -98,7 +98,6 @@ ENGINE = Support(
 # The other flags of `vllm serve`. The API server is vLLM's own.
 FRONTEND = Support(
     refused={
-        "LoRA is not supported; merge the adapter into the checkpoint": "lora_modules",
         "requests are checked by vLLM's Python HTTP server, so no other may take them": """
             grpc grpc_port headless_client_handshake_address
         """,
@@ -148,9 +147,14 @@ NESTED = {
         backend disable_any_whitespace disable_additional_properties reasoning_parser reasoning_parser_plugin
         enable_in_reasoning
     """),
-    "reasoning_config": Support(
-        honoured="reasoning_parser",  # vLLM copies --reasoning-parser here
-        refused={"no request can have the thinking budget that it serves": "reasoning_start_str reasoning_end_str"},
+    "reasoning_config": Support("reasoning_parser reasoning_start_str reasoning_end_str"),
+    "aux_output_config": Support(
+        honoured="enable_return_routed_experts compact_layers",  # every layer routes, so the second changes nothing
+        refused={
+            "the routed experts are kept beside each cached page, and returned with the answer": """
+                max_bytes object_key_prefix object_store object_store_extra_config
+            """
+        },
     ),
     "logging_config": Support("log_level formatter configure_logging pylogging_config_file"),
     "watchdog_config": Support("timeout check_interval dump_dir"),

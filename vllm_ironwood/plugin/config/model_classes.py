@@ -13,7 +13,6 @@ class OnIronwood:
     The torch base is never built. It tells vLLM that the model is a hybrid, and which processor its images take.
     """
 
-    supports_lora = False
     supports_pp = False
 
 

@@ -55,7 +55,7 @@ def _only_grows(request: Request, token: int, max_model_len: int) -> bool:
         and length < max_model_len
         and token != request.sampling_params.eos_token_id
         and token not in request.sampling_params.stop_token_ids_set
-        and request.sampling_params.logprobs is None
+        and request.sampling_params.num_logprobs is None
         and request.sampling_params.repetition_detection is None
         and request.structured_output_request is None
     )

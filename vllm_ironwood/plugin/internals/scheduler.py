@@ -56,6 +56,10 @@ class HookedScheduler(Scheduler):
     def must_wait(self, request: Request) -> bool:
         """Whether to pass over a waiting request."""
 
+    @abstractmethod
+    def lacks_adapter(self, request: Request) -> bool:
+        """Likewise, but even for one that holds pages."""
+
     @property
     def is_by_priority(self) -> bool:
         return self.policy == SchedulingPolicy.PRIORITY
@@ -72,7 +76,8 @@ class HookedScheduler(Scheduler):
             self.waiting, self.async_kv_waiting, key=None if self.is_by_priority else attrgetter("arrival_time")
         )
         waiting = itertools.islice(itertools.chain(self.kv_holding_waiting, others), MOST_WAITING_SEEN)
-        ready = (request for request in waiting if self._can_start_waiting(request) and not self.must_wait(request))
+        unblocked = (request for request in waiting if not (self.must_wait(request) or self.lacks_adapter(request)))
+        ready = filter(self._can_start_waiting, unblocked)
         yield from itertools.islice(ready, max(self.max_num_active_reqs - len(self.running), 0))
 
     @contextmanager
@@ -107,14 +112,15 @@ class HookedScheduler(Scheduler):
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         if not self._holds_kv_blocks(request):
-            return not self.must_wait(request) and super()._handle_blocked_waiting_request(request)
+            must_wait = self.must_wait(request) or self.lacks_adapter(request)
+            return not must_wait and super()._handle_blocked_waiting_request(request)
         is_ready = super()._handle_blocked_waiting_request(request)
         if not self._holds_kv_blocks(request):
             # Its load failed. vLLM would leave it ahead of those that hold pages, with pages reserved that even its own
             # next load could not have. Skipped, it goes back among the other waiting requests.
             self._unreserve_parked(request)
             return False
-        return is_ready
+        return is_ready and not self.lacks_adapter(request)
 
     def _build_kv_connector_meta(self, *_: Any) -> None:
         """Left to the caller of `schedule`, once the step's state checkpoints are known."""

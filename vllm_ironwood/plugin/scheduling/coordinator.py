@@ -9,6 +9,7 @@ from vllm.v1.request import Request
 
 from vllm_ironwood.costs.split import slice_tokens
 from vllm_ironwood.plugin.config.settings import Settings
+from vllm_ironwood.plugin.scheduling.adapters import key_of, open_adapters
 from vllm_ironwood.plugin.scheduling.choices import Choice, Demand, Prompt, choices
 from vllm_ironwood.plugin.scheduling.hold import PrefillHold, Worth
 from vllm_ironwood.plugin.scheduling.placement import place
@@ -35,6 +36,7 @@ class Coordinator:
         return next(self._turns) if self._turns else place(request, self._ranks, spreads_prompts=bool(self._hold))
 
     def schedule(self, throttle_prefills: bool) -> RankSchedules:
+        adapters = self._share_adapter_slots()
         decodes = [rank.count_decodes() for rank in self._ranks]
         spares_decodes = any(decodes)
         demands = [
@@ -43,7 +45,20 @@ class Coordinator:
         chosen, unheld = self._choose(demands)
         schedules = self._plan(chosen, demands, throttle_prefills)
         schedules.held_prompts = sum(chosen.chunks.get(prompt, 0) < tokens for prompt, tokens in unheld.chunks.items())
+        schedules.adapters = adapters
         return schedules
+
+    def _share_adapter_slots(self) -> set[str]:
+        """Tell the ranks which adapters may start a request, and return all that are needed now or later."""
+        if not self._deployment.lora:
+            return set()
+        requests = [
+            own for rank in self._ranks for own in rank.requests.values() if own.lora_request and not own.is_finished()
+        ]
+        opened = open_adapters(requests, slots=self._deployment.lora.slots)
+        for rank in self._ranks:
+            rank.open_adapters = opened
+        return set(filter(None, map(key_of, requests)))
 
     def _choose(self, demands: Sequence[Demand]) -> tuple[Choice, Choice]:
         """Return the step to take, and the one that it would be with no hold."""

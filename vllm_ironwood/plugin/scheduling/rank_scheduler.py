@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import AuxOutputConfig, VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -17,6 +17,7 @@ from vllm_ironwood.plugin.internals.cache_config import WorkerParams
 from vllm_ironwood.plugin.internals.cache_manager import PagesAndStates
 from vllm_ironwood.plugin.internals.decode_fast_path import FastAsyncScheduler
 from vllm_ironwood.plugin.internals.scheduler import Hit, HookedScheduler
+from vllm_ironwood.plugin.scheduling.adapters import key_of
 from vllm_ironwood.plugin.scheduling.choices import Demand, Prompt
 from vllm_ironwood.plugin.scheduling.prefill_budget import PrefillBudget
 from vllm_ironwood.plugin.transfer.handover.handover import handed_tokens
@@ -34,6 +35,7 @@ class RankScheduler(HookedScheduler):
         super().__init__(config, cache, encoder_cache_tokens=params.deployment.encoder_cache_tokens, **settings)
         self.deployment = params.deployment
         self._caching = config.cache_config.enable_prefix_caching
+        self.open_adapters: set[str | None] = {None}  # the coordinator sets them for each step
         self.prices = Prices.of(self.deployment)
         pages: Any = self.kv_cache_manager
         self.states = StateCache(
@@ -138,6 +140,9 @@ class RankScheduler(HookedScheduler):
     def must_wait(self, request: Request) -> bool:
         return self.states.shared_prefixes.must_wait(request)
 
+    def lacks_adapter(self, request: Request) -> bool:
+        return key_of(request) not in self.open_adapters
+
     def make_stats(self, *args: Any, **options: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **options)
         if stats and self.connector:
@@ -153,6 +158,8 @@ class AsyncRankScheduler(RankScheduler, FastAsyncScheduler):
 def config_for_rank(config: VllmConfig, deployment: Deployment, rank: int) -> VllmConfig:
     config = copy.copy(config)
     config.kv_events_config = None
+    config.lora_config = None  # all ranks share the adapters' slots
+    config.aux_output_config = AuxOutputConfig()  # the runner keeps the routed experts
     config.parallel_config = copy.copy(config.parallel_config)
     config.parallel_config.data_parallel_index = rank
     limits = config.scheduler_config = copy.copy(config.scheduler_config)

@@ -1,6 +1,7 @@
 """Data-parallel attention inside one engine: a stock scheduler for each rank, with pools of its own."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
 from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
+from vllm_ironwood.plugin.internals.engine import engine_of_caller
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
 from vllm_ironwood.plugin.internals.pins import pinned_rank
 from vllm_ironwood.plugin.internals.stat_loggers import attach_figures
+from vllm_ironwood.plugin.scheduling.adapters import name_by_content
 from vllm_ironwood.plugin.scheduling.coordinator import Coordinator
 from vllm_ironwood.plugin.scheduling.meter import Meter
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler, config_for_rank
@@ -28,7 +31,7 @@ from vllm_ironwood.plugin.transfer.events.publisher import Publisher
 from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, rename_prefill_hits
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
-from vllm_ironwood.plugin.worker.requests import fault_in_mm_items
+from vllm_ironwood.plugin.worker.requests import fault_in_mm_items, fault_in_sampling
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 
@@ -48,10 +51,13 @@ STREAMED_INPUT = RequestError("validation_error", "vllm-ironwood takes no stream
 
 class DataParallelScheduler(SchedulerInterface):
     connector = ec_connector = None  # the engine would gather several workers' reports for them
+    aux_output_connector = SimpleNamespace(flush_metadata=lambda: None)  # a pause finds no routed experts left to send
 
     def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, **settings: Any) -> None:
         scheduler = AsyncRankScheduler if vllm_config.scheduler_config.async_scheduling else RankScheduler
         deployment = WorkerParams.of(kv_cache_config).deployment
+        self._config = vllm_config
+        self._engine = engine_of_caller()
         self._transfers = ConnectorSettings.of(vllm_config)
         self.host_index: HostIndex | None = None
         if size_bytes := self._transfers.offload_bytes:
@@ -76,13 +82,15 @@ class DataParallelScheduler(SchedulerInterface):
     def add_request(self, request: Request) -> None:
         if self._stats_client is None:
             self._stats_client = request.client_index
+        bad_adapter = name_by_content(request, self._engine.collective_rpc) if request.lora_request else None
         rank, bad_pin = self._choose_rank(request)
         if fault := fault_in_params(request, self._transfers):
             request.kv_transfer_params = None
         rank.add_request(request)
+        fault = fault or bad_adapter or bad_pin or fault_in_sampling(request.sampling_params, self._config)
         if request.resumable:
             self._fail(request.request_id, STREAMED_INPUT)
-        elif fault := fault or bad_pin or fault_in_mm_items(request, rank.deployment):
+        elif fault := fault or fault_in_mm_items(request, rank.deployment):
             self._fail(request.request_id, fault)
 
     def _choose_rank(self, request: Request) -> tuple[RankScheduler, RequestError | None]:
@@ -118,6 +126,10 @@ class DataParallelScheduler(SchedulerInterface):
             self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
         steps = zip(self.ranks, scheduler_output.ranks, model_runner_output.ranks, strict=True)
         outputs = [rank.update_from_output(schedule, output) for rank, schedule, output in steps]
+        if model_runner_output.routed_experts:
+            for by_client in outputs:
+                for client_outputs in by_client.values():
+                    model_runner_output.attach_routed_experts(client_outputs.outputs)
         client = self._stats_client or 0
         merged = merge_outputs([*outputs, self._take_failures()], stats_client=client)
         step_figures = self.meter.end_step(scheduler_output)

@@ -7,7 +7,6 @@ NEUTRAL: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty"), (1,)),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "detokenize"), (True,)),
     "top_k": (-1, 0),
-    "thinking_token_budget": (-1,),
     "temperature": (),
     "seed": (),
 }
@@ -17,17 +16,15 @@ SAMPLING = Support(
     honoured="""
         temperature top_k top_p min_p seed repetition_penalty frequency_penalty presence_penalty logit_bias min_tokens
         allowed_token_ids bad_words logprobs prompt_logprobs prompt_logprob_start structured_outputs extra_args
+        thinking_token_budget logprob_token_ids prompt_logprob_token_ids routed_experts_prompt_start
 
         n stop stop_token_ids ignore_eos max_tokens repetition_detection flat_logprobs detokenize skip_special_tokens
         spaces_between_special_tokens include_stop_str_in_output output_kind stream_interval skip_clone
         output_text_buffer_length skip_reading_prefix_cache
     """,
     refused={
-        "ask for logprobs instead": "logprob_token_ids",
-        "ask for prompt_logprobs instead": "prompt_logprob_token_ids trace_decode_token_ids",
-        "limit the answer with max_tokens instead": "thinking_token_budget",
+        "ask for prompt_logprobs instead": "trace_decode_token_ids",
         "remove it, since no text is watermarked": "watermarking",
-        "remove it, since the routed experts are not recorded": "routed_experts_prompt_start",
     },
 )
 

@@ -6,16 +6,13 @@ from typing import Annotated
 
 from fastapi import Body, Depends, FastAPI, HTTPException, Request
 from fastapi.routing import APIRoute
-from vllm.exceptions import VLLMValidationError
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from vllm_ironwood.plugin.worker.unsupported import FIXED_LAYOUT, FIXED_WEIGHTS, KEEPS_MEMORY, NO_LORA
+from vllm_ironwood.plugin.worker.unsupported import FIXED_LAYOUT, FIXED_WEIGHTS, KEEPS_MEMORY
 
 OPERATIONS = {
     "/release_kv_cache_memory": KEEPS_MEMORY,
     "/scale_elastic_ep": FIXED_LAYOUT,
-    "/v1/load_lora_adapter": NO_LORA,
-    "/v1/unload_lora_adapter": NO_LORA,
     "/init_weight_transfer_engine": FIXED_WEIGHTS,
     "/shutdown_weight_transfer_engine": FIXED_WEIGHTS,
     "/start_weight_update": FIXED_WEIGHTS,
@@ -24,14 +21,12 @@ OPERATIONS = {
     "/finish_weight_update": FIXED_WEIGHTS,
     "/weight_checker": FIXED_WEIGHTS,
 }
-SCORING = ("/generative_scoring", "/v1/decisions", "/v1/systemone")
-NO_SCORES = "it needs logprob_token_ids; ask /v1/completions for logprobs or prompt_logprobs instead"
 ONLY_EXTENSIONS = "vllm-ironwood's worker takes calls only from its engine; call a method of --worker-extension-cls."
 
 
 def refuse_routes(app: FastAPI) -> None:
     """Put a check in front of each such route that this server has. vLLM drops the route that ours repeats."""
-    checks: dict[str, Callable] = dict.fromkeys((*OPERATIONS, *SCORING), _refuse)
+    checks: dict[str, Callable] = dict.fromkeys(OPERATIONS, _refuse)
     checks |= {"/sleep": _check_sleep, "/collective_rpc": _check_call}
     for route in list(app.routes):
         if isinstance(route, APIRoute) and (check := checks.get(route.path)):
@@ -39,10 +34,7 @@ def refuse_routes(app: FastAPI) -> None:
 
 
 async def _refuse(request: Request) -> None:
-    path = request.scope["route"].path
-    if path in SCORING:
-        raise VLLMValidationError(f"vllm-ironwood does not serve {path}: {NO_SCORES}.")
-    raise HTTPException(HTTPStatus.BAD_REQUEST, OPERATIONS[path])
+    raise HTTPException(HTTPStatus.BAD_REQUEST, OPERATIONS[request.scope["route"].path])
 
 
 async def _check_sleep(level: int = 1) -> None:

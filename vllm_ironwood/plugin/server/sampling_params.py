@@ -54,6 +54,8 @@ def _check_arrival(params: SamplingParams) -> None:
 
 
 def _as_number(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 2:  # prompt_logprob_token_ids, which vLLM has checked
+        return []
     if not isinstance(value, np.generic):
         raise TypeError(f"one holds a {type(value).__name__}")
     return value.item()

@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from vllm.config import VllmConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
@@ -64,6 +65,21 @@ def _field(feature: MultiModalFeatureSpec, name: str | None) -> Any:
     return feature.data[name].data if feature.data and name in feature.data else None
 
 
+def fault_in_sampling(params: SamplingParams, config: VllmConfig) -> RequestError | None:
+    """What a request may ask only of a server with certain flags."""
+    grammars = config.structured_outputs_config
+    fault = None
+    if params.routed_experts_prompt_start and not config.aux_output_config.enabled:
+        fault = "routed_experts_prompt_start needs a server with --enable-return-routed-experts."
+    has_both = params.thinking_token_budget is not None and params.structured_outputs
+    if has_both and (grammars.enable_in_reasoning or not grammars.reasoning_parser):
+        fault = (
+            "This server applies a grammar to the thinking too, which thinking_token_budget would break; remove one, "
+            "or start the server with --reasoning-parser and without enable_in_reasoning."
+        )
+    return RequestError("validation_error", fault) if fault else None
+
+
 def sampling_of(params: SamplingParams, seeds: random.Random) -> Sampling:
     """A request without a seed gets one from `seeds`."""
     return Sampling(
@@ -81,7 +97,11 @@ def sampling_of(params: SamplingParams, seeds: random.Random) -> Sampling:
         min_tokens=params.min_tokens,
         stop_token_ids=params.all_stop_token_ids,
         has_grammar=params.structured_outputs is not None,
-        wants_logprobs=params.logprobs is not None,
+        thinking_budget=params.thinking_token_budget,
+        wants_logprobs=params.num_logprobs is not None,
+        logprob_token_ids=params.logprob_token_ids or (),
         prompt_logprobs=params.prompt_logprobs,
+        prompt_logprob_token_ids=params.prompt_logprob_token_ids,
         prompt_logprobs_start=params.prompt_logprob_start or 0,
+        routed_experts_start=params.routed_experts_prompt_start,
     )

@@ -35,6 +35,7 @@ from vllm_ironwood.plugin.transfer.handover.transport import Transport
 from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
+from vllm_ironwood.plugin.worker.adapters import HostAdapters, LoraWorker
 from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint, weights_fingerprint
 from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
@@ -43,7 +44,7 @@ from vllm_ironwood.runner.programs import Signatures, define_programs, define_st
 from vllm_ironwood.runner.runner import Runner
 
 
-class IronwoodWorker(RefusingWorker, WorkerBase):
+class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
     @refusal_ends_the_engine()
     def init_device(self) -> None:
         settings = Settings.of(self.vllm_config)
@@ -70,6 +71,7 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
         )
         logger.info("vllm-ironwood\n%s", summary)
         self.seeds = random.Random(self.model_config.seed)
+        self.adapters = HostAdapters(self.vllm_config, self.deployment)
         self.profiler = JaxProfiler(self.vllm_config.profiler_config)
 
     @refusal_ends_the_engine()
@@ -148,7 +150,9 @@ class IronwoodWorker(RefusingWorker, WorkerBase):
 
     @errors_end_a_follower()
     def execute_model(self, scheduler_output: RankSchedules) -> RankOutputs | None:
-        plan = plan_of(scheduler_output, self.seeds, page_tokens=self.deployment.paged.page_tokens)
+        self.adapters.keep_only(scheduler_output.adapters)
+        page_tokens = self.deployment.paged.page_tokens
+        plan = plan_of(scheduler_output, self.seeds, page_tokens=page_tokens, adapters=self.adapters.held)
         self.runner.update(plan)
         reports = self._move_caches(scheduler_output)
         if not plan.scheduled:

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from vllm_ironwood.kernels import NULL_STATE_SLOT, Kernels, RaggedBatch, StateSlots
-from vllm_ironwood.model.qwen import QwenWeights, decoder
+from vllm_ironwood.model.lora import Adapters, with_adapters
+from vllm_ironwood.model.qwen import Carry, QwenWeights, decoder
 from vllm_ironwood.model.step import Step
 from vllm_ironwood.model.vocabulary import embed
 from vllm_ironwood.parallel.context import split_kernels
 from vllm_ironwood.parallel.context.split import Split
+from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.batch import Batch
 from vllm_ironwood.runner.device.caches import Caches
 from vllm_ironwood.runner.device.progress import Progress, global_req_indices, is_decode, look_up
@@ -23,13 +25,14 @@ def forward(
     weights: QwenWeights,
     progress: Progress,
     packed: Array,
+    adapters: Adapters,
     *,
     tokens: int,
     splits: bool,
     deployment: Deployment,
     kernels: Kernels,
-) -> tuple[Caches, Array, Array]:
-    """Return the caches, the hidden states, and whether each request's prompt has met NaN or infinity.
+) -> tuple[Caches, Array, Array, Array | None]:
+    """Return the caches, the hidden states, whether each request's prompt has met NaN or infinity, and the routing.
 
     The hidden states are padded to the largest bucket, so that one sampling program follows every bucket.
     """
@@ -41,12 +44,17 @@ def forward(
     req_indices, columns, pages = batch.new_pages[lax.axis_index("dp")].T
     page_table = caches.page_table.at[req_indices, columns].set(pages, mode="drop")
     step = own_step(batch, seqs, page_table, tokens=tokens, splits=splits, deployment=deployment, kernels=kernels)
+    if deployment.lora:
+        slots = batch.adapter_slots[lax.axis_index("dp"), :tokens, None]
+        weights = with_adapters(weights, adapters, in_slot=slots == 1 + jnp.arange(deployment.lora.slots))
 
     x = embed(weights.vocabulary, look_up(batch.token_ids[:, :tokens], progress.tokens), caches.encoder_cache)
-    x, states, paged = decoder(weights, caches.states, caches.pages, x, state_slots=state_slots, step=step)
+    carry = Carry(x, caches.states, caches.pages, _room_for_routing(len(x), deployment))
+    x, states, paged, expert_ids = decoder(weights, carry, state_slots=state_slots, step=step)
     caches = Caches(states, paged, page_table, last_writes, caches.encoder_cache)
     hidden = jnp.pad(x, ((0, deployment.token_buckets[-1] - tokens), (0, 0)))
-    return caches, hidden, _failed_prefills(x, batch, splits=splits)
+    routing = None if expert_ids is None else _gather_routing(expert_ids, deployment)
+    return caches, hidden, _failed_prefills(x, batch, splits=splits), routing
 
 
 def own_step(
@@ -64,6 +72,21 @@ def own_step(
         kernels = split_kernels(kernels, split)
         seqs = split.with_slice(seqs)
     return Step.of(deployment.model, kernels, seqs, page_table, shifts=batch.own_shifts(tokens))
+
+
+def _room_for_routing(own_tokens: int, deployment: Deployment) -> Array | None:
+    model = deployment.model
+    if not (model.experts and deployment.returns_routed_experts):
+        return None
+    return jnp.zeros((model.layers, own_tokens, model.experts.top_k), jnp.int32)
+
+
+def _gather_routing(expert_ids: Array, deployment: Deployment) -> Array:
+    """[ranks, tokens, layers * top_k], on all devices. A last axis of top_k alone would be padded to 128."""
+    by_token = expert_ids.swapaxes(0, 1).reshape(expert_ids.shape[1], -1).astype(deployment.expert_id_dtype)
+    if deployment.layout.shards_tokens:
+        by_token = lax.all_gather(by_token, ALL_AXES, tiled=True)
+    return by_token.reshape(deployment.ranks, -1, by_token.shape[1])
 
 
 def _failed_prefills(hidden: Array, batch: Batch, *, splits: bool) -> Array:

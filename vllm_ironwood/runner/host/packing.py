@@ -2,13 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_ironwood.runner.batch import Batch, StepSize, packed_length
-from vllm_ironwood.runner.host.prompt_logprobs import PromptChunk
+from vllm_ironwood.runner.host.prompt_logprobs import ScoredChunk
 from vllm_ironwood.runner.host.requests import RequestTable
+from vllm_ironwood.runner.host.routed_experts import Routing
 from vllm_ironwood.runner.plan import StepPlan
+
+
+class Chunk(NamedTuple):
+    """Those of a prompt's tokens that one rank computes in a step."""
+
+    req_idx: int
+    rank: int
+    start: int  # the index of the first among the rank's tokens
+    positions: range
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,15 @@ class PackedStep:
     request_ids: list[str]  # in the plan's order, as are the next two
     req_indices: np.ndarray
     tokens: np.ndarray
-    prompt_chunks: list[PromptChunk]
+    chunks: list[Chunk]
+    # What the results need of the request table, which later steps change.
+    scored_chunks: dict[str, list[ScoredChunk]]  # by program
+    logprob_token_ids: dict[int, Sequence[int]]  # by a request's index in the plan
+    routings: dict[int, Routing]  # by request index
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.batch.req_indices.shape[1]
 
 
 def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
@@ -39,8 +58,16 @@ def pack(table: RequestTable, plan: StepPlan) -> PackedStep:
         chunks += _add_lent_slices(table, batch, table.req_idx_of[request_id], ends)
     splits = bool(plan.slices)
     size = StepSize(table.deployment.bucket_for(ends.max(), split=splits), splits)
-    scored = [chunk for chunk in chunks if chunk]
-    return PackedStep(packed, batch, size, list(plan.scheduled), req_indices, tokens, scored)
+    scored: dict[str, list[ScoredChunk]] = {}
+    for req_idx, rank, start, positions in chunks:
+        for program, scores in table.prompt_scores[req_idx].items():
+            scored.setdefault(program, []).append(ScoredChunk(scores, rank, start, positions))
+    named = table.logprob_token_ids
+    by_seq = {seq: named[i] for seq, i in enumerate(req_indices.tolist()) if i in named} if named else {}
+    request_ids = list(plan.scheduled)
+    return PackedStep(
+        packed, batch, size, request_ids, req_indices, tokens, chunks, scored, by_seq, dict(table.routings)
+    )
 
 
 def _place_slices(table: RequestTable, batch: Batch, req_idx: int, slices: Sequence[int]) -> int:
@@ -55,7 +82,7 @@ def _place_slices(table: RequestTable, batch: Batch, req_idx: int, slices: Seque
     return tokens[:-1].sum()
 
 
-def _add_lent_slices(table: RequestTable, batch: Batch, req_idx: int, ends: np.ndarray) -> list[PromptChunk | None]:
+def _add_lent_slices(table: RequestTable, batch: Batch, req_idx: int, ends: np.ndarray) -> list[Chunk]:
     """Each follows its rank's own tokens, and moves that rank's entry in `ends`."""
     owner = req_idx // table.deployment.max_num_seqs
     chunks = []
@@ -69,7 +96,7 @@ def _add_lent_slices(table: RequestTable, batch: Batch, req_idx: int, ends: np.n
 
 def _add_sequences(
     table: RequestTable, batch: Batch, req_indices: np.ndarray, tokens: np.ndarray, lent: np.ndarray
-) -> list[PromptChunk | None]:
+) -> list[Chunk]:
     """On each rank the decodes come first, then the prefills, and last what is left of a split chunk."""
     is_prefill = table.prefilled[req_indices] < table.prefill_length[req_indices]
     order = np.lexsort((lent, is_prefill, req_indices // table.deployment.max_num_seqs))
@@ -102,13 +129,15 @@ def _add_decodes(table: RequestTable, batch: Batch, *columns: np.ndarray) -> Non
     for ids in (batch.token_ids, batch.following_ids):
         if ids.size:
             ids[ranks[seq], starts[seq] + offset] = ~(req_indices[seq] * table.deployment.decode_tokens + offset)
+    if table.deployment.lora:
+        batch.adapter_slots[ranks[seq], starts[seq] + offset] = table.adapter_slot[req_indices[seq]]
     if table.shifts:
         batch.shifts[ranks[seq], :, starts[seq] + offset] = table.decode_shift[req_indices[seq], None]
 
 
 def _add_prefill(
     table: RequestTable, batch: Batch, req_idx: int, rank: int, start: int, length: int, first: int
-) -> PromptChunk | None:
+) -> Chunk:
     """Put `length` of a prompt's tokens, from position `first`, among a rank's tokens from index `start`."""
     end = first + length
     tokens = slice(start, start + length)
@@ -118,6 +147,8 @@ def _add_prefill(
         table.encoder_cache.fill_in(inputs, table.mm_items[req_idx], rank=owner, first=first, needed=length)
         batch.shifts[rank, :, tokens] = table.shifts[req_idx][:, first:end]
     batch.token_ids[rank, tokens] = inputs[:length]
+    if table.deployment.lora:
+        batch.adapter_slots[rank, tokens] = table.adapter_slot[req_idx]
     if end == table.prefill_length[req_idx]:
         batch.sample_index[req_idx] = tokens.stop - 1
         batch.samples[req_idx] = 1
@@ -125,8 +156,7 @@ def _add_prefill(
     if batch.following_ids.size:
         first_sample = ~(req_idx * table.deployment.decode_tokens)
         batch.following_ids[rank, tokens] = np.append(inputs[1:], first_sample)[:length]
-    scores = table.prompt_scores.get(req_idx)
-    return PromptChunk(scores, rank=rank, index=start, positions=range(first, end)) if scores else None
+    return Chunk(req_idx, rank, start, range(first, end))
 
 
 def _add_pages(table: RequestTable, batch: Batch, new_pages: Mapping[str, Sequence[int]]) -> None:

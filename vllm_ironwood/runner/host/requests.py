@@ -6,8 +6,10 @@ import numpy as np
 
 from vllm_ironwood.kernels import NULL_STATE_SLOT
 from vllm_ironwood.runner.device.sampling.metadata import METADATA_FIELDS, pack_metadata
+from vllm_ironwood.runner.host.adapter_slots import AdapterSlots
 from vllm_ironwood.runner.host.encoder_cache import EncoderCache, position_shifts
 from vllm_ironwood.runner.host.prompt_logprobs import PromptScores
+from vllm_ironwood.runner.host.routed_experts import RoutedExperts, Routing
 from vllm_ironwood.runner.plan import MultimodalItem, NewRequest, StepPlan
 from vllm_ironwood.specs import Deployment
 from vllm_ironwood.state_cache.writes import StateOrder
@@ -20,7 +22,12 @@ class RequestTable:
         self.req_idx_of: dict[str, int] = {}
         self._free_by_rank = np.arange(total).reshape(deployment.ranks, -1).tolist()
         self.token_ids: dict[int, np.ndarray] = {}  # those to prefill; later ones stay on the devices
-        self.prompt_scores: dict[int, PromptScores] = {}
+        self.prompt_scores: dict[int, dict[str, PromptScores]] = {}
+        self.logprob_token_ids: dict[int, Sequence[int]] = {}  # of the requests that name any
+        self._routed_experts = RoutedExperts(deployment) if deployment.returns_routed_experts else None
+        self.routings: dict[int, Routing] = {}
+        self.adapters = AdapterSlots(deployment.lora.slots if deployment.lora else 0)
+        self.adapter_slot = np.zeros(total, np.int32)
         self.encoder_cache = EncoderCache(deployment)
         self.mm_items: dict[int, Sequence[MultimodalItem]] = {}
         self.shifts: dict[int, np.ndarray] = {}  # of the requests that have multimodal items
@@ -41,7 +48,10 @@ class RequestTable:
         for request_id, order in plan.state_orders.items():
             self.state_orders[:, self.req_idx_of[request_id]] = order
         for request_id, pages in plan.new_pages.items():
-            self.page_count[self.req_idx_of[request_id]] += len(pages)
+            req_idx = self.req_idx_of[request_id]
+            self.page_count[req_idx] += len(pages)
+            if routing := self.routings.get(req_idx):
+                routing.pages += pages
 
     def advance(self, req_indices: np.ndarray, tokens: np.ndarray) -> None:
         """These requests have had a step of this many tokens each."""
@@ -56,9 +66,13 @@ class RequestTable:
         self.page_count[req_idx] = len(request.cached_pages)
         self.wants_logprobs[req_idx] = request.sampling.wants_logprobs
         self.sampling_metadata[:, req_idx] = pack_metadata(request.sampling, request.prompt_length)
-        # A request that has generated anything got its prompt's logprobs before it was preempted.
-        if request.sampling.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length:
-            self.prompt_scores[req_idx] = PromptScores(request, self.token_ids[req_idx])
+        self.prompt_scores[req_idx] = PromptScores.wanted_by(request)
+        if request.sampling.logprob_token_ids:
+            self.logprob_token_ids[req_idx] = request.sampling.logprob_token_ids
+        if self._routed_experts:
+            self.routings[req_idx] = self._routed_experts.follow(request)
+        if request.adapter:
+            self.adapter_slot[req_idx] = self.adapters.place(request.adapter, in_use=self.adapter_slot)
         self.decode_shift[req_idx] = 0
         if request.mm_items and (vision := self.deployment.model.vision):
             self.mm_items[req_idx] = request.mm_items
@@ -69,6 +83,9 @@ class RequestTable:
         """A request that ends while it waits has no index to give up."""
         req_idx = self.req_idx_of.pop(request_id, None)
         if req_idx is not None:
-            for by_request in (self.token_ids, self.prompt_scores, self.mm_items, self.shifts):
+            for by_request in (self.token_ids, self.mm_items, self.shifts):
                 by_request.pop(req_idx, None)
+            for wanted in (self.prompt_scores, self.logprob_token_ids, self.routings):
+                wanted.pop(req_idx, None)
+            self.adapter_slot[req_idx] = 0
             self._free_by_rank[req_idx // self.deployment.max_num_seqs].append(req_idx)

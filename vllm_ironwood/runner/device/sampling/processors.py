@@ -16,6 +16,7 @@ from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
 from vllm_ironwood.runner.device.sampling.bad_words import BadWords
 from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
+from vllm_ironwood.runner.device.sampling.thinking import Thinking
 from vllm_ironwood.runner.plan import NewRequest
 from vllm_ironwood.specs import Deployment
 
@@ -30,13 +31,17 @@ class LogitsProcessors:
     in_prompt: Any
     is_stop: Any
     bad_words: BadWords
+    thinking: Thinking | None
 
     @classmethod
     def abstract(cls, shapes: Shapes, seqs: int) -> "LogitsProcessors":
         def table(dtype: Any) -> Any:
             return shapes.array(seqs, shapes.deployment.padded_vocab, dtype=dtype, split=1)
 
-        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), BadWords.abstract(shapes, seqs))
+        bad_words = BadWords.abstract(shapes, seqs)
+        markers = shapes.deployment.thinking
+        thinking = Thinking.abstract(shapes, seqs, markers) if markers else None
+        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), bad_words, thinking)
 
     @classmethod
     def of(cls, request: NewRequest, deployment: Deployment) -> "LogitsProcessors":
@@ -56,10 +61,12 @@ class LogitsProcessors:
         bias[counts(word[0] for word in sampling.bad_words if len(word) == 1) > 0] = -np.inf
         longer_words = [word for word in sampling.bad_words if len(word) > 1]
         bad_words = BadWords.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
-        return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
+        markers = deployment.thinking
+        thinking = Thinking.of(sampling.thinking_budget, request.token_ids, markers) if markers else None
+        return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words, thinking)
 
     def apply(self, logits: Array, metadata: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
-        """In vLLM's order: the bias, the penalties, then the bans. `positions` and `applies` are [seqs, 1]."""
+        """In vLLM's order: bias, penalties, bans, thinking budget. `positions` and `applies` are [seqs, 1]."""
         scores = logits + self.bias
         repeated = jnp.where(scores > 0, scores / metadata.repetition_penalty, scores * metadata.repetition_penalty)
         scores = jnp.where(self.in_prompt | (self.output_counts > 0), repeated, scores)
@@ -68,13 +75,25 @@ class LogitsProcessors:
         # A grammar that is complete allows nothing but a stop, and then outranks min_tokens.
         can_go_on = lax.pmax(jnp.where(self.is_stop, -jnp.inf, scores).max(axis=1, keepdims=True), ALL_AXES) > -jnp.inf
         too_soon = (positions < metadata.min_length) & (can_go_on | (metadata.has_grammar == 0))
-        return jnp.where(applies, jnp.where(self.is_stop & too_soon, -jnp.inf, scores), logits)
+        scores = jnp.where(self.is_stop & too_soon, -jnp.inf, scores)
+        if self.thinking:
+            scores = _force(self.thinking.forced_tokens(), scores, logits=logits)
+        return jnp.where(applies, scores, logits)
 
     def after(self, tokens: Array, *, sampled: Array) -> "LogitsProcessors":
         """tokens: i32[seqs, 1], which count where `sampled`."""
         is_token = sampled & (own_token_ids(self.bias.shape[1]) == tokens)
         bad_words = self.bad_words.after(tokens, sampled=sampled)
-        return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words)
+        thinking = self.thinking.after(tokens, sampled=sampled) if self.thinking else None
+        return replace(self, output_counts=self.output_counts + is_token, bad_words=bad_words, thinking=thinking)
+
+
+def _force(tokens: Array, scores: Array, *, logits: Array) -> Array:
+    """A forced token outranks every processor. It waits while a grammar has ruled it out of `logits`."""
+    is_token = own_token_ids(logits.shape[1]) == tokens
+    is_forced = lax.pmax(jnp.where(is_token, logits, -jnp.inf).max(axis=1, keepdims=True), ALL_AXES) > -jnp.inf
+    # NaN and infinity stay, so that they still fail the request.
+    return jnp.where(is_forced, jnp.where(is_token | ~(logits < jnp.inf), logits, -jnp.inf), scores)
 
 
 def set_processors(processors: LogitsProcessors, new: LogitsProcessors, req_idx: Array) -> LogitsProcessors:

@@ -1,0 +1,28 @@
+"""What vLLM's configuration says of thinking budgets and of returning the routed experts."""
+
+from vllm.config import VllmConfig
+
+from vllm_ironwood.specs import ThinkingMarkers
+
+
+def thinking_markers(config: VllmConfig) -> ThinkingMarkers | None:
+    reasoning = config.reasoning_config
+    if not (reasoning and reasoning.enabled):
+        return None
+    end = tuple(reasoning.natural_reasoning_end_token_ids)
+    forced_end = tuple(reasoning.reasoning_end_token_ids)
+    if not any(forced_end[index : index + len(end)] == end for index in range(len(forced_end))):
+        raise ValueError(
+            f"reasoning_end_str {reasoning.reasoning_end_str!r} lacks the tokens at which --reasoning-parser ends the "
+            "thinking, so it would be forced for ever; end it with the parser's marker, such as </think>."
+        )
+    return ThinkingMarkers(tuple(reasoning.reasoning_start_token_ids), end, forced_end)
+
+
+def returns_routed_experts(config: VllmConfig) -> bool:
+    if config.aux_output_config.enabled and config.kv_transfer_config:
+        raise ValueError(
+            "Blocks that are offloaded or handed over carry no routing; remove --enable-return-routed-experts, or else "
+            "--kv-offloading-size and --kv-transfer-config."
+        )
+    return config.aux_output_config.enabled
