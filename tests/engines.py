@@ -74,6 +74,22 @@ def after_each_draft(engine, visit):
         yield
 
 
+def with_told_drafts(engine, prompt, params, answer, right):
+    """Random weights guess nothing, so the drafts are taken from `answer`: each time, the next of `right` are right."""
+    drafts = engine.runner.deployment.drafts
+    text = [*prompt, *answer, *[0] * 2 * drafts]
+    positions = []
+
+    def tell(computed, next_tokens):
+        positions.append(computed)
+        next_tokens[1:] = text[computed + 1 : computed + 1 + drafts]
+        next_tokens[1 + next(right) :][:1] ^= 1
+
+    with after_each_draft(engine, tell):
+        (output,) = engine.generate((prompt, params))
+    return output, np.diff(positions)
+
+
 def transfer_config():
     """For an engine that plays a prefill and a decode server, on a free port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -132,6 +148,16 @@ class Engine:
 
         with mock.patch.object(coordinator, "schedule", schedule):
             yield counts
+
+    @contextmanager
+    def seeing_requests(self):
+        """The schedulers' own record of each request that is added meanwhile."""
+        seen = []
+        real = self.core.scheduler.add_request
+        with mock.patch.object(
+            self.core.scheduler, "add_request", lambda request: (seen.append(request), real(request))
+        ):
+            yield seen
 
     def metric(self, name, **labels):
         """Prometheus's figure, added up over the labels that are not given."""

@@ -39,6 +39,14 @@ class Checkpoint:
         logits = torch.from_numpy(self.logits([*prompt, *answer[:-1]])[len(prompt) - 1 :])
         return logits.log_softmax(-1).numpy()
 
+    def assert_routed(self, token_ids, expert_ids):
+        """`expert_ids`, [tokens, layers, top_k], are the last tokens' best experts, in order, but for near ties."""
+        with torch.no_grad():
+            output = self.model.model(input_ids=torch.tensor([token_ids]), use_cache=False, output_router_logits=True)
+        scores = torch.stack(output.router_logits, dim=1)[len(token_ids) - len(expert_ids) :]
+        best = scores.topk(self.model.config.num_experts_per_tok).values
+        np.testing.assert_allclose(scores.gather(2, torch.from_numpy(expert_ids.astype(int))), best, atol=FLOAT32_LIMIT)
+
     def errors(self, prompt, answer, reported):
         """For each greedy token, how far its reported logprob is off, or how far it was from the best."""
         expected = self.logprobs(prompt, answer)

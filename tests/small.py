@@ -13,9 +13,11 @@ WORDS = """
     amber ash aspen bark beech birch bough branch brook canopy cedar clearing cone creek dusk elm fern fir forest glade
     grove hazel hollow ironwood ivy juniper larch leaf lichen maple meadow mist moss needle oak owl pine poplar rain
     resin ridge root rowan sap seed shade spruce stone stream thicket thorn timber trail trunk twig valley vine walnut
-    willow wind wren yew
+    willow wind
 """.split()  # noqa: SIM905
-VOCAB = BYTES + 2 + len(WORDS)
+THINKING_MARKERS = ["<think>", "</think>"]
+VOCAB = BYTES + 2 + len(WORDS) + len(THINKING_MARKERS)
+THINK, END_THINK = range(VOCAB - 2, VOCAB)
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -53,13 +55,13 @@ def small_config() -> dict[str, Any]:
 
 
 def write_tokenizer(folder: Path) -> None:
-    """One token for each byte, two for the turns of a chat, and one for each of the words."""
+    """One token for each byte, two for the turns of a chat, one for each of the words, and two for thinking."""
     byte_tokens = {byte: token for token, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(byte_tokens, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([TURN_START, TURN_END])
-    tokenizer.add_tokens([f" {word}" for word in WORDS])
+    tokenizer.add_tokens([f" {word}" for word in WORDS] + THINKING_MARKERS)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": TURN_END, "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))

@@ -7,6 +7,7 @@ from tests.engines import HOST_BYTES, Engine, transfer_config
 from tests.oracle import write_checkpoint
 from vllm_ironwood.specs.chip import GIB
 
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "hidden_size": 128}
 ROOMY = {
     "data_parallel_size": 2,
     "max_num_seqs": 4,
@@ -21,9 +22,8 @@ ROOMY = {
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
     """As small as the family goes, since these tests take thousands of steps."""
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "hidden_size": 128}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"), **layers, **heads, with_draft=True)
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), **TWO_LAYERS, **heads, with_draft=True)
 
 
 @pytest.fixture(scope="package")
@@ -69,6 +69,38 @@ def linked_engine(checkpoint):
         kv_transfer_config=transfer_config(),
         disable_log_stats=False,
     )
+
+
+@pytest.fixture(scope="package")
+def two_heads(tmp_path_factory):
+    """As `checkpoint`, with enough heads for two devices."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return write_checkpoint(tmp_path_factory.mktemp("two_heads"), **TWO_LAYERS, **heads, with_draft=True)
+
+
+@pytest.fixture(scope="package")
+def rollout_engine(two_heads):
+    """As a trainer would start it: two ranks of two devices, each with three pages, that draft and split prompts."""
+    return Engine(
+        two_heads.folder,
+        drafts=3,
+        data_parallel_size=2,
+        tensor_parallel_size=2,
+        prefill_context_parallel_size=2,
+        max_num_seqs=3,
+        max_num_batched_tokens=32,
+        max_model_len=384,
+        block_size=128,
+        num_gpu_blocks_override=4,
+        reasoning_parser="qwen3",
+        logprobs_mode="processed_logprobs",
+        enable_return_routed_experts=True,
+    )
+
+
+@pytest.fixture
+def rollouts(rollout_engine):
+    yield from rollout_engine.as_new()
 
 
 @pytest.fixture

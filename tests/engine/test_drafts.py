@@ -6,25 +6,10 @@ import numpy as np
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.engines import after_each_draft, assert_right, chosen_logprobs, greedy, tokens
+from tests.engines import after_each_draft, assert_right, chosen_logprobs, greedy, tokens, with_told_drafts
 from tests.oracle import FLOAT32_LIMIT
 
 DRAFTS = 3
-
-
-def with_told_drafts(engine, prompt, params, answer, right):
-    """Random weights guess nothing, so the drafts are taken from `answer`: each time, the next of `right` are right."""
-    text = [*prompt, *answer, *[0] * 2 * DRAFTS]
-    positions = []
-
-    def tell(computed, next_tokens):
-        positions.append(computed)
-        next_tokens[1:] = text[computed + 1 : computed + 1 + DRAFTS]
-        next_tokens[1 + next(right) :][:1] ^= 1
-
-    with after_each_draft(engine, tell):
-        (output,) = engine.generate((prompt, params))
-    return output, np.diff(positions)
 
 
 def test_the_draft_head_matches_one_made_of_transformers_layers(drafting, checkpoint, rng):

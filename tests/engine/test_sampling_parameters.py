@@ -11,7 +11,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import chosen_logprobs, greedy, tokens
 from tests.oracle import FLOAT32_LIMIT
-from tests.small import small_config
+from tests.small import VOCAB, small_config
 
 END = small_config()["eos_token_id"]
 
@@ -146,14 +146,14 @@ def test_logits_that_are_not_numbers_fail_the_request_instead_of_giving_text(eng
 @pytest.mark.parametrize(
     "unsupported",
     [
-        {"logprob_token_ids": [1], "logprobs": None},
-        {"prompt_logprob_token_ids": [[1], [2]]},
+        {"logprob_token_ids": [VOCAB], "logprobs": None},
+        {"prompt_logprob_token_ids": [[1], [VOCAB]]},
+        {"thinking_token_budget": 5},
         {"extra_args": {"anything": 1}},
         {"logit_bias": {1: float("nan")}},
         {"logit_bias": {1: 1e39}},
         {"seed": 2**64 - 1, "n": 2, "temperature": 1.0},
         {"watermarking": True},
-        {"routed_experts_prompt_start": 1},
         {"min_tokens": 0.5},
     ],
     ids=lambda changes: next(iter(changes)),

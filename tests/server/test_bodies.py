@@ -1,6 +1,7 @@
 """What the API server refuses before vLLM reads a request. No engine is needed to see it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from fastapi import Request
@@ -28,6 +29,7 @@ def server(*flags):
         return {"text": (await request.body()).decode()}
 
     app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags)), ("generate",))
+    app.state.vllm_config = SimpleNamespace(reasoning_config=None)
     app.router.routes.clear()
     app.post("/{route:path}")(echo)
     client = TestClient(app)
@@ -70,7 +72,6 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
     [
         (CHAT, {"guided_json": {"type": "object"}}, "use structured_outputs"),
         (CHAT, {"watermarking": True}, "watermarking"),
-        (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
         (CHAT, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "--structured-outputs-config"),
         (CHAT, {"structured_outputs": 1}, "must be a JSON object"),
         (CHAT, {"tools": [FLAT_TOOL], "tool_choice": NAMED_TOOL}, "no function name"),
@@ -85,7 +86,10 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
         ("/v1/messages", {"seed": 0}, "seed in /v1/messages"),
         (GENERATE, {"temperature": 0}, "temperature in /inference"),
         (GENERATE, {"sampling_params": {"trace_decode_token_ids": [1]}}, "trace_decode_token_ids"),
-        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "adaptive"),
+        (CHAT, {"thinking_token_budget": 0, "stream": True}, "--reasoning-parser"),
+        (GENERATE, {"sampling_params": {"thinking_token_budget": 9}}, "--reasoning-parser"),
+        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "budget_tokens needs"),
+        ("/generative_scoring", {"temperature": 2}, "temperature in /generative_scoring"),
     ],
 )
 def test_a_field_that_would_be_ignored_gets_400(post, route, body, message):

@@ -1,13 +1,19 @@
 """What only the real server shows. Everything else is tested through the engine, which is quicker."""
 
+import base64
+import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
+import numpy as np
+import openai
 import pytest
 import requests
 
 from tests.oracle import FLOAT32_LIMIT
+from tests.small import END_THINK, THINK, VOCAB
 from vllm_ironwood.cli.demo import local_server, loopback
 
 PIXEL = (
@@ -31,6 +37,7 @@ def url(checkpoint, traces, log):
     flags = "-dp 2 --api-server-count 1 --dtype float32 --max-num-seqs 2 --max-num-batched-tokens 16".split()  # noqa: SIM905
     flags += ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}', "--block-size", "128"]
     flags += ["--language-model-only", "--max-cudagraph-capture-size", "256"]
+    flags += ["--reasoning-parser", "qwen3", "--enable-return-routed-experts"]
     profiler = json.dumps({"profiler": "torch", "torch_profiler_dir": str(traces), "ignore_frontend": True})
     with local_server(checkpoint.folder, [*flags, "--profiler-config", profiler], log=log) as url:
         yield url
@@ -62,6 +69,11 @@ def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
         ("v1/completions", {"prompt": [1], "vllm_xargs": {"a": 1}}, "vllm_xargs"),
         ("v1/completions", {"prompt": [1], "top_k": 2**64, "stream": True}, "beyond 64 bits"),
         ("v1/completions", {"prompt": [1], "allowed_token_ids": [64], "bad_words": ["a"]}, "Every token is ruled out"),
+        ("v1/completions", {"prompt": [1], "thinking_token_budget": -2, "stream": True}, "thinking_token_budget"),
+        ("v1/completions", {"prompt": [1], "logprobs": 1, "logprob_token_ids": [VOCAB]}, "from 0 to 319"),
+        ("v1/completions", {"prompt": [1], "logprobs": 1, "logprob_token_ids": [-1], "stream": True}, "from 0 to 319"),
+        ("generative_scoring", {"query": [1], "items": [[2]], "label_token_ids": [VOCAB]}, "vocab"),
+        ("v1/completions", {"prompt": [1], "routed_experts_prompt_start": 2}, "routed_experts_prompt_start"),
     ]
     good = {"prompt": [1, 2, 3], "max_tokens": 60, "temperature": 0, "logprobs": 0, "ignore_eos": True}
     with ThreadPoolExecutor() as threads:
@@ -71,6 +83,62 @@ def test_bad_requests_get_400_while_a_good_one_goes_on(url, checkpoint):
             assert (response.status_code, message in response.text) == (400, True), response.text
     (choice,) = running.result().json()["choices"]
     assert checkpoint.errors([1, 2, 3], choice["token_ids"], choice["logprobs"]["token_logprobs"]).max() < FLOAT32_LIMIT
+
+
+def test_openais_client_gets_a_budget_named_logprobs_and_the_routing(url, checkpoint):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
+    extras = {"thinking_token_budget": 3, "logprob_token_ids": [7, 300], "return_token_ids": True}
+    chat = client.chat.completions.create(
+        model=str(checkpoint.folder),
+        messages=[{"role": "user", "content": "<think>"}, {"role": "assistant", "content": "<think>"}],
+        max_tokens=6,
+        logprobs=True,
+        logit_bias={END_THINK: -100, THINK: -100},
+        seed=0,
+        extra_body=extras
+        | {"return_tokens_as_token_ids": True, "continue_final_message": True, "add_generation_prompt": False},
+    )
+    (choice,) = chat.choices
+    assert choice.token_ids.index(END_THINK) == 3
+    true = checkpoint.logprobs(chat.prompt_token_ids, choice.token_ids)
+    for position, expected in zip(choice.logprobs.content, true, strict=True):
+        scores = {int(top.token.removeprefix("token_id:")): top.logprob for top in position.top_logprobs}
+        assert scores.keys() >= {7, 300}
+        np.testing.assert_allclose(list(scores.values()), expected[list(scores)], atol=FLOAT32_LIMIT)
+    routing = np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
+    assert len(routing) == chat.usage.total_tokens - 1
+    checkpoint.assert_routed([*chat.prompt_token_ids, *choice.token_ids[:-1]], routing)
+
+
+def test_anthropics_client_gets_its_budget(url, checkpoint):
+    """The least budget is 1,024 tokens. The prompt has spent all but 4: the chat's own 13 tokens count too."""
+    client = anthropic.Anthropic(
+        base_url=url, api_key="none", http_client=anthropic.DefaultHttpxClient(trust_env=False)
+    )
+    with client.messages.stream(
+        model=str(checkpoint.folder),
+        messages=[{"role": "user", "content": "<think>" + "a" * 1007}],
+        thinking={"type": "enabled", "budget_tokens": 1024},
+        max_tokens=1030,
+        stop_sequences=["</think>"],
+        extra_body={"temperature": 0},
+    ) as stream:
+        message = stream.get_final_message()
+    assert (message.content[0].type, message.usage.output_tokens) == ("thinking", 4 + 1)
+
+
+def test_generative_scoring_gives_the_first_labels_share(url, checkpoint):
+    response = post(url, "generative_scoring", query=[1, 2], items=[[3], [4, 5]], label_token_ids=[7, 300])
+    for item, tokens in zip(response.json()["data"], ([1, 2, 3], [1, 2, 4, 5]), strict=True):
+        yes, no = np.exp(checkpoint.logits(tokens)[-1, [7, 300]])
+        assert item["score"] == pytest.approx(yes / (yes + no), abs=FLOAT32_LIMIT)
+
+
+def test_the_decisions_route_answers(url, checkpoint):
+    question = {"type": "predicate", "instructions": "Is it?"}
+    response = post(url, "v1/decisions", model=str(checkpoint.folder), input="a", questions=[question])
+    assert response.ok, response.text
+    assert 0 < response.json()["answers"][0]["probability"] < 1
 
 
 def test_metrics_count_all_ranks_and_a_client_that_hangs_up_ends_its_request(url):

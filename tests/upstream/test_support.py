@@ -23,11 +23,11 @@ from vllm_ironwood.plugin.config import flag_support
 from vllm_ironwood.plugin.internals.processor import BoundedProcessor
 from vllm_ironwood.plugin.internals.tracebacks import ENGINE_FAILED
 from vllm_ironwood.plugin.server import request_support, routes
-from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS
+from vllm_ironwood.plugin.server.bodies import BEAM_FIELDS, FIELDS, SCORING
 
 ENGINE_FIELDS = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SAMPLING_FIELDS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
-REFUSED_ROUTES = {*routes.SCORING, *routes.OPERATIONS}
+STRICT_ROUTES = {"/v1/decisions", "/v1/systemone"}  # they take no sampling parameter, and refuse unknown fields
 
 
 def assert_classified(names, support, also_honoured=""):
@@ -90,7 +90,8 @@ def test_every_sampling_parameter_is_classified():
 
 
 def test_every_field_of_every_route_is_classified(bodies):
-    served = [model for route, models in bodies.items() for model in models if route not in REFUSED_ROUTES]
+    unread = {*routes.OPERATIONS, *STRICT_ROUTES, SCORING}
+    served = [model for route, models in bodies.items() for model in models if route not in unread]
     fields = {name for model in served if model and issubclass(model, BaseModel) for name in model.model_fields}
     assert_classified(fields - SAMPLING_FIELDS, request_support.HTTP, honoured.HTTP)
     assert set(request_support.REMOVED.names) == _REMOVED_GUIDED_FIELDS - fields
@@ -100,7 +101,8 @@ def test_every_route_that_takes_a_post_is_checked_or_refused_or_generates_nothin
     others = {route for route in bodies if route.endswith(("render", "tokenize", "count_tokens", "cancel"))}
     others |= {"/ping", "/is_scaling_elastic_ep", "/inference/v1/abort_requests"}
     others |= {"/adapters"}  # SageMaker's LoRA route, which stays once any app in this process has had it
-    assert bodies.keys() - others - routes.OPERATIONS.keys() == {*FIELDS, *routes.SCORING}
+    assert bodies.keys() - others - routes.OPERATIONS.keys() == {*FIELDS, *STRICT_ROUTES}
+    assert {model.model_config["extra"] for route in STRICT_ROUTES for model in bodies[route]} == {"forbid"}
 
 
 @pytest.mark.parametrize("model", [ChatCompletionRequest, CompletionRequest])

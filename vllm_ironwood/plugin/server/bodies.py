@@ -9,10 +9,12 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from starlette.datastructures import State
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.generate.generative_scoring.serving import GenerativeScoringRequest
 from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest, ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -21,12 +23,14 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import VLLMValidationError
 
 from vllm_ironwood.plugin.internals.api_key import get_route_path
+from vllm_ironwood.plugin.server.before_streaming import check_against_server
 from vllm_ironwood.plugin.server.pins import pin_request
 from vllm_ironwood.plugin.server.request_support import HTTP, REMOVED, SAMPLING, STRUCTURED_OUTPUTS
 from vllm_ironwood.plugin.server.sampling_params import asks_for_something, refuse_fields
 
 BATCH = "/v1/chat/completions/batch"
-# The routes that generate text, and the fields that each reads.
+SCORING = "/generative_scoring"
+# The routes that run the model and take unknown fields, and the fields that each reads.
 FIELDS = {
     "/v1/chat/completions": {*ChatCompletionRequest.model_fields},
     BATCH: {*ChatCompletionRequest.model_fields, *BatchChatCompletionRequest.model_fields},
@@ -35,8 +39,9 @@ FIELDS = {
     "/v1/messages": {*AnthropicMessagesRequest.model_fields},
     "/inference/v1/generate": {*GenerateRequest.model_fields},
     "/invocations": {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields},
+    SCORING: {*GenerativeScoringRequest.model_fields},
 }
-PINNABLE = {*FIELDS, "/cohere/v2/chat"}
+PINNABLE = {*FIELDS, "/cohere/v2/chat"} - {SCORING}
 BEAM_FIELDS = {
     *("n", "max_tokens", "temperature", "ignore_eos", "logprobs", "allowed_token_ids"),
     *("include_stop_str_in_output", "skip_special_tokens"),
@@ -58,7 +63,7 @@ class CheckBodies:
             content = await Request(scope, receive).body()
             route = get_route_path(scope)
             body = _parse(content)
-            self._check(route, body)
+            self._check(route, body, scope["app"].state)
             if route in PINNABLE:
                 content = pin_request(scope, body, content)
         except ClientDisconnect:
@@ -68,7 +73,7 @@ class CheckBodies:
             return await response(scope, receive, send)
         return await self._app(scope, _with_body(content, receive), send)
 
-    def _check(self, route: str, body: Mapping[str, Any]) -> None:
+    def _check(self, route: str, body: Mapping[str, Any], state: State) -> None:
         if not self._takes_token_ids:
             _refuse_prerendered(body.get("kv_transfer_params"))
         _refuse_nameless_tools(body.get("tool_choice"), body.get("tools"), route)
@@ -76,8 +81,9 @@ class CheckBodies:
             _refuse_unsendable(body)
             _refuse_unsupported(body)
             _refuse_unread(body, FIELDS[route], route)
-            if "thinking" in FIELDS[route]:
-                _refuse_thinking_budget(body.get("thinking"))
+            check_against_server({name: body[name] for name in FIELDS[route] & body.keys()}, state)
+            if isinstance(params := body.get("sampling_params"), dict):
+                check_against_server(params, state)
         if route == BATCH and body.get("stream"):
             raise VLLMValidationError(f"vLLM does not stream {BATCH}; remove stream.", parameter="stream")
 
@@ -146,16 +152,6 @@ def _refuse_grammar_options(grammar: Any) -> None:
         refuse_fields(grammar, STRUCTURED_OUTPUTS)
     elif grammar is not None:  # vLLM would fail on it before it checks the type
         raise VLLMValidationError("structured_outputs must be a JSON object.", parameter="structured_outputs")
-
-
-def _refuse_thinking_budget(thinking: Any) -> None:
-    """vLLM makes a thinking_token_budget of it, and the refusal would name a field that the client never sent."""
-    if isinstance(thinking, dict) and thinking.get("type") == "enabled":
-        raise VLLMValidationError(
-            'vllm-ironwood does not support budget_tokens; give thinking the type "adaptive", '
-            "and limit the answer with max_tokens.",
-            parameter="thinking.budget_tokens",
-        )
 
 
 def _refuse_unread(body: Mapping[str, Any], read: Collection[str], where: str) -> None:

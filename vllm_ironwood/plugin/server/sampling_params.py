@@ -1,5 +1,6 @@
 """Refuses a request whose sampling parameters we would ignore, or that could not reach the engine."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def asks_for_something(name: str, value: Any) -> bool:
 
 def _check_arrival(params: SamplingParams) -> None:
     """vLLM checks the types only as its engine decodes a request, and a failure there ends the engine's input."""
+    params = copy.copy(params)
+    params.prompt_logprob_token_ids = None  # vLLM has checked it, and made an array of it
     try:
         _DECODER.decode(msgspec.msgpack.encode(params, enc_hook=_as_number))
     except (msgspec.MsgspecError, OverflowError, TypeError, UnicodeError) as fault:
@@ -54,8 +57,6 @@ def _check_arrival(params: SamplingParams) -> None:
 
 
 def _as_number(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.ndim == 2:  # prompt_logprob_token_ids, which vLLM has checked
-        return []
     if not isinstance(value, np.generic):
         raise TypeError(f"one holds a {type(value).__name__}")
     return value.item()
