@@ -19,6 +19,7 @@ from vllm_ironwood.specs.chip import ONE_HOST
 DP_8 = "--data-parallel-size 8 --enable-expert-parallel"
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 FP8_PAGES = f"{DP_8} --kv-cache-dtype fp8 --language-model-only"
+ROLLOUTS = "--enable-lora --max-loras 8 --logprobs-mode processed_logprobs --enable-return-routed-experts"
 # For 64 requests of 9,216 tokens on each rank, as in flagship_decode.py.
 POOLS = {"pages": 1 + 64 * 36, "state_slots": 97}
 # A config, the flags of `vllm serve`, and the pools if they are not the ones that it would choose.
@@ -30,6 +31,8 @@ SETUPS = {
     "tp8": (WITH_TOWER, "--tensor-parallel-size 8", None),
     "drafts": (WITH_TOWER, f"{DP_8} {MTP}", None),
     "split": (WITH_TOWER, f"{DP_8} {MTP} --kv-cache-dtype fp8 --prefill-context-parallel-size 8", None),
+    "everything": (WITH_TOWER, f"{DP_8} {MTP} {ROLLOUTS} --prefill-context-parallel-size 8", None),
+    "everything_tp8": (WITH_TOWER, f"--tensor-parallel-size 8 {MTP} {ROLLOUTS}", None),
     "nvfp4": (WITH_TOWER | {"quantization_config": NVFP4_CONFIG}, DP_8, None),
 }
 
@@ -47,7 +50,7 @@ def planned(setup):
 
 def programs_of(setup, mesh):
     deployment, pools = planned(setup)
-    return define_programs(deployment, mesh, Signatures.of(deployment, mesh, **pools))
+    return define_programs(deployment, mesh, Signatures.of(deployment, mesh, **pools), with_budgets=True)
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,9 @@ class ProgramCase:
 
 FORWARDS = tuple(f"forward_{bucket}" for bucket in (16, 64, 256, 1024))
 ENCODES = tuple(f"encode_{bucket}" for bucket in (1024, 4096, 16384, 65536))
+SAMPLES = "sample", "sample_with_budgets", "set_budget"
 PROGRAMS = {
-    "default": (*FORWARDS, *ENCODES, "sample", "logprobs", "set_rules", "set_masks", "set_pages"),
+    "default": (*FORWARDS, *ENCODES, *SAMPLES, "logprobs", "token_logprobs", "set_rules", "set_masks", "set_pages"),
     "fp8_pages": ("forward_64", "forward_1024"),
     "fast": FORWARDS,
     "fast_fp8_pages": ("forward_64",),
@@ -80,5 +84,7 @@ PROGRAMS = {
     "drafts": ("draft",),
     "split": ("forward_split_256", "forward_split_512", "forward_split_1024", "draft_keys_split_1024"),
     "nvfp4": ("forward_64",),
+    "everything": ("forward_split_1024", "sample_with_budgets", "set_adapter"),
+    "everything_tp8": ("forward_16",),
 }
 PROGRAM_CASES = {f"{setup}/{name}": ProgramCase(setup, name) for setup in PROGRAMS for name in PROGRAMS[setup]}

@@ -23,14 +23,17 @@ def test_chunks_and_slices_on_other_ranks_are_put_together(rollouts, two_heads, 
         assert_routed(two_heads, output)
 
 
-def test_a_cache_hit_returns_the_routing_of_a_prompt_and_an_answer_that_it_did_not_compute(rollouts, two_heads, rng):
+@pytest.mark.parametrize("start", [0, 100, 135, 154])
+def test_a_cache_hit_returns_the_routing_of_a_prompt_and_an_answer_that_it_skipped(rollouts, two_heads, rng, start):
     (first,) = rollouts.generate((tokens(rng, 120), greedy(34)))
     prompt = [*first.prompt_token_ids, *first.outputs[0].token_ids]
-    for start in (0, 100, 135, 154):
-        (output,) = rollouts.generate((prompt, greedy(1, routed_experts_prompt_start=start)))
-        assert output.num_cached_tokens == 128
-        assert_routed(two_heads, output, start=start)
-    assert_routed(two_heads, *rollouts.generate((prompt, greedy(4, n=2, temperature=1.0))))
+    (output,) = rollouts.generate((prompt, greedy(1, routed_experts_prompt_start=start)))
+    assert output.num_cached_tokens == 128
+    assert_routed(two_heads, output, start=start)
+
+
+def test_each_of_n_answers_has_its_own(rollouts, two_heads, rng):
+    assert_routed(two_heads, *rollouts.generate((tokens(rng, 140), greedy(4, n=3, temperature=1.0))))
 
 
 @pytest.mark.parametrize("max_tokens", range(11, 15))

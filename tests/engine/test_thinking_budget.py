@@ -9,7 +9,7 @@ from vllm import SamplingParams
 from vllm.config import ReasoningConfig
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.engines import Engine, greedy, tokens, with_told_drafts
+from tests.engines import Engine, compilations, greedy, tokens, with_told_drafts
 from tests.oracle import FLOAT32_LIMIT
 from tests.small import END_THINK, THINK
 from vllm_ironwood.runner.device.sampling.thinking import Thinking
@@ -89,6 +89,13 @@ def test_a_grammar_takes_over_right_after_the_forced_end(rollouts, budget):
     drafted, advances = with_told_drafts(rollouts, [THINK], params(), plain, itertools.repeat(3))
     assert (answer(drafted), ends(plain), advances[0]) == (plain, [budget], 4)
     assert re.fullmatch("[0-9]{5}", rollouts.llm.tokenizer.decode(plain[budget + 1 : -1]))
+
+
+def test_a_request_without_a_budget_ignores_the_one_left_at_its_request_index(rollouts):
+    rollouts.generate(*(([THINK], thinking(9, 2)) for _ in range(6)))
+    with compilations() as compiles:
+        outputs = rollouts.generate(*(([THINK], thinking(budget, 12)) for budget in [None] * 5 + [11]))
+    assert ([ends(answer(output)) for output in outputs], compiles) == ([[]] * 5 + [[11]], [])
 
 
 def test_a_preempted_request_keeps_its_count(rollouts, rng):

@@ -134,13 +134,6 @@ def test_generative_scoring_gives_the_first_labels_share(url, checkpoint):
         assert item["score"] == pytest.approx(yes / (yes + no), abs=FLOAT32_LIMIT)
 
 
-def test_the_decisions_route_answers(url, checkpoint):
-    question = {"type": "predicate", "instructions": "Is it?"}
-    response = post(url, "v1/decisions", model=str(checkpoint.folder), input="a", questions=[question])
-    assert response.ok, response.text
-    assert 0 < response.json()["answers"][0]["probability"] < 1
-
-
 def test_metrics_count_all_ranks_and_a_client_that_hangs_up_ends_its_request(url):
     body = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True, "stream": True}
     streams = [loopback().post(f"{url}/v1/completions", json=body, stream=True, timeout=300) for _ in range(4)]

@@ -21,22 +21,29 @@ pytestmark = pytest.mark.thorough
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
+    checkpoint = write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
+    tokenizer = checkpoint.folder / "tokenizer.json"  # a decision's labels must be one token each
+    tokenizer.write_text(tokenizer.read_text().replace('" willow"', '"yes"').replace('" wind"', '"no"'))
+    return checkpoint
 
 
 @pytest.fixture(scope="module")
-def chat(checkpoint, tmp_path_factory):
+def url(checkpoint, tmp_path_factory):
     flags = "-tp 2 --dtype float32 --max-num-seqs 4 --max-num-batched-tokens 16 --limit-mm-per-prompt.image 2"
     with local_server(
         checkpoint.folder, [*flags.split(), "--trust-request-mm-kwargs"], log=tmp_path_factory.mktemp("server") / "log"
     ) as url:
+        yield url
 
-        def chat(*parts, **changes):
-            body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 5, "temperature": 0}
-            body |= {"ignore_eos": True, "logprobs": True, "return_token_ids": True} | changes
-            return loopback().post(f"{url}/v1/chat/completions", json=body, timeout=300)
 
-        yield chat
+@pytest.fixture
+def chat(url):
+    def chat(*parts, **changes):
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 5, "temperature": 0}
+        body |= {"ignore_eos": True, "logprobs": True, "return_token_ids": True} | changes
+        return loopback().post(f"{url}/v1/chat/completions", json=body, timeout=300)
+
+    return chat
 
 
 def attached(content, kind):
@@ -131,3 +138,11 @@ def test_bad_images_and_videos_get_400_while_a_good_request_goes_on(chat, checkp
     assert {name: refusal.status_code for name, refusal in refusals.items()} == dict.fromkeys(bad, 400)
     assert "is not cut into this model's patches" in refusals["other patches"].text
     assert error(checkpoint, good.result(), IMAGE, images=[image]) < FLOAT32_LIMIT
+
+
+def test_the_decision_routes_which_vllm_offers_only_with_a_vision_tower_answer(url, checkpoint):
+    question = {"type": "predicate", "instructions": "Is it?"}
+    body = {"model": str(checkpoint.folder), "input": "a", "questions": [question]}
+    response = loopback().post(f"{url}/v1/decisions", json=body, timeout=300)
+    assert response.ok, response.text
+    assert 0 < response.json()["answers"][0]["probability"] < 1

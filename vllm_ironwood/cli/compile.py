@@ -44,7 +44,7 @@ def compile_deployment(
     print(summary, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     shapes = Signatures.of(deployment, mesh, pages=memory.pages, state_slots=memory.state_slots)
-    programs = steps = define_programs(deployment, mesh, shapes)
+    programs = steps = define_programs(deployment, mesh, shapes, with_budgets=True)
     if only:
         if only not in steps:
             raise ValueError(f"This deployment has no program {only!r}; choose from {', '.join(steps)}.")

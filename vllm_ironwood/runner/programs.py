@@ -1,7 +1,7 @@
 """Every program that serving runs. Each is compiled from shapes alone, for real devices or a described topology."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from vllm_ironwood.runner.device.sampling import grammar
 from vllm_ironwood.runner.device.sampling.logprobs import logprobs, token_logprobs
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors, set_processors
 from vllm_ironwood.runner.device.sampling.sample import sample
+from vllm_ironwood.runner.device.sampling.thinking import Thinking
 from vllm_ironwood.runner.host.blocks import kinds_of
 from vllm_ironwood.runner.host.copy_streams import abstract_batch
 from vllm_ironwood.specs import MAX_LOGPROB_TOKEN_IDS, Deployment
@@ -41,6 +42,8 @@ class Signatures:
     progress: Progress
     processors: LogitsProcessors
     new_processors: LogitsProcessors  # for one request
+    thinking: Thinking
+    new_thinking: Thinking
     adapters: Adapters  # empty without LoRA, as is the next
     new_adapter: Adapters
     masks: Any
@@ -65,6 +68,8 @@ class Signatures:
             progress=Progress.abstract(shapes),
             processors=LogitsProcessors.abstract(shapes, deployment.total_seqs),
             new_processors=LogitsProcessors.abstract(shapes, 1),
+            thinking=Thinking.abstract(shapes, deployment.total_seqs),
+            new_thinking=Thinking.abstract(shapes, 1),
             adapters=shapes.adapters(deployment.lora.slots) if deployment.lora else {},
             new_adapter=shapes.adapters(1) if deployment.lora else {},
             masks=int32(deployment.decode_tokens * deployment.total_seqs, mask_words, split=1),
@@ -85,10 +90,13 @@ class Signatures:
         return {"logprobs": self.by_request, "token_logprobs": self.logprob_token_ids}
 
 
-def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> dict[str, Lower]:
+def define_programs(
+    deployment: Deployment, mesh: Mesh, shapes: Signatures, *, with_budgets: bool = False
+) -> dict[str, Lower]:
     """For each program by name, a function that lowers it.
 
-    A program that changes state takes it first, donated, and returns it first.
+    A program that changes state takes it first, donated, and returns it first. Those for thinking budgets are there
+    if the deployment has its markers, or `with_budgets`.
     """
     kernels = select_kernels(deployment.kernels, chip=deployment.chip, references=deployment.references)
     options = compiler_options(deployment, mesh)
@@ -120,10 +128,22 @@ def define_programs(deployment: Deployment, mesh: Mesh, shapes: Signatures) -> d
             store_keys = partial(draft_keys, tokens=size.bucket, splits=size.splits, **settings)
             add(f"draft_keys_{size}", store_keys, takes, returns=caches)
 
-    takes = shapes.processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed
-    takes += (shapes.logprob_token_ids if deployment.returns_processed else None,)
-    returns = shapes.processors, shapes.progress, sampled, everywhere
-    add("sample", partial(sample, deployment=deployment), takes, returns)
+    def add_sample(name: str, processors: LogitsProcessors) -> None:
+        to_score = shapes.logprob_token_ids if deployment.returns_processed else None
+        takes = processors, weights.vocabulary, shapes.hidden, shapes.masks, shapes.progress, shapes.packed, to_score
+        add(
+            name,
+            partial(sample, deployment=deployment),
+            takes,
+            returns=(processors, shapes.progress, sampled, everywhere),
+        )
+
+    add_sample("sample", shapes.processors)
+    if with_budgets or deployment.thinking:
+        add_sample("sample_with_budgets", replace(shapes.processors, thinking=shapes.thinking))
+        add(
+            "set_budget", set_processors, (shapes.thinking, shapes.new_thinking, shapes.scalar), returns=shapes.thinking
+        )
     for score in logprobs, token_logprobs:
         takes = weights.vocabulary, shapes.hidden, shapes.by_request, shapes.targets[score.__name__]
         add(score.__name__, partial(score, deployment=deployment), takes, returns=everywhere, donate=False)

@@ -15,6 +15,7 @@ from vllm_ironwood.runner.device.drafting import Checked
 from vllm_ironwood.runner.device.encoding import PatchBatch, frames_of, patch_batches
 from vllm_ironwood.runner.device.sampling.grammar import mask_transfers
 from vllm_ironwood.runner.device.sampling.processors import LogitsProcessors
+from vllm_ironwood.runner.device.sampling.thinking import Thinking
 from vllm_ironwood.runner.host.mover import Mover
 from vllm_ironwood.runner.host.packing import PackedStep, pack
 from vllm_ironwood.runner.host.prompt_logprobs import scoring_rounds
@@ -51,13 +52,14 @@ class Runner:
     def free_state(self) -> None:
         """Give up the pools, the tables and the adapters on the devices. No request may be running."""
         self.wait_until_idle()
-        for array in jax.tree.leaves((self._state, self.logprob_token_ids)):
+        for array in jax.tree.leaves(self._state):
             array.delete()
         self.table.encoder_cache.clear()
         self.table.adapters.clear()
 
     def restore_state(self) -> None:
         self.caches, self.processors, self.masks, self.progress, self.adapters = self.programs["zero_state"]()
+        self.thinking = to_devices(_zeros(self.shapes.thinking), self.shapes.thinking)
         self._send_logprob_token_ids()
 
     def update(self, plan: StepPlan) -> None:
@@ -91,10 +93,7 @@ class Runner:
         before = self.progress
         if masks is not None:
             self._set_masks([self.table.req_idx_of[request_id] for request_id in constrained], masks)
-        to_score = self.logprob_token_ids if self.deployment.returns_processed else None
-        self.processors, self.progress, sampled, processed = self.programs["sample"](
-            self.processors, self.weights.vocabulary, hidden, self.masks, before, forwarded.packed, to_score
-        )
+        sampled, processed = self._sample(forwarded, with_budgets=self.table.has_budget[step.req_indices].any())
         wants_logprobs = self.table.wants_logprobs[step.req_indices].any()
         scores = (processed or self._score_samples(step, hidden, sampled)) if wants_logprobs else []
         prompt_rounds = {program: self._score_prompts(program, step, hidden) for program in step.scored_chunks}
@@ -129,7 +128,9 @@ class Runner:
         for bucket in self.deployment.patch_buckets:
             self._encode(PatchBatch.of([], self.deployment, at_least=bucket))
         if self.deployment.lora:
-            self._set_adapter(1, jax.tree.map(lambda own: np.zeros(own.shape, own.dtype), self.shapes.new_adapter))
+            self._set_adapter(1, _zeros(self.shapes.new_adapter))
+        if self.deployment.thinking:
+            self._sample(forwarded, with_budgets=True)
         for program, targets in ("logprobs", step.batch.samples), ("token_logprobs", self.logprob_token_ids):
             jax.block_until_ready(self._score(program, forwarded.hidden, step.batch.sample_index, targets))
         if self.mover:
@@ -141,13 +142,32 @@ class Runner:
 
     @property
     def _state(self) -> tuple:
-        return self.caches, self.processors, self.masks, self.progress, self.adapters
+        return (
+            self.caches,
+            self.processors,
+            self.masks,
+            self.progress,
+            self.adapters,
+            self.thinking,
+            self.logprob_token_ids,
+        )
 
     def _forward(self, step: PackedStep) -> Forwarded:
         packed = to_devices(step.packed, self.shapes.packed)
         forward = self.programs[f"forward_{step.size}"]
         self.caches, *results = forward(self.caches, self.weights, self.progress, packed, self.adapters)
         return Forwarded(step, packed, *results)
+
+    def _sample(self, forwarded: Forwarded, *, with_budgets: bool) -> tuple[tuple[Array, ...], list[Scores]]:
+        program = self.programs["sample_with_budgets" if with_budgets else "sample"]
+        processors = replace(self.processors, thinking=self.thinking if with_budgets else None)
+        to_score = self.logprob_token_ids if self.deployment.returns_processed else None
+        processors, self.progress, sampled, processed = program(
+            processors, self.weights.vocabulary, forwarded.hidden, self.masks, self.progress, forwarded.packed, to_score
+        )
+        self.processors = replace(processors, thinking=None)
+        self.thinking = processors.thinking or self.thinking
+        return sampled, processed
 
     def _encode_mm_items(self, to_encode: Mapping[str, Sequence[int]]) -> None:
         encoder_cache = self.table.encoder_cache
@@ -175,6 +195,10 @@ class Runner:
         new = LogitsProcessors.of(request, self.deployment)
         arguments = to_devices((new, np.int32(req_idx)), (self.shapes.new_processors, self.shapes.scalar))
         self.processors = self.programs["set_rules"](self.processors, *arguments)
+        if markers := self.deployment.thinking:
+            own = Thinking.of(request.sampling.thinking_budget, request.token_ids, markers)
+            arguments = to_devices((own, np.int32(req_idx)), (self.shapes.new_thinking, self.shapes.scalar))
+            self.thinking = self.programs["set_budget"](self.thinking, *arguments)
 
     def _set_masks(self, req_indices: list[int], masks: np.ndarray) -> None:
         for transfer in mask_transfers(req_indices, masks, self.deployment):
@@ -209,3 +233,7 @@ class Runner:
     def _score(self, program: str, hidden: Array, indices: np.ndarray, targets: np.ndarray | Array) -> Any:
         arguments = to_devices((indices, targets), (self.shapes.by_request, self.shapes.targets[program]))
         return self.programs[program](self.weights.vocabulary, hidden, *arguments)
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)

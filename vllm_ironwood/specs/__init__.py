@@ -15,7 +15,7 @@ from vllm_ironwood.specs.model import ModelSpec, VisionSpec
 from vllm_ironwood.specs.paged_layout import PagedLayout
 from vllm_ironwood.specs.quantization import DRAFT, EXPERTS, HEAD, Quantization, is_expert
 from vllm_ironwood.specs.recurrent_layout import RecurrentLayout, folded_shape
-from vllm_ironwood.specs.sampler import MAX_LOGPROB_TOKEN_IDS, LogprobsMode, ThinkingMarkers
+from vllm_ironwood.specs.sampler import MAX_LOGPROB_TOKEN_IDS, MAX_MARKER_TOKENS, LogprobsMode, ThinkingMarkers
 from vllm_ironwood.specs.shards import shard_of
 from vllm_ironwood.specs.standard_config import standard_config, text_of
 from vllm_ironwood.specs.weight import MatrixSpec, TableSpec, WeightSpec

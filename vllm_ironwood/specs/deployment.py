@@ -46,12 +46,12 @@ class Deployment:
     pages_per_move: int = 0  # that a rank copies to or from the host at once; 0 if its caches stay where they are
     split_ranks: int = 1  # context-parallel prefill: a chunk may be split over a group of this many consecutive ranks
     logprobs_mode: LogprobsMode = "raw_logprobs"
-    thinking: ThinkingMarkers | None = None  # without them no request can have a thinking budget
     lora: LoraSpec | None = None
     returns_routed_experts: bool = False
     references: tuple[Operation, ...] = ()
-    # The kernels that skip their check. The repr is the stored programs' key, and no program depends on this.
-    unchecked: tuple[Operation, ...] = field(default=(), repr=False)
+    # The repr is the stored programs' key, and no program depends on these two.
+    unchecked: tuple[Operation, ...] = field(default=(), repr=False)  # the kernels that skip their check
+    thinking: ThinkingMarkers | None = field(default=None, repr=False)  # without them no request has a budget
 
     def __post_init__(self) -> None:
         self.layout.check(self.model, split_ranks=self.split_ranks)

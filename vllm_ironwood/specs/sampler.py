@@ -1,21 +1,16 @@
 """What the server's flags fix about sampling."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 MAX_LOGPROB_TOKEN_IDS = 256  # that are scored at one position, as in vLLM
+MAX_MARKER_TOKENS = 256  # of all the markers of thinking together
 
 
-@dataclass(frozen=True)
-class ThinkingMarkers:
+class ThinkingMarkers(NamedTuple):
     """Token ids."""
 
     start: tuple[int, ...]
     end: tuple[int, ...]
     forced_end: tuple[int, ...]  # what follows once the budget is spent: `end`, perhaps after a closing phrase
-
-    @property
-    def longest(self) -> int:
-        return max(map(len, (self.start, self.end, self.forced_end)))

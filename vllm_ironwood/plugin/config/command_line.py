@@ -14,5 +14,6 @@ def serve_config(model: str, flags: Sequence[str]) -> VllmConfig:
     args = make_arg_parser(FlexibleArgumentParser(prog="vllm serve")).parse_args([model, *flags])
     args.model = model
     args.skip_tokenizer_init = True
-    args.reasoning_parser = ""  # it would need the tokenizer, and changes no program
+    args.reasoning_parser = ""  # these two would need the tokenizer, and change no program
+    args.reasoning_config = None
     return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)

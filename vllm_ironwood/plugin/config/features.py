@@ -2,7 +2,7 @@
 
 from vllm.config import VllmConfig
 
-from vllm_ironwood.specs import ThinkingMarkers
+from vllm_ironwood.specs import MAX_MARKER_TOKENS, ThinkingMarkers
 
 
 def thinking_markers(config: VllmConfig) -> ThinkingMarkers | None:
@@ -16,7 +16,13 @@ def thinking_markers(config: VllmConfig) -> ThinkingMarkers | None:
             f"reasoning_end_str {reasoning.reasoning_end_str!r} lacks the tokens at which --reasoning-parser ends the "
             "thinking, so it would be forced for ever; end it with the parser's marker, such as </think>."
         )
-    return ThinkingMarkers(tuple(reasoning.reasoning_start_token_ids), end, forced_end)
+    markers = ThinkingMarkers(tuple(reasoning.reasoning_start_token_ids), end, forced_end)
+    if (tokens := sum(map(len, markers))) > MAX_MARKER_TOKENS:
+        raise ValueError(
+            f"The markers of thinking have {tokens} tokens together, and the most is {MAX_MARKER_TOKENS}; "
+            "shorten reasoning_end_str in --reasoning-config."
+        )
+    return markers
 
 
 def returns_routed_experts(config: VllmConfig) -> bool:

@@ -47,6 +47,10 @@ def summarise(
     if deployment.split_ranks > 1:
         sizes = ", ".join(map(str, deployment.split_buckets))
         lines["Long prompts"] = f"split over {deployment.split_ranks} ranks, in steps of {sizes} tokens"
+    if lora := deployment.lora:
+        lines["LoRA"] = f"{lora.slots} adapter(s) in a step, of rank {lora.rank} at most"
+    if deployment.logprobs_mode != "raw_logprobs":
+        lines["Logprobs"] = deployment.logprobs_mode
     if hints:
         lines["No effect here"] = f"{', '.join(hints)}: hints for other hardware, which change no result"
     return "\n".join(f"  {name + ':':19}{text}" for name, text in lines.items())

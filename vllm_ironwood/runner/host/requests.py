@@ -37,6 +37,7 @@ class RequestTable:
         self.state_orders = np.zeros((len(StateOrder._fields), total), np.int32)
         self.page_count = np.zeros(total, np.int32)
         self.wants_logprobs = np.zeros(total, bool)
+        self.has_budget = np.zeros(total, bool)
         self.sampling_metadata = np.zeros((METADATA_FIELDS, total), np.int32)
 
     def update(self, plan: StepPlan) -> None:
@@ -65,6 +66,7 @@ class RequestTable:
         self.prefilled[req_idx] = request.cached_tokens
         self.page_count[req_idx] = len(request.cached_pages)
         self.wants_logprobs[req_idx] = request.sampling.wants_logprobs
+        self.has_budget[req_idx] = request.sampling.thinking_budget is not None
         self.sampling_metadata[:, req_idx] = pack_metadata(request.sampling, request.prompt_length)
         self.prompt_scores[req_idx] = PromptScores.wanted_by(request)
         if request.sampling.logprob_token_ids:

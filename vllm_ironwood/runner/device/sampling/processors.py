@@ -14,9 +14,9 @@ from jax import Array, lax
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.model.vocabulary import own_token_ids
 from vllm_ironwood.parallel.mesh import ALL_AXES
-from vllm_ironwood.runner.device.sampling.bad_words import BadWords
 from vllm_ironwood.runner.device.sampling.metadata import SamplingMetadata
 from vllm_ironwood.runner.device.sampling.thinking import Thinking
+from vllm_ironwood.runner.device.sampling.words import Words
 from vllm_ironwood.runner.plan import NewRequest
 from vllm_ironwood.specs import Deployment
 
@@ -30,18 +30,16 @@ class LogitsProcessors:
     output_counts: Any
     in_prompt: Any
     is_stop: Any
-    bad_words: BadWords
-    thinking: Thinking | None
+    bad_words: Words
+    thinking: Thinking | None = None  # only in the steps in which a request has a budget
 
     @classmethod
     def abstract(cls, shapes: Shapes, seqs: int) -> "LogitsProcessors":
         def table(dtype: Any) -> Any:
             return shapes.array(seqs, shapes.deployment.padded_vocab, dtype=dtype, split=1)
 
-        bad_words = BadWords.abstract(shapes, seqs)
-        markers = shapes.deployment.thinking
-        thinking = Thinking.abstract(shapes, seqs, markers) if markers else None
-        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), bad_words, thinking)
+        bad_words = Words.abstract(shapes, seqs, capacity=shapes.deployment.bad_word_tokens)
+        return cls(table(jnp.float32), table(jnp.int32), table(bool), table(bool), bad_words)
 
     @classmethod
     def of(cls, request: NewRequest, deployment: Deployment) -> "LogitsProcessors":
@@ -60,10 +58,8 @@ class LogitsProcessors:
             bias[counts(sampling.allowed_token_ids) == 0] = -np.inf
         bias[counts(word[0] for word in sampling.bad_words if len(word) == 1) > 0] = -np.inf
         longer_words = [word for word in sampling.bad_words if len(word) > 1]
-        bad_words = BadWords.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
-        markers = deployment.thinking
-        thinking = Thinking.of(sampling.thinking_budget, request.token_ids, markers) if markers else None
-        return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words, thinking)
+        bad_words = Words.of(longer_words, output=output, capacity=deployment.bad_word_tokens)
+        return cls(bias, counts(output), counts(prompt) > 0, counts(sampling.stop_token_ids) > 0, bad_words)
 
     def apply(self, logits: Array, metadata: SamplingMetadata, *, positions: Array, applies: Array) -> Array:
         """In vLLM's order: bias, penalties, bans, thinking budget. `positions` and `applies` are [seqs, 1]."""
@@ -96,5 +92,5 @@ def _force(tokens: Array, scores: Array, *, logits: Array) -> Array:
     return jnp.where(is_forced, jnp.where(is_token | ~(logits < jnp.inf), logits, -jnp.inf), scores)
 
 
-def set_processors(processors: LogitsProcessors, new: LogitsProcessors, req_idx: Array) -> LogitsProcessors:
+def set_processors[P: (LogitsProcessors, Thinking)](processors: P, new: P, req_idx: Array) -> P:
     return jax.tree.map(lambda table, row: lax.dynamic_update_slice_in_dim(table, row, req_idx, 0), processors, new)

@@ -1,4 +1,4 @@
-"""Keeps a sequence from completing a forbidden run of tokens.
+"""Follows how far a sequence has come into each of some runs of tokens: its bad words, or the markers of thinking.
 
 A request's words lie end to end, and a flag beside each token says whether the output now ends with the part of the
 word before it. A new token moves the flags along (the shift-and method), so the devices need no record of the output.
@@ -18,8 +18,8 @@ from vllm_ironwood.model.shapes import Shapes
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class BadWords:
-    """Every field is [seqs, bad_word_tokens], in JAX or in NumPy."""
+class Words:
+    """Every field is [seqs, capacity], in JAX or in NumPy."""
 
     token_ids: Any
     is_first: Any
@@ -27,13 +27,13 @@ class BadWords:
     reached: Any
 
     @classmethod
-    def abstract(cls, shapes: Shapes, seqs: int) -> "BadWords":
-        shape = (seqs, shapes.deployment.bad_word_tokens)
+    def abstract(cls, shapes: Shapes, seqs: int, *, capacity: int) -> "Words":
+        shape = (seqs, capacity)
         flags = shapes.array(*shape, dtype=bool)
         return cls(shapes.array(*shape, dtype=jnp.int32), flags, flags, flags)
 
     @classmethod
-    def of(cls, words: Sequence[Sequence[int]], *, output: Sequence[int], capacity: int) -> "BadWords":
+    def of(cls, words: Sequence[Sequence[int]], *, output: Sequence[int], capacity: int) -> "Words":
         """One request's, after it has generated `output`."""
         token_ids = np.zeros((1, capacity), np.int32)
         is_first, is_last, reached = np.zeros((3, 1, capacity), bool)
@@ -46,14 +46,14 @@ class BadWords:
             start = end
         return cls(token_ids, is_first, is_last, reached)
 
-    def after(self, tokens: Array, *, sampled: Array) -> "BadWords":
+    def after(self, tokens: Array, *, sampled: Array) -> "Words":
         """tokens: i32[seqs, 1], which count where `sampled`."""
         matched = self.reached & (self.token_ids == tokens) & ~self.is_last
         reached = self.is_first | jnp.roll(matched, 1, axis=1)
         return replace(self, reached=jnp.where(sampled, reached, self.reached))
 
     def rule_out(self, logits: Array, own_ids: Array, *, applies: Array) -> Array:
-        """Each pass rules out one token per request. There are rarely more, and a scatter would be slower."""
+        """Let no word be completed. Each pass takes one token per request: more are rare, and a scatter is slower."""
 
         def one_pass(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             logits, pending = carry
