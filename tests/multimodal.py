@@ -21,6 +21,7 @@ CHAT_TEMPLATE = (
     "{% for part in message.content %}{% if part.type == 'image' %}" + IMAGE + "{% elif part.type == 'video' %}"
     f"{VIDEO}"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}"
+    "{% if enable_thinking is false %}</think>{% endif %}"
 )
 PROCESSOR = {
     "processor_class": "Qwen3VLProcessor",
