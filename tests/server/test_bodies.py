@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi import Request
 from starlette.testclient import TestClient
+from vllm.config import AuxOutputConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -29,7 +30,7 @@ def server(*flags):
         return {"text": (await request.body()).decode()}
 
     app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags)), ("generate",))
-    app.state.vllm_config = SimpleNamespace(reasoning_config=None)
+    app.state.vllm_config = SimpleNamespace(reasoning_config=None, aux_output_config=AuxOutputConfig())
     app.router.routes.clear()
     app.post("/{route:path}")(echo)
     client = TestClient(app)
@@ -89,6 +90,7 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
         (CHAT, {"thinking_token_budget": 0, "stream": True}, "--reasoning-parser"),
         (GENERATE, {"sampling_params": {"thinking_token_budget": 9}}, "--reasoning-parser"),
         ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "budget_tokens needs"),
+        (CHAT, {"routed_experts_prompt_start": 1, "stream": True}, "--enable-return-routed-experts"),
         ("/generative_scoring", {"temperature": 2}, "temperature in /generative_scoring"),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.datastructures import State
 from vllm.exceptions import VLLMValidationError
 
+from vllm_ironwood.plugin.server.request_support import NO_ROUTING
 from vllm_ironwood.specs import MAX_LOGPROB_TOKEN_IDS
 
 
@@ -23,6 +24,8 @@ def check_against_server(fields: Mapping[str, Any], state: State) -> None:
         reasoning = state.vllm_config.reasoning_config
         if not (reasoning and reasoning.enabled):
             raise VLLMValidationError(f"{name} needs a server with --reasoning-parser qwen3.", parameter=name)
+    if fields.get("routed_experts_prompt_start") and not state.vllm_config.aux_output_config.enabled:
+        raise VLLMValidationError(NO_ROUTING, parameter="routed_experts_prompt_start")
 
 
 def _budget_field(fields: Mapping[str, Any]) -> str | None:

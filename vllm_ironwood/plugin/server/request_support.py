@@ -2,6 +2,8 @@
 
 from vllm_ironwood.plugin.config.support import Support
 
+NO_ROUTING = "routed_experts_prompt_start needs a server with --enable-return-routed-experts."
+
 # The numbers that ask for nothing, where that is not 0.
 NEUTRAL: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty"), (1,)),

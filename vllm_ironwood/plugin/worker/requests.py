@@ -12,6 +12,7 @@ from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from vllm_ironwood.plugin.server.request_support import NO_ROUTING
 from vllm_ironwood.runner.plan import MultimodalItem, Sampling
 from vllm_ironwood.specs import Deployment
 
@@ -70,7 +71,7 @@ def fault_in_sampling(params: SamplingParams, config: VllmConfig) -> RequestErro
     grammars = config.structured_outputs_config
     fault = None
     if params.routed_experts_prompt_start and not config.aux_output_config.enabled:
-        fault = "routed_experts_prompt_start needs a server with --enable-return-routed-experts."
+        fault = NO_ROUTING
     has_both = params.thinking_token_budget is not None and params.structured_outputs
     if has_both and (grammars.enable_in_reasoning or not grammars.reasoning_parser):
         fault = (
