@@ -1,0 +1,1 @@
+"""Reads a LoRA adapter from the files that PEFT saves."""
