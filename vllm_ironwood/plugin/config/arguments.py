@@ -7,7 +7,7 @@ from functools import partial
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.plugin.cache.backends import asked_dtype, refuse_other_layouts
-from vllm_ironwood.plugin.config import flags, hf_config, sizes
+from vllm_ironwood.plugin.config import flags, hf_config, lora, sizes
 from vllm_ironwood.plugin.config.processor_settings import refuse_oversized_settings
 from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.settings import Settings
@@ -31,6 +31,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
     refuse_other_layouts(args, refusals)
     refuse_other_speculation(args, refusals)
     refuse_bad_transfers(args, refusals)
+    lora.refuse_bad_lora_flags(args, command_line, refusals)
     sizes.refuse_bad_sizes(args, refusals, headless=headless)
     sizes.settle_prefill_hold(args, refusals)
     layout = _read_settings(args, refusals)
@@ -39,6 +40,7 @@ def adapt_arguments(args: EngineArgs, command_line: Namespace | None, *, headles
         model = hf_config.standardise(args)
         if model.vision:
             refuse_oversized_settings(args, model.vision, refusals)
+        lora.refuse_bad_adapters(args, command_line, model, refusals)
         with refusals.gathering():
             hf_config.check_length(args.max_model_len or 0, model)
         if layout:
