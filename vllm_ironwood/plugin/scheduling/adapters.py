@@ -30,7 +30,7 @@ def name_by_content(request: Request, ask_workers: Callable[..., list]) -> Reque
     return None
 
 
-def open_adapters(requests: Iterable[Request], *, slots: int) -> set[str | None]:
+def open_adapters(requests: Iterable[Request], *, slots: int, by_priority: bool) -> set[str | None]:
     """The adapters whose waiting requests may start in this step. None stands for the base model.
 
     Free slots go to the longest waits. If one is left out, an adapter whose running requests all came after it takes no
@@ -41,7 +41,7 @@ def open_adapters(requests: Iterable[Request], *, slots: int) -> set[str | None]
     holds_pages = set()
     for request in requests:
         turns = running if request.status == RequestStatus.RUNNING else waiting
-        turn = request.priority, request.arrival_time
+        turn = request.priority if by_priority else 0, request.arrival_time
         key = key_of(request)
         turns[key] = min(turn, turns.get(key, turn))
         if request.num_computed_tokens:

@@ -55,7 +55,7 @@ class Coordinator:
         requests = [
             own for rank in self._ranks for own in rank.requests.values() if own.lora_request and not own.is_finished()
         ]
-        opened = open_adapters(requests, slots=self._deployment.lora.slots)
+        opened = open_adapters(requests, slots=self._deployment.lora.slots, by_priority=self._ranks[0].is_by_priority)
         for rank in self._ranks:
             rank.open_adapters = opened
         return set(filter(None, map(key_of, requests)))

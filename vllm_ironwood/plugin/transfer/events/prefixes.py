@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVCacheEvent
+from vllm.lora.request import LoRARequest
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_utils import BlockHash, ExternalBlockHash, maybe_convert_block_hash
 from vllm.v1.request import Request
@@ -20,7 +21,8 @@ from vllm.v1.request import Request
 class Content(NamedTuple):
     name: int
     token_ids: list[int]
-    extra_keys: tuple | None  # the salt, and the multimodal items that it shows
+    extra_keys: tuple | None  # the adapter, the salt, and the multimodal items that it shows
+    adapter: LoRARequest | None
 
     @classmethod
     def of(cls, request: Request, start: int, end: int, *, parent: int | None) -> "Content":
@@ -28,7 +30,7 @@ class Content(NamedTuple):
         token_ids = request.all_token_ids[start:end]
         extra_keys, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, 0)
         digest = hashlib.blake2b(array("I", token_ids).tobytes() + repr((parent, extra_keys)).encode(), digest_size=8)
-        return cls(int.from_bytes(digest.digest()), token_ids, extra_keys)
+        return cls(int.from_bytes(digest.digest()), token_ids, extra_keys, request.lora_request)
 
 
 class Tier:
@@ -45,14 +47,15 @@ class Tier:
         known = [block.name for block in blocks if block.name in self._holders]
         self._holders.update(block.name for block in blocks)
         if new := blocks[len(known) :]:
+            adapter = new[0].adapter
             stored = BlockStored(
                 block_hashes=[block.name for block in new],
                 parent_block_hash=known[-1] if known else parent,
                 token_ids=[token for block in new for token in block.token_ids],
                 block_size=self.block_tokens,
-                lora_id=None,
+                lora_id=adapter.lora_int_id if adapter else None,
                 medium=self._medium,
-                lora_name=None,
+                lora_name=adapter.lora_name if adapter else None,
                 extra_keys=kv_cache_utils.to_event_extra_keys([block.extra_keys for block in new]),
             )
             self._pending.append(stored)

@@ -13,6 +13,7 @@ from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ironwood.plugin.scheduling.adapters import key_of
 from vllm_ironwood.plugin.transfer.handover.params import Source, source_of
 from vllm_ironwood.plugin.transfer.jobs import Jobs
 from vllm_ironwood.plugin.transfer.orders import Collect, Notice, Offer
@@ -23,12 +24,12 @@ RENEWALS_PER_LEASE = 4
 
 
 def ticket_of(request: Request) -> str:
-    """It names the prompt, so no request can collect the cache of another prompt.
+    """It names the prompt and the adapter's content, so no request can collect the cache of another.
 
     It also lets each of a request's several prompts or choices find its own, though vLLM returns the params of one.
     """
     mm_items = [(mm_item.identifier, mm_item.mm_position.offset) for mm_item in request.mm_features]
-    head = json.dumps([request.cache_salt, mm_items]).encode()
+    head = json.dumps([request.cache_salt, mm_items, key_of(request)]).encode()
     return hashlib.sha256(head + array("i", request.prompt_token_ids).tobytes()).hexdigest()[:32]
 
 

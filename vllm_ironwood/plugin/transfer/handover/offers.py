@@ -18,8 +18,8 @@ from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 MOST_LEASES = 10
 UNKNOWN = (
-    "it does not have this prompt. Send both servers the same prompt, images, videos, cache_salt and n, once, and "
-    'within "lease_seconds" of each other'
+    "it does not have this prompt. Send both servers the same prompt, images, videos, adapter, cache_salt and n, "
+    'once, and within "lease_seconds" of each other'
 )
 
 
