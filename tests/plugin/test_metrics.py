@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.plugin.loop import RANKS, build, configure, make_request, sample_ones
 from vllm_ironwood.plugin.internals.pins import PIN_PREFIX
+from vllm_ironwood.plugin.internals.stat_loggers import take_figures
 from vllm_ironwood.plugin.scheduling.meter import Meter
 from vllm_ironwood.plugin.scheduling.scheduler import DataParallelScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs
@@ -49,7 +50,7 @@ class Engine:
         for client, own in outputs.items():
             if own.scheduler_stats:
                 self.told.add(client)
-                self.metrics.observe(own.scheduler_stats.running_lora_adapters)
+                self.metrics.observe(take_figures(own.scheduler_stats))
         return outputs
 
     def drain(self):

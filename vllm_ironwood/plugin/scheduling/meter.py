@@ -1,10 +1,12 @@
-"""Measures each step and each rank, for `server/metrics.py`. Nothing here looks at a request."""
+"""Measures each step and each rank, for `server/metrics.py`. Only LoRA makes it look at the requests."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from vllm_ironwood.plugin.internals.stat_loggers import Figures
+from vllm.v1.request import RequestStatus
+
+from vllm_ironwood.plugin.internals.stat_loggers import ADAPTERS, Figures
 from vllm_ironwood.plugin.scheduling.figures import BUCKET, HELD_PROMPTS, NANOSECONDS, SPLIT_TOKENS, TOKENS, RankFigures
 from vllm_ironwood.plugin.scheduling.rank_scheduler import RankScheduler
 from vllm_ironwood.plugin.scheduling.steps import RankSchedules
@@ -34,7 +36,22 @@ class Meter:
         }
 
     def read_ranks(self) -> Figures:
-        return dict(zip(self._keys, [figure for rank in self._ranks for figure in _read(rank)], strict=True))
+        values = [figure for rank in self._ranks for figure in _read(rank)]
+        figures: Figures = dict(zip(self._keys, values, strict=True))
+        if self._ranks[0].deployment.lora:
+            figures[ADAPTERS] = self._count_adapters()
+        return figures
+
+    def _count_adapters(self) -> tuple[dict[str, int], dict[str, int]]:
+        running = Counter[str]()
+        waiting = Counter[str]()
+        for rank in self._ranks:
+            for request in rank.requests.values():
+                if request.lora_request and not request.is_finished():
+                    counts = running if request.status == RequestStatus.RUNNING else waiting
+                    counts[request.lora_request.lora_name] += 1
+        # In a fixed order, since each order would be a series of its own.
+        return dict(sorted(running.items())), dict(sorted(waiting.items()))
 
 
 def _read(rank: RankScheduler) -> RankFigures:
