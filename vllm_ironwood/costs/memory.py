@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vllm_ironwood.costs.references import reference_encoding_bytes, reference_step_bytes
 from vllm_ironwood.costs.split import split_bytes
-from vllm_ironwood.specs import GIB, ITEM_BYTES, LANES, Deployment, WeightSpec
+from vllm_ironwood.specs import GIB, ITEM_BYTES, LANES, ArraySpec, Deployment, WeightSpec
 
 FIXED_RESERVE_BYTES = 1 * GIB  # the programs' code, and the runtime's own buffers
 SAMPLER_BYTES_PER_LOGIT = 10  # a count, a bias and two flags
@@ -24,20 +24,23 @@ class MemoryPlan:
     state_slot_bytes: int
     pages: int
     page_bytes: int
+    adapter_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
         pool_bytes = self.state_slots * self.state_slot_bytes + self.pages * self.page_bytes
-        return self.weight_bytes + self.reserve_bytes + self.request_bytes + pool_bytes
+        return self.weight_bytes + self.adapter_bytes + self.reserve_bytes + self.request_bytes + pool_bytes
 
     def as_json(self) -> dict[str, int]:
         """With the keys that the commands' reports have."""
         keys = {"request_bytes": "seat_bytes", "state_slots": "slots", "state_slot_bytes": "slot_bytes"}
-        return {keys.get(name, name): value for name, value in vars(self).items()}
+        given = {name: value for name, value in vars(self).items() if value or name != "adapter_bytes"}
+        return {keys.get(name, name): value for name, value in given.items()}
 
     def __str__(self) -> str:
+        adapters = f"{gib(self.adapter_bytes)} of adapters + " if self.adapter_bytes else ""
         return (
-            f"{gib(self.weight_bytes)} of weights + {gib(self.reserve_bytes)} reserved for programs + "
+            f"{gib(self.weight_bytes)} of weights + {adapters}{gib(self.reserve_bytes)} reserved for programs + "
             f"{gib(self.request_bytes)} of replay buffers and requests' tables + "
             f"{gib(self.state_slots * self.state_slot_bytes)} in {self.state_slots:,} state slots + "
             f"{gib(self.pages * self.page_bytes)} in {self.pages:,} pages = {gib(self.total_bytes)}"
@@ -57,6 +60,7 @@ def plan_memory(deployment: Deployment, *, pages: int, state_slots: int) -> Memo
         state_slot_bytes=deployment.recurrent.state_slot_bytes,
         pages=pages,
         page_bytes=deployment.paged.page_bytes,
+        adapter_bytes=adapter_bytes(deployment),
     )
 
 
@@ -94,6 +98,18 @@ def expert_bytes(deployment: Deployment) -> int:
     return weight_bytes(deployment, under="feed_forward.experts.")
 
 
+def adapter_arrays(deployment: Deployment) -> list[ArraySpec]:
+    """Every slot's, whether or not it holds an adapter."""
+    if not (lora := deployment.lora):
+        return []
+    pairs = (lora.arrays(weight, deployment.dtype, slots=lora.slots) for weight in deployment.adaptable_weights)
+    return [array for pair in pairs for array in pair]
+
+
+def adapter_bytes(deployment: Deployment) -> int:
+    return sum(array.nbytes for array in adapter_arrays(deployment))
+
+
 def request_bytes(deployment: Deployment) -> int:
     """What running requests hold outside the pools."""
     own = deployment.max_num_seqs * (deployment.recurrent.request_bytes + 4 * deployment.page_table_columns)
@@ -109,10 +125,18 @@ def reserve_bytes(deployment: Deployment) -> int:
     copies = 2 + (model.experts.top_k if model.experts else 0)
     gathered_tokens = ITEM_BYTES[deployment.dtype] * deployment.ranks * deployment.max_tokens * copies * model.hidden
     step_bytes = own_tokens + gathered_tokens + 4 * LIVE_LOGIT_COPIES * _logits(deployment)
-    step_bytes += reference_step_bytes(deployment) + split_bytes(deployment)
+    step_bytes += reference_step_bytes(deployment) + split_bytes(deployment) + _adapter_step_bytes(deployment)
     encoder_bytes = encoding_bytes(deployment) + reference_encoding_bytes(deployment)
     scratch_bytes = max(step_bytes, encoder_bytes)  # one program runs at a time
-    return FIXED_RESERVE_BYTES + scratch_bytes + _transfer_bytes(deployment)
+    arriving_bytes = adapter_bytes(deployment)  # a step may fill every slot anew, while the one before it still runs
+    return FIXED_RESERVE_BYTES + scratch_bytes + _transfer_bytes(deployment) + arriving_bytes
+
+
+def _adapter_step_bytes(deployment: Deployment) -> int:
+    """The widest update in float32, and the ranks before and after their mask."""
+    if not (arrays := adapter_arrays(deployment)):
+        return 0
+    return 4 * deployment.max_tokens * max(2 * ranks + width for _, ranks, width in (array.shape for array in arrays))
 
 
 def _transfer_bytes(deployment: Deployment) -> int:

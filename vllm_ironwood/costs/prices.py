@@ -15,7 +15,7 @@ from vllm_ironwood.costs.link_prices import LinkPrices
 from vllm_ironwood.costs.load import Chunk, RankLoad, StepLoad
 from vllm_ironwood.costs.split_prices import shared_keys, split_work
 from vllm_ironwood.costs.work import Work, added_up
-from vllm_ironwood.costs.xla_prices import LOGIT_PASSES, dense_work, head_work, layer_weights
+from vllm_ironwood.costs.xla_prices import LOGIT_PASSES, adapter_work, dense_work, head_work, layer_weights
 from vllm_ironwood.specs import DRAFT, Deployment
 
 __all__ = ["Chunk", "Prices", "RankLoad", "StepLoad"]
@@ -170,6 +170,7 @@ class Prices:
     def _price_bucket(self, bucket: int) -> Work:
         deployment = self.deployment
         work = dense_work(deployment, layer_weights(deployment), bucket=bucket)
+        work += adapter_work(deployment, bucket=bucket)
         work += deployment.model.layers * self.links.layer(bucket)
         work += deployment.decode_tokens * head_work(deployment, logit_passes=LOGIT_PASSES)
         if not deployment.drafts:

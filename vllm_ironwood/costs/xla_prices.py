@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from vllm_ironwood.costs.memory import held_bytes, weight_bytes
+from vllm_ironwood.costs.memory import adapter_arrays, held_bytes, weight_bytes
 from vllm_ironwood.costs.work import Work
 from vllm_ironwood.specs import DRAFT, Deployment, MatrixSpec, WeightSpec
 from vllm_ironwood.specs.weights import EMBEDDING
@@ -38,6 +38,16 @@ def dense_work(deployment: Deployment, weights: Iterable[WeightSpec], *, bucket:
         reading = held_bytes(deployment, [weight]) / deployment.chip.hbm_bytes_per_second
         loading = max(reading, LOADING_TOKENS * per_token)  # only 4 bits widened to 16 wait for the matrix unit
         work += Work.of_operation("other weights", hbm=loading, matrix=bucket * per_token)
+    return work
+
+
+def adapter_work(deployment: Deployment, *, bucket: int) -> Work:
+    """Every token is multiplied by every slot, so the adapters that a step really uses make no difference."""
+    chip = deployment.chip
+    work = Work()
+    for array in adapter_arrays(deployment):
+        multiplying = 2 * bucket * math.prod(array.shape) / chip.bf16_flops_per_second
+        work += Work.of_operation("adapters", hbm=array.nbytes / chip.hbm_bytes_per_second, matrix=multiplying)
     return work
 
 
