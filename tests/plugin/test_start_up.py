@@ -165,7 +165,7 @@ def test_configuring_twice_changes_nothing(tmp_path):
         ("-cc.cache_dir /programs", "Remove 'cache_dir' from --compilation-config: .*compile_cache"),
         ("--profiler-config.profiler cuda", "lacks the profiler 'cuda'"),
         ("--grpc", "Remove --grpc"),
-        ("--lora-modules a=b", "Remove --lora-modules"),
+        ("--lora-modules a=b", "remove --lora-modules, or pass --enable-lora"),
         ("--load-format npcache", "use auto, safetensors, runai_streamer, dummy"),
         ("--model-loader-extra-config.concurrency 4", "Remove --model-loader-extra-config: .* RUNAI_STREAMER_"),
         ("--quantization torchao", "Cannot load the quantisation 'torchao'"),

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import uvicorn
-from vllm import EngineArgs
+from vllm import EngineArgs, SamplingParams
 from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
+from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CacheConfig, CompilationConfig, ModelConfig, ParallelConfig, SchedulerConfig, VllmConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
@@ -44,17 +45,19 @@ MESSAGES = {
         "engine_index timestamp utility_output wave_complete start_wave weight_version",
     ),
     EngineCoreOutput: (
-        "request_id new_token_ids finish_reason kv_transfer_params trace_headers error",
-        """new_prompt_logprobs_tensors pooling_output stop_reason events ec_transfer_params prefill_stats routed_experts
+        "request_id new_token_ids finish_reason kv_transfer_params trace_headers error routed_experts",
+        """new_prompt_logprobs_tensors pooling_output stop_reason events ec_transfer_params prefill_stats
         num_nans_in_logits mm_cache_miss_hashes new_sampling_mask spec_decode_metrics prompt_token_id_logprobs
         watermarking aux_objects""",
     ),
     SchedulerStats: (
         """num_running_reqs num_waiting_reqs num_skipped_waiting_reqs num_preempted_reqs num_kv_fetch_reqs_by_stage
-        kv_cache_usage prefix_cache_stats connector_prefix_cache_stats spec_decoding_stats kv_connector_stats""",
+        kv_cache_usage prefix_cache_stats connector_prefix_cache_stats spec_decoding_stats kv_connector_stats
+        waiting_lora_adapters running_lora_adapters cudagraph_stats""",
         """step_counter current_wave iteration_records queued_workload engine_idle kv_cache_eviction_events
-        ec_connector_stats waiting_lora_adapters running_lora_adapters cudagraph_stats perf_stats""",
+        ec_connector_stats perf_stats""",
     ),
+    CUDAGraphStat: ("num_unpadded_tokens num_padded_tokens num_paddings runtime_mode", ""),
     PrefixCacheStats: (
         "reset requests queries hits preempted_requests preempted_queries preempted_hits hits_by_source",
         "",
@@ -74,14 +77,14 @@ MESSAGES = {
         kv_checksums_to_send num_spec_tokens_to_schedule encoder_cache_events encoder_cache_epoch""",
     ),
     NewRequestData: (
-        "req_id prompt_token_ids mm_features sampling_params block_ids num_computed_tokens prefill_token_ids",
-        "pooling_params lora_request prompt_embeds prompt_is_token_ids prompt_embeds_offset replay_start",
+        "req_id prompt_token_ids mm_features sampling_params block_ids num_computed_tokens prefill_token_ids lora_request",
+        "pooling_params prompt_embeds prompt_is_token_ids prompt_embeds_offset replay_start",
     ),
     CachedRequestData: ("req_ids new_block_ids", "new_token_ids num_computed_tokens num_output_tokens"),
     GrammarOutput: ("structured_output_request_ids grammar_bitmask", ""),
     ModelRunnerOutput: (
-        "req_ids sampled_token_ids logprobs prompt_logprobs_dict kv_connector_output",
-        """prompt_token_id_logprobs_dict pooler_output ec_connector_output num_nans_in_logits cudagraph_stats
+        "req_ids sampled_token_ids logprobs prompt_logprobs_dict prompt_token_id_logprobs_dict kv_connector_output",
+        """pooler_output ec_connector_output num_nans_in_logits cudagraph_stats
         num_drafted_tokens_per_req num_verified_tokens_per_req aux_output_connector_output aux_dropped_objects
         sampling_masks iteration_records""",
     ),
@@ -146,6 +149,7 @@ OWNERS = {
     "schedule": SchedulerOutput,
     "rest": SchedulerOutput,
     "stats": SchedulerStats,
+    "params": SamplingParams,
     "taken": PrefixCacheStats,
 }
 # Where the name does not tell.

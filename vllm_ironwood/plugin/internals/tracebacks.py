@@ -17,6 +17,7 @@ ENGINE_FAILED = "Engine core initialization failed."  # how vLLM's error starts,
 FRONTEND_CHECKS = {"validate_parsed_serve_args", "validate_api_server_args"}  # vLLM's, which run before ours
 
 require_source("v1/engine/utils.py", ENGINE_FAILED, '"EngineCore"')
+require_source("entrypoints/openai/models/serving.py", "def init_static_loras(")
 require_source("entrypoints/common/cli_args.py", *(f"def {name}(" for name in FRONTEND_CHECKS))
 
 
@@ -30,7 +31,7 @@ def _print_error(usual: Callable, kind: type[BaseException], error: BaseExceptio
     functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)}
     if logger.isEnabledFor(logging.DEBUG):
         usual(kind, error, trace)
-    elif isinstance(error, ValueError) and "create_engine_config" in functions:
+    elif isinstance(error, ValueError) and functions & {"create_engine_config", "init_static_loras"}:
         print(message_of(error), file=sys.stderr)
     elif isinstance(error, ValueError | TypeError | KeyError) and functions & FRONTEND_CHECKS:
         print(*error.args, file=sys.stderr)
