@@ -32,6 +32,9 @@ class IronwoodPlatform(Platform):
         """On any other platform an engine that exits empties torch's accelerator cache, which a CPU build refuses."""
         return callers.is_called_at_exit()
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def import_kernels(cls) -> None:
         """vLLM's compiled GPU kernels are not needed."""
