@@ -26,7 +26,7 @@ SMALLEST = {
 _programs = {}
 
 
-def _compile_once(name, lower):
+def compile_once(name, lower):
     lowered = lower()
     key = lowered.as_text(), str(lowered.in_tree), str(lowered.out_tree)
     if key not in _programs:
@@ -47,7 +47,7 @@ def load(model, flags=""):
 
 
 def load_configured(config, deployment, mesh):
-    cache = SimpleNamespace(get=_compile_once)
+    cache = SimpleNamespace(get=compile_once)
     with open_checkpoint(config, deployment, mesh) as loader, Compilation(cache, {}) as compilation:
         return loader.load(compilation)
 

@@ -13,7 +13,7 @@ from tests.deployments import deployment_of
 from tests.engines import HOST_BYTES, Engine, assert_right, greedy, tokens
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
 from tests.small import small_config
-from vllm_ironwood.compilation.device_layouts import accepting_any_layout, move_to_formats
+from vllm_ironwood.compilation.device_layouts import Relayout, accepting_any_layout
 from vllm_ironwood.doctor.case import Case
 from vllm_ironwood.doctor.compare import largest_difference
 from vllm_ironwood.doctor.survey import flagship_deployment
@@ -84,7 +84,7 @@ def test_with_default_layouts_nothing_is_wrapped_or_copied():
     x = jax.device_put(np.ones((3, 4), np.float32), jax.devices()[0])
     programs = {"double": jax.jit(lambda x, unread: 2 * x).lower(x, x).compile()}
     assert accepting_any_layout(programs)["double"] is programs["double"]
-    assert move_to_formats((x, x), programs["double"].input_formats[0])[0] is x
+    assert Relayout((x, x), programs["double"].input_formats[0]).there((x, x))[0] is x
 
 
 @pytest.mark.thorough

@@ -1,7 +1,6 @@
 """An operation that we refuse names its cause, and leaves requests and caches as they were."""
 
 import pytest
-from vllm.lora.request import LoRARequest
 
 from tests.engines import assert_right, greedy, tokens
 
@@ -15,18 +14,16 @@ def release_after_a_pause(llm):
 
 
 REFUSED = [
-    (lambda llm: llm.sleep(), "sleep level 0"),
-    (lambda llm: llm.sleep(level=2), "sleep level 0"),
-    (lambda llm: llm.sleep(level=1, mode="keep"), "sleep level 0"),
-    (lambda llm: llm.release_kv_cache_memory(), "sleep level 0"),
-    (release_after_a_pause, "sleep level 0"),
-    (lambda llm: llm.add_lora(LoRARequest("adapter", 1, "/nowhere")), "merge the adapter"),
-    (lambda llm: llm.pin_lora(1), "merge the adapter"),
-    (lambda llm: llm.remove_lora(1), "merge the adapter"),
+    (lambda llm: llm.sleep(), "--enable-sleep-mode"),
+    (lambda llm: llm.sleep(level=2), "--enable-sleep-mode"),
+    (lambda llm: llm.sleep(level=1, mode="keep"), "--enable-sleep-mode"),
+    (lambda llm: llm.release_kv_cache_memory(), "--enable-sleep-mode"),
+    (release_after_a_pause, "--enable-sleep-mode"),
     (lambda llm: llm.apply_model(print), "no torch module"),
-    (lambda llm: llm.collective_rpc("update_weights", kwargs={"update_info": {}}), "new checkpoint"),
-    (lambda llm: llm.collective_rpc("reload_weights"), "new checkpoint"),
-    (lambda llm: llm.engine_core.save_sharded_state("/nowhere"), "new checkpoint"),
+    (lambda llm: llm.collective_rpc("update_weights", kwargs={"update_info": {}}), "--weight-transfer-config"),
+    (lambda llm: llm.collective_rpc("reload_weights", kwargs={"weights_path": "/nowhere"}), "is no folder"),
+    (lambda llm: llm.collective_rpc("compute_weight_checksums"), "compare its logprobs"),
+    (lambda llm: llm.engine_core.save_sharded_state("/nowhere"), "save the trainer's"),
     (lambda llm: llm.collective_rpc("no_such_method"), "no_such_method"),
     (lambda llm: llm.start_profile(), "--profiler-config"),
 ]
@@ -56,7 +53,7 @@ def assert_nothing_changed(engine, checkpoint, cached, running):
 def test_a_refusal_names_the_remedy_and_changes_nothing(drafting, checkpoint, rng):
     cached, running = start_beside_a_cached_prompt(drafting, rng)
     for operation, remedy in REFUSED:
-        with pytest.raises(RuntimeError, match=remedy):
+        with pytest.raises((RuntimeError, ValueError), match=remedy):
             operation(drafting.llm)
     assert_nothing_changed(drafting, checkpoint, cached, running)
 

@@ -12,19 +12,25 @@ from vllm.plugins import plugins_to_load
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, OPERATIONS, SCORING
-from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
+from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, ONLY_PATHS, OPERATIONS
+from vllm_ironwood.plugin.worker.status import refusal
+from vllm_ironwood.plugin.worker.unsupported import NO_CHECKSUMS, NO_SLEEP_MODE
 
 REFUSALS = [
     *((path, {"new_data_parallel_size": 2}, reason) for path, reason in OPERATIONS.items()),
-    *((f"/sleep{query}", {}, KEEPS_MEMORY) for query in ("", "?level=1", "?level=2&mode=keep", "?level=0&level=1")),
+    *((f"/sleep{query}", {}, NO_SLEEP_MODE) for query in ("", "?level=1", "?level=2&mode=keep", "?level=0&level=1")),
     *(("/collective_rpc", {"method": name}, ONLY_EXTENSIONS) for name in ("load_model", "sleep", "__init__")),
+    ("/release_kv_cache_memory", {}, NO_SLEEP_MODE),
+    ("/finish_weight_update", {"baseline": {}}, f"Remove 'baseline'. {NO_CHECKSUMS}"),
+    ("/collective_rpc", {"method": "reload_weights", "args": ["/folder"]}, ONLY_PATHS),
+    ("/collective_rpc", {"method": "reload_weights", "kwargs": {"path": "/folder"}}, ONLY_PATHS),
 ]
 
 
 def make_app(**variables):
     with mock.patch.dict(os.environ, variables):
-        return build_app(make_arg_parser(FlexibleArgumentParser()).parse_args([]), ("generate",))
+        args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+        return build_app(args, ("generate",), mock.Mock(enable_sleep_mode=True))  # for the routes that it adds
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +51,22 @@ def test_a_refused_operation_gets_400_and_never_reaches_the_engine(app, engine, 
     assert engine.method_calls == []
 
 
-@pytest.mark.parametrize("path", SCORING)
-def test_a_route_that_scores_tokens_gets_400_with_the_remedy(app, engine, path):
-    response = TestClient(app, root_path="/behind").post(f"/behind{path}", json={})
-    error = response.json()["error"]
-    assert (response.status_code, error["type"]) == (400, "BadRequestError")
-    assert path in error["message"] and "prompt_logprobs instead" in error["message"]
-    assert engine.method_calls == []
+def test_what_the_worker_refuses_gets_400_and_its_other_failures_500(app, engine):
+    client = TestClient(app, raise_server_exceptions=False)
+    body = {"method": "reload_weights", "kwargs": {"weights_path": "/nowhere"}}
+    engine.collective_rpc.side_effect = Exception(f"Call to collective_rpc method failed: {refusal('No folder.')}")
+    response = client.post("/collective_rpc", json=body)
+    assert (response.status_code, response.json()["error"]["message"]) == (400, "No folder. Nothing has changed.")
+    engine.collective_rpc.side_effect = Exception("Call to collective_rpc method failed: The disk has gone.")
+    assert client.post("/collective_rpc", json=body).status_code == 500
+
+
+def test_with_sleep_mode_only_a_wrong_tag_and_a_release_without_a_pause_are_refused(app, engine, monkeypatch):
+    monkeypatch.setattr(app.state.args, "enable_sleep_mode", True)
+    engine.is_paused.return_value = False
+    paths = "/sleep?level=2", "/wake_up?tags=weights&tags=kv_cache", "/wake_up?tags=kv", "/release_kv_cache_memory"
+    assert [TestClient(app).post(path).status_code for path in paths] == [200, 200, 400, 400]
+    assert [call[0] for call in engine.method_calls] == ["sleep", "wake_up", "is_paused"]
 
 
 def test_sleep_at_level_0_reaches_the_engine(app, engine):

@@ -8,7 +8,7 @@ ENGINE = """
     model model_weights served_model_name revision code_revision hf_token hf_config_path hf_overrides config_format
     trust_remote_code runner convert dtype seed max_model_len max_logprobs quantization
     allow_deprecated_quantization generation_config override_generation_config load_format download_dir
-    use_tqdm_on_load
+    use_tqdm_on_load enable_sleep_mode weight_transfer_config
 
     tokenizer tokenizer_mode tokenizer_revision skip_tokenizer_init tokens_only renderer_num_workers
     reasoning_parser reasoning_parser_plugin reasoning_config structured_outputs_config

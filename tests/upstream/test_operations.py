@@ -13,7 +13,8 @@ from vllm.v1.engine.core_client import AsyncMPClient, BackgroundResources
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
+from vllm_ironwood.plugin.internals.callers import sleep_level_of_caller
+from vllm_ironwood.plugin.worker.training import TrainingWorker
 from vllm_ironwood.plugin.worker.unsupported import RefusingWorker
 
 
@@ -21,7 +22,7 @@ class GuardedScheduler:
     """It has only the members that our scheduler guards, so using any other first is an AttributeError."""
 
     def finish_requests(self, *_):
-        refuse_to_free_memory()
+        raise NotImplementedError(f"level {sleep_level_of_caller()}")
 
     set_pause_state = finish_requests
     pause_state = property(finish_requests)
@@ -29,13 +30,20 @@ class GuardedScheduler:
 
 @pytest.mark.parametrize("engine_class", [EngineCore, EngineCoreProc])
 @pytest.mark.parametrize(
-    ("operation", "arguments"), [("sleep", (1, "abort")), ("sleep", (2, "keep")), ("release_kv_cache_memory", ())]
+    ("operation", "arguments", "level"),
+    [
+        ("sleep", (1, "abort"), 1),
+        ("sleep", (2, "keep"), 2),
+        ("release_kv_cache_memory", (), 1),
+        ("sleep", (0, "abort"), 0),
+        ("pause_scheduler", (), 0),
+    ],
 )
-def test_the_engine_reaches_our_guard_before_it_changes_anything(engine_class, operation, arguments):
+def test_the_engine_reaches_our_guard_before_it_changes_anything(engine_class, operation, arguments, level):
     engine = engine_class.__new__(engine_class)
     before = {"scheduler": GuardedScheduler(), "_checkpoint_state": CheckpointState.RUNNING}
     vars(engine).update(before)
-    with pytest.raises(NotImplementedError, match="sleep level 0"):
+    with pytest.raises(NotImplementedError, match=f"level {level}"):
         getattr(engine, operation)(*arguments)
     assert vars(engine) == before
 
@@ -43,6 +51,16 @@ def test_the_engine_reaches_our_guard_before_it_changes_anything(engine_class, o
 def test_each_operation_that_we_refuse_is_one_that_vllms_own_worker_has():
     names = {name for name in vars(RefusingWorker) if not name.startswith("_")}
     assert names <= set(dir(Worker))
+
+
+def test_our_training_calls_take_what_those_of_vllms_own_worker_take():
+    ours = {"get_status", "prepare_updates", "check_can_sleep", "check_no_update_is_open"}
+    for name in {name for name in vars(TrainingWorker) if not name.startswith("_")} - ours:
+        signatures = (
+            inspect.signature(getattr(worker, name)).parameters.values() for worker in (TrainingWorker, Worker)
+        )
+        own, theirs = ([(parameter.name, parameter.default) for parameter in each] for each in signatures)
+        assert own == theirs, name
 
 
 def test_a_shutdown_fails_the_requests_in_progress_though_their_handler_is_cancelled_first():

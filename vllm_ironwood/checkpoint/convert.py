@@ -79,7 +79,7 @@ def _in_form(matrix: Matrix, form: Form) -> Matrix:
     if form.takes_fp8:
         return matrix if _is_scaled_by_output(matrix) else Matrix(*round_to_fp8(matrix.decode()))
     if matrix.scales is None:
-        return _round_to_blocks(matrix.values)
+        return Matrix(*round_to_fp8(matrix.decode())) if form.is_by_channel else _round_to_blocks(matrix.values)
     if form.format is Format.FP8_TENSOR:  # its one scale was read for each output
         blocks = matrix.values.shape[INPUTS] // SCALE_BLOCK
         return Matrix(matrix.values, jnp.repeat(matrix.scales[..., ::SCALE_BLOCK, :], blocks, axis=-1))

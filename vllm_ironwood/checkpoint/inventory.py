@@ -26,11 +26,7 @@ def as_stored(model: ModelSpec, stored: Header, *, with_draft: bool) -> ModelSpe
     if EMBEDDING_NAME in tensors and any(name.startswith("lm_head.") for name in tensors):
         model = replace(model, tied_embeddings=False)  # it may have been trained apart
     weights = weights_of(model, Layout(1), with_draft=with_draft, with_kv_scales=False)
-    found = {
-        weight.path: tuple(_encoding(weight, layer, model.quantization, tensors) for layer in range(len(weight.layers)))
-        for weight in weights
-        if isinstance(weight, MatrixSpec) or weight.path == HEAD
-    }
+    found = _encodings(weights, model.quantization, tensors)
     if not model.quantization.kv_format and any(name.endswith((".k_scale", ".v_scale")) for name in tensors):
         model = replace(model, quantization=replace(model.quantization, kv_format="FP8"))
     model = with_encodings(model, model.quantization.stored | found)
@@ -42,6 +38,13 @@ def find_tensors(stored: Mapping[str, StoredTensor], model: ModelSpec, weights: 
     """The tensors of `weights`, by our names. Raise ValueError if one is amiss, or if another has no place."""
     with_draft = any(weight.path.startswith(DRAFT) for weight in weights)
     return _checked(rename(stored, model, with_draft=with_draft), model, weights)
+
+
+def encodings_in(tensors: Header, model: ModelSpec, weights: Sequence[WeightSpec]) -> Quantization:
+    """How `tensors`, which have our names, store `weights`. Raise ValueError unless they are exactly those."""
+    quantization = replace(model.quantization, stored=_encodings(weights, model.quantization, tensors))
+    _checked(tensors, replace(model, quantization=quantization), weights)
+    return quantization
 
 
 def _checked(tensors: Header, model: ModelSpec, weights: Sequence[WeightSpec]) -> Header:
@@ -63,6 +66,16 @@ def expected_tensors(model: ModelSpec, weights: Sequence[WeightSpec]) -> Iterato
         for layer in range(len(weight.layers)):
             parts = parts_of(weight, quantization.encoding(weight.path, layer), method=quantization.method).values()
             yield from ((part.name_in(name), part) for name in weight.stored_names(layer) for part in parts)
+
+
+def _encodings(
+    weights: Sequence[WeightSpec], quantization: Quantization, tensors: Header
+) -> dict[str, tuple[Encoding, ...]]:
+    return {
+        weight.path: tuple(_encoding(weight, layer, quantization, tensors) for layer in range(len(weight.layers)))
+        for weight in weights
+        if isinstance(weight, MatrixSpec) or weight.path == HEAD
+    }
 
 
 def _encoding(weight: WeightSpec, layer: int, quantization: Quantization, tensors: Header) -> Encoding:

@@ -1,7 +1,7 @@
 """Splits a checkpoint into pieces for the devices: one layer of a stack of matrices, or another weight whole."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from vllm_ironwood.checkpoint.headers import StoredTensor
 from vllm_ironwood.checkpoint.parts import Part, parts_of
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.specs import UNQUANTISED, Deployment, Encoding, MatrixSpec, WeightSpec
+from vllm_ironwood.specs.quantization import Quantization
 
 
 class Wanted(NamedTuple):
@@ -38,6 +39,11 @@ class Piece:
 
 
 def plan_batches(tensors: Mapping[str, StoredTensor], deployment: Deployment, mesh: Mesh) -> list[list[Piece]]:
+    shapes = Shapes(deployment, mesh)
+    return in_batches((piece for weight in deployment.weights for piece in pieces_of(weight, shapes)), tensors)
+
+
+def in_batches(unordered: Iterable[Piece], tensors: Mapping[str, StoredTensor]) -> list[list[Piece]]:
     """The vocabulary's tables come before the buffers for the stacks fill up.
 
     Layers follow the files, so that reading ahead pays. A batch is read at once. Small pieces share one, or each would
@@ -47,9 +53,8 @@ def plan_batches(tensors: Mapping[str, StoredTensor], deployment: Deployment, me
     def place(piece: Piece) -> tuple[bool, tuple]:
         return piece.layer is not None, tensors.get(piece.arrays["values"].names[0], ())
 
-    shapes = Shapes(deployment, mesh)
-    pieces = sorted((piece for weight in deployment.weights for piece in pieces_of(weight, shapes)), key=place)
-    most_bytes = max(piece.size_bytes for piece in pieces if piece.layer is not None)
+    pieces = sorted(unordered, key=place)
+    most_bytes = max((piece.size_bytes for piece in pieces if piece.layer is not None), default=0)
     batches: list[list[Piece]] = []
     for piece in pieces:
         if not batches or sum(other.size_bytes for other in batches[-1]) + piece.size_bytes > most_bytes:
@@ -58,8 +63,18 @@ def plan_batches(tensors: Mapping[str, StoredTensor], deployment: Deployment, me
     return batches
 
 
-def pieces_of(weight: WeightSpec, shapes: Shapes) -> list[Piece]:
-    quantization = shapes.deployment.model.quantization
+def accepted_pieces(weight: WeightSpec, shapes: Shapes) -> list[Piece]:
+    """As the checkpoint stores them; and unquantised, as a trainer sends them, unless they are held in 4 bits."""
+    stored = pieces_of(weight, shapes)
+    if shapes.deployment.form_of(weight).format.group:
+        return stored
+    plain = pieces_of(weight, shapes, Quantization())
+    return stored + [piece for piece, own in zip(plain, stored, strict=True) if own.encoding != UNQUANTISED]
+
+
+def pieces_of(weight: WeightSpec, shapes: Shapes, quantization: Quantization | None = None) -> list[Piece]:
+    """`quantization` gives their encodings, if those are not the deployment's."""
+    quantization = quantization or shapes.deployment.model.quantization
     layers = range(len(weight.layers))
     if isinstance(weight, MatrixSpec):
         return [_to_convert(weight, layer, quantization.encoding(weight.path, layer), shapes) for layer in layers]

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.stages import Lowered
 
 from vllm_ironwood.checkpoint.convert import convert_head, convert_layer
-from vllm_ironwood.checkpoint.pieces import Piece, pieces_of
+from vllm_ironwood.checkpoint.pieces import Piece, accepted_pieces
 from vllm_ironwood.compilation.lowering import Lower, lower_for
 from vllm_ironwood.kernels import Matrix
 from vllm_ironwood.model.shapes import Shapes
@@ -23,11 +23,11 @@ CACHE_LINE_BYTES = 64
 
 
 def placing_programs(shapes: Shapes) -> dict[tuple[str, Encoding], tuple[str, Lower]]:
-    """A named program for each weight's path, and each encoding that it comes in. Like stacks share one."""
+    """A named program for each weight's path, and each encoding that it may come in. Like stacks share one."""
     programs: dict[tuple[str, Encoding], tuple[str, Lower]] = {}
     shared: dict[Any, tuple[str, Lower]] = {}
     for weight in shapes.deployment.weights:
-        for encoding, piece in {piece.encoding: piece for piece in pieces_of(weight, shapes)}.items():
+        for encoding, piece in {piece.encoding: piece for piece in accepted_pieces(weight, shapes)}.items():
             if isinstance(weight, MatrixSpec):
                 unnamed = replace(weight, path="", layers=(), names=())
                 work = unnamed, weight.stack, len(weight.names), shapes.deployment.form_of(weight), encoding

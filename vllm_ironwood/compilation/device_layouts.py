@@ -5,6 +5,7 @@ TPU `device_put` and the loading programs give the runtime's default, and the st
 bears on tiling. It should leave their arguments alone; if it does not, this turns a refusal into a copy.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -30,16 +31,38 @@ def accepting_any_layout(programs: Mapping[str, Compiled]) -> dict[str, Callable
     return {name: partial(_call, program, program.input_formats[0]) for name, program in programs.items()}
 
 
-def move_to_formats(arrays: Any, formats: Any) -> Any:
-    """For arrays that are kept. One that has to be copied is freed before the next is."""
+class Relayout:
+    """Moves a tree of kept arrays between the layouts that it has now and those of `formats`, with no later compiling.
 
-    def move(array: jax.Array, format: Format) -> jax.Array:
-        moved = jax.block_until_ready(_in_format(array, format))
-        if moved is not array:
-            array.delete()
+    An array that has to be copied is freed before the next is. One that is in place already is left alone.
+    """
+
+    def __init__(self, arrays: Any, formats: Any) -> None:
+        own = jax.tree.map(lambda array: array.format, arrays)
+        self._there = jax.tree.map(_move_between, arrays, own, formats)
+        self._back = jax.tree.map(_move_between, arrays, formats, own)
+
+    def there(self, arrays: Any) -> Any:
+        return jax.tree.map(operator.call, self._there, arrays)
+
+    def back(self, arrays: Any) -> Any:
+        return jax.tree.map(operator.call, self._back, arrays)
+
+
+def _move_between(like: jax.Array, source: Format, target: Format) -> Callable[[jax.Array], jax.Array]:
+    if source.layout is None or target.layout in (None, source.layout):
+        return lambda array: array
+    shape = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    copy = jax.jit(lambda array: array, in_shardings=source, out_shardings=target).lower(shape).compile()
+
+    def move(array: Any) -> jax.Array:
+        if array.format.layout == target.layout:
+            return array
+        moved = jax.block_until_ready(copy(array))
+        array.delete()
         return moved
 
-    return jax.tree.map(move, arrays, formats)
+    return move
 
 
 def _call(program: Compiled, formats: tuple, *arguments: Any) -> Any:

@@ -57,10 +57,12 @@ ENGINE = Support(
         "a chunk may have to end inside an image or video": "disable_chunked_mm_input",
         "the encoder cache stays on the devices": "ec_transfer_config ec_events_config ec_manager_config",
         "prefixes are offloaded to the server's own memory": "kv_offloading_backend",
-        "weights stay on the devices, as they were loaded from the checkpoint": """
+        "the devices hold all weights while they serve, and share them with no other process": """
             offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params cpu_offload_gb
-            cpu_offload_params enable_sleep_mode sleep_mode_backend sleep_mode_offload_cudagraph
-            sleep_preserve_parameter_names enable_nccl_comm_suspend weight_transfer_config model_share_config
+            cpu_offload_params model_share_config
+        """,
+        "sleep frees the weights and the caches, and at level 2 keeps only what a trainer may lack": """
+            sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
             checkpoint_prepare_on_startup
         """,
         "devices are split by --data-parallel-size and --tensor-parallel-size, and hosts joined by --nnodes": """
@@ -156,6 +158,7 @@ NESTED = {
             """
         },
     ),
+    "weight_transfer_config": Support("backend"),
     "logging_config": Support("log_level formatter configure_logging pylogging_config_file"),
     "watchdog_config": Support("timeout check_interval dump_dir"),
     "profiler_config": Support(

@@ -2,7 +2,7 @@
 
 from functools import cache
 from string import Template
-from typing import Any, get_args, get_type_hints, is_typeddict
+from typing import Any, NotRequired, get_args, get_origin, get_type_hints, is_typeddict
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,7 +19,8 @@ def find_faults(schema: type, given: Any, flag: str) -> list[str]:
 
 
 def _explain(schema: type, given: Any, path: tuple, *, where: str, flag: str) -> str:
-    fields = get_type_hints(schema, include_extras=True)
+    hints = get_type_hints(schema, include_extras=True).items()
+    fields = {key: get_args(hint)[0] if get_origin(hint) is NotRequired else hint for key, hint in hints}
     if not path:
         return f"{where} must be a JSON object, with any of the keys {', '.join(fields)}."
     key = path[0]

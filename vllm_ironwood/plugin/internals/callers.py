@@ -3,19 +3,20 @@
 The hook itself must call each function, which looks two frames up.
 """
 
+import itertools
 import sys
 import traceback
 from argparse import Namespace
+from types import FrameType
 from typing import Any
 
 from vllm_ironwood.plugin.internals.checks import require_source
-from vllm_ironwood.plugin.worker.unsupported import KEEPS_MEMORY
 
 require_source("entrypoints/llm.py", "current_platform.is_tpu()")
 require_source("entrypoints/llm.py", "**kwargs,")
 require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
 require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
-require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1")
+require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1", "def _finish_pause(")
 
 
 def is_called_by_llm() -> bool:
@@ -49,15 +50,25 @@ def llm_was_not_given(name: str) -> bool:
     return False
 
 
-def refuse_to_free_memory() -> None:
-    """Raise if the engine is calling the scheduler on its way to a deep sleep, or to releasing the caches.
+def sleep_level_of_caller() -> int:
+    """The level of the sleep that the engine is on its way to, or 0. Releasing the caches counts as 1.
 
     It asks the worker only after it has aborted every request, paused and emptied the caches, and undoes none of that.
     The scheduler is the first that it calls, and is not told why, so this looks at the callers.
     """
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals["__name__"] == "vllm.v1.engine.core":
-        name = frame.f_code.co_name
-        if name == "release_kv_cache_memory" or (name == "sleep" and frame.f_locals["level"] >= 1):
-            raise NotImplementedError(KEEPS_MEMORY)
-        frame = frame.f_back
+    for frame in _engine_frames():
+        if frame.f_code.co_name == "release_kv_cache_memory":
+            return 1
+        if frame.f_code.co_name == "sleep":
+            return max(frame.f_locals["level"], 0)
+    return 0
+
+
+def is_called_to_end_a_pause() -> bool:
+    return any(frame.f_code.co_name == "_finish_pause" for frame in _engine_frames())
+
+
+def _engine_frames() -> list[FrameType]:
+    """Those of the engine's methods that led to the hook, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(3)))
+    return list(itertools.takewhile(lambda frame: frame.f_globals.get("__name__") == "vllm.v1.engine.core", frames))

@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
-from vllm_ironwood.plugin.internals.callers import refuse_to_free_memory
+from vllm_ironwood.plugin.internals.callers import is_called_to_end_a_pause, sleep_level_of_caller
 from vllm_ironwood.plugin.internals.engine import engine_of_caller
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
 from vllm_ironwood.plugin.internals.pins import pinned_rank
@@ -25,6 +25,7 @@ from vllm_ironwood.plugin.scheduling.adapters import name_by_content
 from vllm_ironwood.plugin.scheduling.coordinator import Coordinator
 from vllm_ironwood.plugin.scheduling.meter import Meter
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler, config_for_rank
+from vllm_ironwood.plugin.scheduling.renewal import Renewal
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
 from vllm_ironwood.plugin.scheduling.steps import RankOutputs, RankSchedules
 from vllm_ironwood.plugin.transfer.events.publisher import Publisher
@@ -32,6 +33,7 @@ from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, renam
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.worker.requests import fault_in_mm_items, fault_in_sampling
+from vllm_ironwood.plugin.worker.status import refusal
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 
@@ -67,6 +69,8 @@ class DataParallelScheduler(SchedulerInterface):
         self.ranks = [scheduler(config, kv_cache_config, self.host_index, **settings) for config in configs]
         self.coordinator = Coordinator(self.ranks, Settings.of(vllm_config))
         self.meter = Meter(self.ranks)
+        ask_workers = self._engine and self._engine.collective_rpc
+        self.renewal = Renewal(self.ranks, ask_workers, hosts=vllm_config.parallel_config.nnodes)
         self._stats_client: int | None = None  # the first to send a request, since another may still be starting
         self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
@@ -82,6 +86,7 @@ class DataParallelScheduler(SchedulerInterface):
     def add_request(self, request: Request) -> None:
         if self._stats_client is None:
             self._stats_client = request.client_index
+        self.renewal.keep_up(is_idle=not any(rank.requests for rank in self.ranks))
         bad_adapter = name_by_content(request, self._engine.collective_rpc) if request.lora_request else None
         rank, bad_pin = self._choose_rank(request)
         if fault := fault_in_params(request, self._transfers):
@@ -92,6 +97,15 @@ class DataParallelScheduler(SchedulerInterface):
             self._fail(request.request_id, STREAMED_INPUT)
         elif fault := fault or fault_in_mm_items(request, rank.deployment):
             self._fail(request.request_id, fault)
+        else:
+            self._fail_unservable([request], are_new=True)
+
+    def _fail_unservable(self, requests: Iterable[Request], *, are_new: bool) -> None:
+        """While the engine is paused, the trainer may yet put things right."""
+        if self.ranks[0].pause_state == PauseState.UNPAUSED:
+            for request in list(requests):
+                if fault := self.renewal.fault_for(request, is_new=are_new):
+                    self._fail(request.request_id, fault)
 
     def _choose_rank(self, request: Request) -> tuple[RankScheduler, RequestError | None]:
         """Even a request that is to fail needs a rank, whose step reports it."""
@@ -105,7 +119,13 @@ class DataParallelScheduler(SchedulerInterface):
 
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
         self.meter.launch_step()
-        return self.coordinator.schedule(throttle_prefills)
+        self.renewal.keep_up()
+        if self.renewal.status.fault or self.renewal.status.vision_fault:
+            self._fail_unservable((own for rank in self.ranks for own in rank.requests.values()), are_new=False)
+        with self.renewal.admissions():
+            schedules = self.coordinator.schedule(throttle_prefills)
+        schedules.epoch = self.renewal.epoch
+        return schedules
 
     def get_grammar_bitmask(self, scheduler_output: RankSchedules) -> GrammarOutput | None:
         request_ids = []
@@ -120,7 +140,10 @@ class DataParallelScheduler(SchedulerInterface):
         self, scheduler_output: RankSchedules, model_runner_output: RankOutputs
     ) -> dict[int, EngineCoreOutputs]:
         """Failures come first, so that nothing that a failed step wrote is cached."""
-        for request_id, reason in model_runner_output.failures.items():
+        self.renewal.hear(model_runner_output.status)
+        self.renewal.keep_up()
+        is_current = scheduler_output.epoch == self.renewal.epoch  # or else its requests will be computed again
+        for request_id, reason in model_runner_output.failures.items() if is_current else ():
             self._fail(request_id, FAILURES[reason])
         for request_id, cause in () if self._transfers.recomputes else model_runner_output.lost_prompts():
             self._fail(request_id, RequestError("internal_error", f"{cause} {RECOMPUTE_INSTEAD}"))
@@ -142,10 +165,14 @@ class DataParallelScheduler(SchedulerInterface):
         return merged
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
-        refuse_to_free_memory()
+        self._check_sleep(sleep_level_of_caller())
         if request_ids is not None and not isinstance(request_ids, str):
             request_ids = list(request_ids)
         return [request for rank in self.ranks for request in rank.finish_requests(request_ids, finished_status)]
+
+    def _check_sleep(self, level: int) -> None:
+        if level:
+            self._engine.collective_rpc("check_can_sleep", args=(level,))
 
     def _fail(self, request_id: str, error: RequestError) -> None:
         self._failed += [(ended, error) for ended in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)]
@@ -187,17 +214,24 @@ class DataParallelScheduler(SchedulerInterface):
 
     @property
     def pause_state(self) -> PauseState:
-        refuse_to_free_memory()
+        self._check_sleep(sleep_level_of_caller())
         return self.ranks[0].pause_state
 
     def set_pause_state(self, pause_state: PauseState) -> None:
-        refuse_to_free_memory()
+        self._check_sleep(sleep_level_of_caller())
+        if pause_state == PauseState.UNPAUSED and self._engine:
+            if self._engine.model_executor.is_sleeping:
+                raise refusal("The engine is asleep; call wake_up, which also resumes it.")
+            self.renewal.keep_up(is_idle=True)
         for rank in self.ranks:
             rank.set_pause_state(pause_state)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
         if any(rank.kv_cache_manager.is_held(rank.running if reset_running_requests else ()) for rank in self.ranks):
+            if is_called_to_end_a_pause():  # an engine in the caller's process does not wait for the copies
+                self.renewal.reset_when_free()
+                return True
             if reset_running_requests:
                 raise RuntimeError("Cannot reset the prefix cache while blocks are being copied; try again.")
             return False

@@ -14,6 +14,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsL
 
 from vllm_ironwood.plugin.internals.cache_config import PAGES
 from vllm_ironwood.plugin.worker.requests import mm_item_of, sampling_of
+from vllm_ironwood.plugin.worker.status import WorkerStatus
 from vllm_ironwood.runner.host.results import PendingResult
 from vllm_ironwood.runner.plan import NewRequest, StepPlan
 from vllm_ironwood.specs import Adapter
@@ -30,6 +31,7 @@ class RankSchedules(SchedulerOutput):
     bucket: int = 0  # that every rank's tokens are padded to
     held_prompts: int = 0  # that have fewer tokens in this step than they would with no hold
     adapters: Collection[str] = ()  # the keys of those that any request has, running or waiting
+    epoch: int = 0  # of the worker's caches, as the scheduler knew it
 
     @classmethod
     def of(cls, plans: Sequence[tuple[SchedulerOutput, dict[str, StateOrder]]]) -> "RankSchedules":
@@ -62,6 +64,16 @@ class RankOutputs(ModelRunnerOutput):
     failures: dict[str, int] = field(default_factory=dict)
     # By request: the routing that is due, and the number of its sampled tokens, each of which ends one more entry.
     routed_experts: dict[str, tuple[np.ndarray, int]] = field(default_factory=dict)
+    status: WorkerStatus | None = None  # if the worker did not run the step
+
+    @classmethod
+    def void(
+        cls, schedules: RankSchedules, status: WorkerStatus, reports: Sequence[KVConnectorOutput]
+    ) -> "RankOutputs":
+        """Of a step that was not run."""
+        names = (list(rank.num_scheduled_tokens) for rank in schedules.ranks)
+        ranks = [ModelRunnerOutput(req_ids=own, sampled_token_ids=[[] for _ in own]) for own in names]
+        return cls(req_ids=[], ranks=ranks, status=status).with_reports(reports)
 
     @classmethod
     def empty(cls, ranks: int, reports: Sequence[KVConnectorOutput] = ()) -> "RankOutputs":

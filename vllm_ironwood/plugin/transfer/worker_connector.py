@@ -3,20 +3,23 @@
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.transfer.handover.collector import Collector
-from vllm_ironwood.plugin.transfer.handover.offers import Offers
+from vllm_ironwood.plugin.transfer.handover.facts import WEIGHTS
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
+from vllm_ironwood.plugin.transfer.handover.withdrawal import WithdrawableOffers
 from vllm_ironwood.plugin.transfer.metrics import HOST_BYTES, Counts
-from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Offer, Orders, Report, Restore, Store
+from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Notice, Offer, Orders, Report, Restore, Store
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.runner.host.blocks import Block
 from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
+
+POLL_SECONDS = 0.001
 
 
 class WorkerConnector:
@@ -30,16 +33,33 @@ class WorkerConnector:
 
     def join_fleet(self, transport: Transport, facts: dict[str, str], listener: socket.socket | None) -> None:
         """A server that sends has a listener."""
-        self.offers = Offers(self._mover, transport, self._settings, facts)
+        self.offers = WithdrawableOffers(self._mover, transport, self._settings, facts)
         self.collector = Collector(self._mover, transport, self._settings, facts)
         if listener:
             threading.Thread(target=self.offers.serve, args=(listener,), daemon=True).start()
 
-    def start(self, ranks: Sequence[Orders]) -> None:
-        """Every eviction comes first, since it may have made room for another rank."""
-        self._count_host_bytes(-_bytes([self.host_blocks.pop(key) for orders in ranks for key in orders.evicted]))
+    def name_weights(self, fingerprint: str) -> None:
+        if self._settings.sends or self._settings.receives:
+            self.offers.facts = self.collector.facts = self.collector.facts | {WEIGHTS: fingerprint}
+
+    def end_all_jobs(self, move_blocks: Callable[[], None]) -> None:
+        """Before the pools go. A hand-over that has begun is waited for, which takes "timeout_seconds" at most."""
+        if self._settings.sends:
+            self.offers.withdraw()
+        while not all(move.done() for move in self._running):
+            move_blocks()
+            time.sleep(POLL_SECONDS)
+
+    def start(self, ranks: Sequence[Orders], *, is_void: bool = False) -> None:
+        """Every eviction comes first, since it may have made room for another rank.
+
+        The jobs of a step that `is_void` end at once, as if they had moved their blocks.
+        """
+        evicted = [self.host_blocks.pop(key, {}) for orders in ranks for key in orders.evicted]
+        self._count_host_bytes(-_bytes(evicted))
+        start = self._skip if is_void else self._start
         for orders in ranks:
-            self._running |= {self._start(job): (job, time.monotonic()) for job in orders.jobs}
+            self._running |= {start(job): (job, time.monotonic()) for job in orders.jobs}
             for notice in orders.notices:
                 self.collector.notify(notice)
 
@@ -63,6 +83,13 @@ class WorkerConnector:
                 return self.collector.collect(job)
         return self._mover.read(job.block_ids)
 
+    def _skip(self, job: Job) -> Future[PrefixBlocks]:
+        if isinstance(job, Collect):
+            self.collector.notify(Notice("decline", job.source.host, job.source.port, [job.source.ticket]))
+        skipped = Future[PrefixBlocks]()
+        skipped.set_result([])
+        return skipped
+
     def _end(self, job: Job, move: Future[PrefixBlocks], output: KVConnectorOutput, *, seconds: float) -> None:
         report = output.kv_connector_worker_meta
         report.ended.append(job.name)
@@ -76,7 +103,8 @@ class WorkerConnector:
                 output.failed_recving.add(job.name)
                 report.failures[job.name] = lost.message
             return
-        blocks = move.result()
+        if not (blocks := move.result()):
+            return
         self._counts.add_move(job.route, pages=len(blocks) - 1, size_bytes=_bytes(blocks), seconds=seconds)
         if isinstance(job, Store):
             self.host_blocks.update(zip(job.keys, blocks, strict=True))

@@ -1,5 +1,7 @@
 """The checkpoint that vLLM's flags name: what its files hold, and its weights."""
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -8,12 +10,14 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 from vllm.config import VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.transformers_utils.utils import is_cloud_storage
 
 from vllm_ironwood.checkpoint.dummy import dummy_weights
 from vllm_ironwood.checkpoint.file_names import NoWeights
 from vllm_ironwood.checkpoint.files import Contents, find_contents
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
+from vllm_ironwood.checkpoint.headers import read_each
 from vllm_ironwood.checkpoint.hub import Repository, open_repository
 from vllm_ironwood.checkpoint.inventory import as_stored
 from vllm_ironwood.checkpoint.load import load_weights, loading_programs
@@ -26,7 +30,12 @@ from vllm_ironwood.model.qwen import QwenWeights
 from vllm_ironwood.plugin.config.hf_config import model_spec
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.specs import Deployment, ModelSpec, as_the_flag_asks
+from vllm_ironwood.specs.config import read_model
 from vllm_ironwood.specs.declared import disagreements
+
+CONFIG_FILE = "config.json"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+ARCHITECTURE = ("vocab", "hidden", "layers", "block_layers", "norm_eps", "attention", "delta_net", "experts")
 
 _warn_once = cache(logger.warning)
 
@@ -45,7 +54,7 @@ def served_model(config: VllmConfig) -> ModelSpec:
 
 @dataclass(frozen=True)
 class Loader:
-    programs: dict[str, Lower]  # that `load` will ask for
+    programs: dict[str, Lower]  # that `load` or a later update will ask for
     load: Callable[[Compilation], QwenWeights]
 
 
@@ -55,7 +64,8 @@ def open_checkpoint(config: VllmConfig, deployment: Deployment, mesh: Mesh) -> I
     if config.load_config.load_format == "dummy":
         shapes = QwenWeights.abstract(deployment, mesh)
         seed = config.model_config.seed
-        yield Loader({}, lambda compilation: dummy_weights(shapes, seed=seed, compile=compilation.get))
+        programs = loading_programs(deployment, mesh)
+        yield Loader(programs, lambda compilation: dummy_weights(shapes, seed=seed, compile=compilation.get))
         return
     with _open_storage(config) as storage:
         contents = find_contents(storage)
@@ -88,15 +98,62 @@ def weights_fingerprint(config: VllmConfig) -> str:
         return fingerprint(storage)
 
 
+def may_tie_embeddings(config: VllmConfig) -> bool:
+    """vLLM unties the head on seeing its name in any file of a folder."""
+    return model_spec(config).tied_embeddings or config.model_config.word_embeddings_untied_by_checkpoint
+
+
+@contextmanager
+def open_source(config: VllmConfig, source: str | None) -> Iterator[tuple[Storage, Contents]]:
+    """A folder, a bucket or a name on the hub, ready to be read. None stands for the checkpoint of the flags."""
+    with _open_storage(config, source) as storage:
+        if source:
+            _check_config(storage, config)
+        with _downloaded(storage, contents := find_contents(storage), config) as local:
+            if passed_over := contents.describe_passed_over():
+                logger.warning("%s", passed_over)
+            yield local, contents if local is storage else find_contents(local)
+
+
+def _check_config(storage: Storage, config: VllmConfig) -> None:
+    """Tensors of the right shapes may still be those of a model that computes something else."""
+    if not (text := _config_in(storage)):
+        return
+    flags = config.model_config
+    first = get_hf_file_to_dict(CONFIG_FILE, flags.model, flags.revision)  # as it was before any --hf-overrides
+    served = model_spec(config)
+    try:
+        new = json.loads(text)
+        if new == first:
+            return
+        model = read_model(new)
+    except ValueError as fault:
+        raise ValueError(f"Cannot use {storage.location}/{CONFIG_FILE}; correct or remove it. {fault}") from None
+    known = [served]
+    with suppress(ValueError):
+        known.append(read_model(first or {}))
+    for name in ARCHITECTURE:
+        if all(getattr(model, name) != getattr(other, name) for other in known):
+            raise ValueError(
+                f"{storage.location}/{CONFIG_FILE} is of another model, with {name} {getattr(model, name)} in place "
+                f"of {getattr(served, name)}; start a server on it."
+            )
+
+
+def _config_in(storage: Storage) -> bytes | None:
+    if (file := Path(storage.location, CONFIG_FILE)).is_file():
+        return file.read_bytes()
+    size = storage.file_bytes().get(CONFIG_FILE)
+    return read_each(storage, {CONFIG_FILE: size})[CONFIG_FILE] if size else None
+
+
 def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
     model = model_spec(config)
     if contents:
         with_draft = bool(config.num_speculative_tokens)
         if with_draft and contents.draft_fault:
             raise ValueError(contents.draft_fault)
-        # vLLM unties the head on seeing its name in any file of a folder.
-        is_tied = model.tied_embeddings or config.model_config.word_embeddings_untied_by_checkpoint
-        declared = replace(model, tied_embeddings=is_tied)
+        declared = replace(model, tied_embeddings=may_tie_embeddings(config))
         try:
             model = as_stored(declared, contents.tensors, with_draft=with_draft)
         except ValueError as fault:
@@ -106,16 +163,19 @@ def _model_in(contents: Contents | None, config: VllmConfig) -> ModelSpec:
     return as_the_flag_asks(model, Settings.of(config).sizes.quantization)
 
 
-def _open_storage(config: VllmConfig) -> AbstractContextManager[Storage]:
+def _open_storage(config: VllmConfig, other: str | None = None) -> AbstractContextManager[Storage]:
     """No weight is downloaded."""
     model = config.model_config
-    source = model.model_weights or model.model  # for a bucket, `model` is the local copy of its small files
+    source = other or model.model_weights or model.model  # for a bucket, `model` is the local copy of its small files
     if is_cloud_storage(source):
         return open_streamer(source)
     if Path(source).is_dir():
         return _open_folder(Path(source), config)
+    if other and not HUB_NAME.fullmatch(other):
+        raise ValueError(f"{other} is no folder on this host; give a checkpoint's folder, or a bucket's URL.")
     cache_dir = config.load_config.download_dir
-    return nullcontext(open_repository(source, revision=model.revision, cache_dir=cache_dir, token=model.hf_token))
+    revision = None if other else model.revision
+    return nullcontext(open_repository(source, revision=revision, cache_dir=cache_dir, token=model.hf_token))
 
 
 def _open_folder(path: Path, config: VllmConfig) -> AbstractContextManager[Storage]:

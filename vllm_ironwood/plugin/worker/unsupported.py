@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-KEEPS_MEMORY = "vllm-ironwood cannot give up its weights or caches; pause it with sleep level 0, or stop the server."
-FIXED_WEIGHTS = "vllm-ironwood cannot update, save or checksum its weights; start a server on the new checkpoint."
+NO_SLEEP_MODE = "To free device memory, start the server with --enable-sleep-mode; without it, use sleep level 0."
+NO_TRANSPORT = "Start the server with --weight-transfer-config, naming inproc or sparse_disk; or call reload_weights."
+NO_CHECKSUMS = "vllm-ironwood cannot reset or checksum its weights; compare its logprobs with the trainer's instead."
+NO_SAVING = "vllm-ironwood cannot save its weights; save the trainer's, or serve the checkpoint that they came from."
+NO_SNAPSHOT = "vllm-ironwood cannot checkpoint its process; use /sleep and /wake_up."
 FIXED_LAYOUT = "vllm-ironwood cannot change its ranks while it runs; start a server with another --data-parallel-size."
 NO_TORCH_MODEL = "vllm-ironwood's model is JAX functions, with no torch module; load the checkpoint with transformers."
 
@@ -19,8 +22,6 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
 class RefusingWorker:
     """What vLLM may ask of a worker and ours cannot do. Without these the error would name no cause."""
 
-    sleep = wake_up = discard = _refusal(KEEPS_MEMORY)
     get_model = _refusal(NO_TORCH_MODEL)
-    init_weight_transfer_engine = shutdown_weight_transfer_engine = _refusal(FIXED_WEIGHTS)
-    start_weight_update = start_draft_weight_update = update_weights = finish_weight_update = _refusal(FIXED_WEIGHTS)
-    reload_weights = reset_weights = compute_weight_checksums = save_sharded_state = _refusal(FIXED_WEIGHTS)
+    reset_weights = compute_weight_checksums = _refusal(NO_CHECKSUMS)
+    save_sharded_state = _refusal(NO_SAVING)

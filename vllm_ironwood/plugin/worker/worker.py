@@ -13,14 +13,16 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from vllm_ironwood.checkpoint.resident import ResidentWeights
 from vllm_ironwood.compilation.cache_key import digest, toolchain
 from vllm_ironwood.compilation.compiler import Compilation
-from vllm_ironwood.compilation.device_layouts import accepting_any_layout, move_to_formats
+from vllm_ironwood.compilation.device_layouts import accepting_any_layout
 from vllm_ironwood.compilation.program_cache import ProgramCache
 from vllm_ironwood.compilation.report import check_room
 from vllm_ironwood.doctor.blame import naming_kernels, watching_warm_up
 from vllm_ironwood.doctor.start_up import check_kernels, check_programs, on_one_host
 from vllm_ironwood.log import logger
+from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.mesh import mesh_for
 from vllm_ironwood.plugin.cache.backends import GQA, layer_configs
 from vllm_ironwood.plugin.config.deployment import choose_deployment, size_pools
@@ -36,18 +38,24 @@ from vllm_ironwood.plugin.transfer.offload.host_memory import check_host_memory
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
 from vllm_ironwood.plugin.worker.adapters import HostAdapters, LoraWorker
-from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint, weights_fingerprint
+from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint
 from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
+from vllm_ironwood.plugin.worker.training import TrainingWorker
+from vllm_ironwood.plugin.worker.transports import transport_of
 from vllm_ironwood.plugin.worker.unsupported import RefusingWorker
+from vllm_ironwood.runner.plan import StepPlan
 from vllm_ironwood.runner.programs import Signatures, define_programs, define_state, weight_formats
-from vllm_ironwood.runner.runner import Runner
+from vllm_ironwood.runner.runner import Forwarded, Runner
 
 
-class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
+class IronwoodWorker(LoraWorker, TrainingWorker, RefusingWorker, WorkerBase):
+    _unsampled: tuple[RankSchedules, Forwarded | None, list[KVConnectorOutput]]  # None if the step was skipped
+
     @refusal_ends_the_engine()
     def init_device(self) -> None:
         settings = Settings.of(self.vllm_config)
+        transport_of(self.vllm_config)
         hosts = self.parallel_config.nnodes
         if hosts > 1:
             join_hosts(self.parallel_config)
@@ -101,7 +109,8 @@ class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
         if self.on_tpu:
             check_room([compiled[name] for name in steps], self.memory, self.deployment.chip)
         self.programs = accepting_any_layout({name: compiled[name] for name in steps | state})
-        self.weights = move_to_formats(weights, weight_formats(self.deployment, compiled))
+        formats = weight_formats(self.deployment, compiled)
+        self.weights = ResidentWeights(weights, formats, Shapes(self.deployment, self.mesh), compiled)
 
     def _check_kernels(self) -> None:
         gather = from_all_hosts if self.parallel_config.nnodes > 1 else on_one_host
@@ -139,10 +148,11 @@ class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
 
     @errors_end_a_follower()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.runner = Runner(self.deployment, self.shapes, self.programs, self.weights)
+        self.runner = Runner(self.deployment, self.shapes, self.programs, self.weights.for_steps())
         with watching_warm_up(self.deployment, given_settings(self.vllm_config)):
             self.runner.warm_up()
         self.connector = WorkerConnector(self.runner.mover, self.transfers) if self.runner.mover else None
+        self.prepare_updates(self.runner, self.weights, self.connector)
         logger.info(
             "Loaded %d programs from the cache, and compiled %d.", len(self.cache.loaded), len(self.cache.compiled)
         )
@@ -153,6 +163,8 @@ class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
         self.adapters.keep_only(scheduler_output.adapters)
         page_tokens = self.deployment.paged.page_tokens
         plan = plan_of(scheduler_output, self.seeds, page_tokens=page_tokens, adapters=self.adapters.held)
+        if not self.device_memory.can_run(scheduler_output.epoch):
+            return self._skip(scheduler_output, plan.released)
         self.runner.update(plan)
         reports = self._move_caches(scheduler_output)
         if not plan.scheduled:
@@ -161,35 +173,52 @@ class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
         self._unsampled = scheduler_output, self.runner.execute(plan), reports
         return None
 
-    def _move_caches(self, schedules: RankSchedules) -> list[KVConnectorOutput]:
+    def _skip(self, schedules: RankSchedules, released: list[str]) -> RankOutputs | None:
+        """The step was scheduled for caches that have gone. The scheduler will preempt its requests."""
+        self.runner.table.update(StepPlan(released=released))
+        reports = self._move_caches(schedules, is_void=True)
+        if not schedules.num_scheduled_tokens:
+            return RankOutputs.void(schedules, self.get_status(), reports)
+        self._unsampled = schedules, None, reports
+        return None
+
+    def _move_caches(self, schedules: RankSchedules, *, is_void: bool = False) -> list[KVConnectorOutput]:
         """This step's jobs come last, so that none of their copies is launched before the step is."""
         if not self.connector:
             return []
-        self.runner.move_blocks()
-        self.connector.start([schedule.kv_connector_metadata for schedule in schedules.ranks])
+        if self.device_memory.has_pools:
+            self.runner.move_blocks()
+        self.connector.start([schedule.kv_connector_metadata for schedule in schedules.ranks], is_void=is_void)
         return self.connector.report(self.deployment.ranks)
 
     def notify_kv_cache_ready(self) -> None:
         if self.connector and (self.transfers.sends or self.transfers.receives):
-            facts = facts_of(self.deployment, weights=weights_fingerprint(self.vllm_config))
+            facts = facts_of(self.deployment, weights=self.device_memory.fingerprint)
             self.connector.join_fleet(Transport(self.transfers.host, self.deployment), facts, self.listener)
 
     def get_kv_connector_handshake_metadata(self) -> None:
         """The schedulers need none."""
 
     @errors_end_a_follower()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutputs:
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> PendingOutputs | RankOutputs:
+        """With a grammar, an update can come between a step's forward pass and this."""
         schedules, forwarded, reports = self._unsampled
+        if not forwarded or not self.device_memory.can_run(schedules.epoch):
+            return RankOutputs.void(schedules, self.get_status(), reports)
         masks = (grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask) if grammar_output else ()
         return PendingOutputs(schedules, self.runner.sample(forwarded, *masks), reports)
 
-    def take_draft_token_ids(self) -> DraftTokenIds:
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
         """vLLM asks only when it schedules step by step, or when a grammar has to follow the drafts."""
-        step = self._unsampled[1].step
-        return DraftTokenIds(step.request_ids, self.runner.drafts(step))
+        schedules, forwarded, _ = self._unsampled
+        if not forwarded or not self.device_memory.can_run(schedules.epoch):
+            return None
+        return DraftTokenIds(forwarded.step.request_ids, self.runner.drafts(forwarded.step))
 
     def probe_forward(self) -> str | None:
         """Behind /health_generate."""
+        if fault := self.get_status().fault:
+            return fault
         try:
             self.runner.probe()
         except jax.errors.JaxRuntimeError as error:
@@ -215,7 +244,8 @@ class IronwoodWorker(LoraWorker, RefusingWorker, WorkerBase):
             self.profiler.stop()
 
     def synchronize_device(self) -> None:
-        self.runner.wait_until_idle()
+        if self.device_memory.has_pools:
+            self.runner.wait_until_idle()
 
     def reset_encoder_cache(self) -> None:
         self.runner.table.encoder_cache.clear()

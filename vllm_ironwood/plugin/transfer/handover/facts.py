@@ -7,12 +7,14 @@ from importlib import metadata
 from vllm_ironwood.compilation.cache_key import digest
 from vllm_ironwood.specs import Deployment
 
+WEIGHTS = "the weights, hashed"
+
 
 def facts_of(deployment: Deployment, *, weights: str) -> dict[str, str]:
     return {
         "the release": metadata.version("vllm-ironwood"),
         "the model's config, hashed": digest(repr(replace(deployment.model, vision=None)).encode())[:16],
-        "the weights, hashed": weights,
+        WEIGHTS: weights,
         "--dtype": deployment.dtype,
         "--kv-cache-dtype": deployment.paged.dtype,
         "--block-size": str(deployment.paged.page_tokens),
