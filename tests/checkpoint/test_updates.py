@@ -130,6 +130,19 @@ def test_tied_embeddings_may_come_under_either_name_or_both(tmp_path, stores_bot
             served.at_once(tensors | {names[1]: tensors[names[1]] + 1})
 
 
+@pytest.mark.thorough
+def test_the_kv_caches_scales_stay_unless_the_update_has_others(tmp_path):
+    old = write_checkpoint(tmp_path, **TINY)
+    tensors = old.model.state_dict()
+    names = [f"model.layers.1.self_attn.{kind}_scale" for kind in "kv"]
+    folder = saved(old, tensors | dict.fromkeys(names, torch.tensor(0.5)))
+    served = Served(folder, "--kv-cache-dtype fp8")
+    for send in (served.at_once, served.in_turn):
+        for scale in (2.0, 3.0):
+            send(tensors | dict.fromkeys(names, torch.tensor(scale)))
+            assert np.asarray(send(tensors).attention.key_scale.values).item() == scale
+
+
 def patch_of(name, before, after):
     indices = (before != after).flatten().nonzero()[:, 0]
     return SparseWeightPatch(name=name, indices=indices, values=after.flatten()[indices], full_shape=tuple(after.shape))

@@ -94,6 +94,10 @@ def prompt():
     return tokens(np.random.default_rng(0), 140)
 
 
+def thorough(*cases):
+    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
+
+
 def call(engine, method, **arguments):
     return engine.llm.collective_rpc(method, kwargs=arguments)
 
@@ -153,7 +157,7 @@ def test_after_a_dummy_start_a_trainer_without_a_draft_head_is_served_rightly(sh
     assert not compiles
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["a folder", "one buffer", "inproc", *thorough("a state dict", "backwards")])
 def test_an_update_replaces_the_weights_and_no_cached_or_offloaded_prefix_outlasts_it(engine, old, new, prompt, way):
     assert cached_tokens(engine, old, prompt) == 0
     assert engine.worker.connector.host_blocks
@@ -186,7 +190,7 @@ def test_an_update_never_holds_more_device_memory_than_serving_does(engine, new)
 
 
 @pytest.mark.parametrize("is_local", [True, False], ids=["one host", "as on several hosts"])
-@pytest.mark.parametrize("steps", [2, 8, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 3, 4, 5, 6, 7, 9))])
+@pytest.mark.parametrize("steps", [8, *thorough(1, 2, 3, 4, 5, 6, 7, 9)])
 def test_running_requests_go_on_as_if_the_new_weights_had_computed_their_context(
     engine, old, new, prompt, monkeypatch, steps, is_local
 ):
@@ -209,7 +213,7 @@ def test_running_requests_go_on_as_if_the_new_weights_had_computed_their_context
     assert cached_tokens(engine, new, prompt) == 128
 
 
-@pytest.mark.parametrize("steps", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in (2, 3, 4, 6))])
+@pytest.mark.parametrize("steps", [1, *thorough(2, 3, 4, 6)])
 def test_a_prefix_that_is_on_its_way_back_from_host_memory_is_not_used(engine, old, new, prompt, steps):
     cached_tokens(engine, old, prompt)
     assert engine.llm.reset_prefix_cache()
@@ -299,6 +303,18 @@ def test_weights_that_do_not_fit_are_refused_and_change_nothing(engine, old, new
     assert_right(old, [engine.finished[running]])
 
 
+def test_a_fault_on_another_host_refuses_the_update_here_too(engine, old, new, prompt, monkeypatch):
+    others = {
+        "On host 1: No such file": lambda own: [own, "No such file."],
+        "different weights": lambda own: [own, own and "0"],
+    }
+    for reason, gather in others.items():
+        monkeypatch.setattr(engine.worker._updater, "gather", gather)
+        with pytest.raises(ValueError, match=f"{reason}.* Nothing has changed"):
+            reload(engine, new.folder)
+    assert cached_tokens(engine, old, prompt) == 0
+
+
 def lose_a_stack(engine, new):
     """A program that fails has been given its stack already."""
 
@@ -331,6 +347,20 @@ def test_after_an_update_fails_midway_nothing_is_served_until_one_succeeds(engin
     push(engine, new.model.named_parameters())
     assert engine.core.is_inference_ready()
     assert cached_tokens(engine, new, prompt) == 0
+
+
+def test_a_paused_request_outlasts_a_failed_update_only_if_another_succeeds_first(engine, old, new, prompt):
+    for is_mended, reason in (True, "length"), (False, "error"):
+        engine.llm.sleep(0, mode="keep")
+        name = engine.add(prompt[:9], greedy(3))
+        with pytest.raises(ConnectionError):
+            push(engine, failing_midway(old.model))
+        engine.step()
+        if is_mended:
+            push(engine, new.model.state_dict())
+        engine.llm.wake_up()
+        engine.drain()
+        assert engine.finished[name].outputs[0].finish_reason == reason
 
 
 def test_between_the_chunks_of_an_update_running_requests_wait_and_new_ones_are_turned_away(engine, old, new, prompt):
@@ -411,7 +441,7 @@ def test_after_level_2_nothing_is_served_until_weights_are_reloaded(engine, old,
     assert cached_tokens(engine, old, prompt) == 0
 
 
-@pytest.mark.parametrize("steps", [6, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 4, 5, 7, 8))])
+@pytest.mark.parametrize("steps", [6, *thorough(1, 4, 5, 7, 8)])
 def test_requests_that_are_kept_through_sleep_go_on_rightly(engine, old, prompt, steps):
     """Steps are in flight, and so are copies to host memory."""
     names = [engine.add(prompt, greedy(20)), engine.add(prompt[:7], greedy(20))]

@@ -33,7 +33,7 @@ from vllm_ironwood.plugin.transfer.handover.params import fault_in_params, renam
 from vllm_ironwood.plugin.transfer.offload.host_index import HostIndex
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.worker.requests import fault_in_mm_items, fault_in_sampling
-from vllm_ironwood.plugin.worker.status import refusal
+from vllm_ironwood.plugin.worker.status import WorkerStatus, refusal
 from vllm_ironwood.runner.host.blocks import block_bytes, kinds_of
 from vllm_ironwood.runner.plan import NO_TOKEN, NOT_A_NUMBER
 
@@ -71,6 +71,7 @@ class DataParallelScheduler(SchedulerInterface):
         self.meter = Meter(self.ranks)
         ask_workers = self._engine and self._engine.collective_rpc
         self.renewal = Renewal(self.ranks, ask_workers, hosts=vllm_config.parallel_config.nnodes)
+        self._checked_status: WorkerStatus | None = self.renewal.status  # that every request was held against
         self._stats_client: int | None = None  # the first to send a request, since another may still be starting
         self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
@@ -120,7 +121,8 @@ class DataParallelScheduler(SchedulerInterface):
     def schedule(self, throttle_prefills: bool = False) -> RankSchedules:
         self.meter.launch_step()
         self.renewal.keep_up()
-        if self.renewal.status.fault or self.renewal.status.vision_fault:
+        if self._checked_status is not self.renewal.status:
+            self._checked_status = self.renewal.status
             self._fail_unservable((own for rank in self.ranks for own in rank.requests.values()), are_new=False)
         with self.renewal.admissions():
             schedules = self.coordinator.schedule(throttle_prefills)
@@ -223,6 +225,7 @@ class DataParallelScheduler(SchedulerInterface):
             if self._engine.model_executor.is_sleeping:
                 raise refusal("The engine is asleep; call wake_up, which also resumes it.")
             self.renewal.keep_up(is_idle=True)
+            self._checked_status = None
         for rank in self.ranks:
             rank.set_pause_state(pause_state)
 

@@ -32,19 +32,20 @@ class TrainingWorker:
     def prepare_updates(self, runner: Runner, weights: ResidentWeights, connector: WorkerConnector | None) -> None:
         config = self.vllm_config
         transfers = ConnectorSettings.of(config)
-        has_peers = transfers.sends or transfers.receives
+        hands_over = transfers.sends or transfers.receives
+        has_hosts = config.parallel_config.nnodes > 1
         self.device_memory = DeviceMemory(
             runner,
             weights,
             connector,
-            fingerprint=weights_fingerprint(config) if has_peers else "",
+            fingerprint=weights_fingerprint(config) if hands_over else "",
             is_dummy=config.load_config.load_format == "dummy",
         )
         self._updater = Updater(
             self.device_memory,
             ServedModel(weights.shapes, may_tie=may_tie_embeddings(config)),
-            gather=from_all_hosts if config.parallel_config.nnodes > 1 else on_one_host,
-            has_peers=has_peers,
+            gather=from_all_hosts if has_hosts else on_one_host,
+            has_peers=hands_over or has_hosts,
             show_progress=config.load_config.use_tqdm_on_load,
         )
         transport = transport_of(config)

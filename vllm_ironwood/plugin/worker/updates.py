@@ -27,7 +27,7 @@ class Updater:
     memory: DeviceMemory
     model: ServedModel
     gather: Callable[[Any], list[Any]]  # a value from each host
-    has_peers: bool  # whether other servers compare a fingerprint of the weights with theirs
+    has_peers: bool  # whether other servers or hosts compare a fingerprint of the weights with theirs
     show_progress: bool
 
     @contextmanager
@@ -61,6 +61,8 @@ class Updater:
     def apply(self, storage: Storage, update: Update, fingerprint: str) -> None:
         start = time.monotonic()
         with self.stage():
+            if len(set(self.gather(fingerprint))) > 1:
+                raise ValueError(f"The hosts hold different weights at {storage.location}; give all the same files.")
             self.memory.begin_change(update.sections)
             self.memory.weights.place(storage, update.tensors, update.pieces, show_progress=self.show_progress)
         self.end(update.sections, fingerprint, source=storage.location, start=start)
