@@ -1,5 +1,6 @@
 """Updates on engines that the everyday tests cannot afford: with a vision tower, other layouts, or a bucket."""
 
+import itertools
 import shutil
 from types import SimpleNamespace
 
@@ -94,6 +95,29 @@ def test_nothing_compiles_though_the_steps_take_the_weights_in_other_layouts(tmp
         reload(engine, tmp_path)
         check(old)
     assert not compiles
+
+
+@pytest.mark.thorough
+def test_each_token_has_its_routing_and_logprobs_once_though_an_update_and_sleep_interrupt_it(tmp_path):
+    checkpoint = write_checkpoint(tmp_path, with_draft=True, **TINY)
+    engine = Engine(tmp_path, drafts=2, enable_sleep_mode=True, enable_return_routed_experts=True)
+    request = tokens(np.random.default_rng(0), 40), greedy(10, prompt_logprobs=0)
+
+    def sleep():
+        engine.llm.sleep(mode="keep")
+        engine.llm.wake_up()
+
+    (alone,) = engine.generate(request)
+    for steps, interrupt in itertools.product(range(1, 8), (lambda: reload(engine, tmp_path), sleep)):
+        name = engine.add(*request)
+        for _ in range(steps):
+            engine.step()
+        interrupt()
+        engine.drain()
+        output = engine.finished[name]
+        assert_right(checkpoint, [output])
+        assert len(output.prompt_logprobs) == len(alone.prompt_logprobs)
+        np.testing.assert_array_equal(output.outputs[0].routed_experts, alone.outputs[0].routed_experts)
 
 
 @pytest.mark.thorough

@@ -31,6 +31,8 @@ ENGINE = """
     language_model_only limit_mm_per_prompt media_io_kwargs mm_processor_kwargs mm_processor_cache_gb
     mm_hasher_algorithm interleave_mm_strings allowed_local_media_path allowed_media_domains
 
+    enable_lora max_loras max_lora_rank max_cpu_loras logprobs_mode enable_return_routed_experts aux_output_config
+
     logging_config log_level enable_log_requests disable_log_stats aggregate_engine_logging otlp_traces_endpoint
     show_hidden_metrics_for_version custom_histogram_buckets per_request_spec_decode_metrics
     enable_mm_processor_stats profiler_config watchdog_config fail_on_environ_validation shutdown_timeout
@@ -47,7 +49,7 @@ FRONTEND = """
     trust_request_chat_template trust_request_mm_kwargs enable_prompt_token_ids return_tokens_as_token_ids
     enable_auto_tool_choice exclude_tools_when_tool_choice_none tool_call_parser tool_parser_plugin tool_server
     tool_strict_level cohere_is_reasoning_model cohere_format anthropic_disabled_thinking_effort
-    enable_tokenizer_info_endpoint max_tokenize_tokens enable_scale_out mm_tensor_refs_config
+    enable_tokenizer_info_endpoint max_tokenize_tokens enable_scale_out mm_tensor_refs_config lora_modules
 
     enable_prompt_tokens_details enable_per_request_metrics enable_server_load_tracking enable_force_include_usage
     fingerprint_mode fingerprint_value max_log_len enable_log_outputs enable_log_deltas log_error_stack

@@ -57,7 +57,7 @@ ENGINE = Support(
         "a chunk may have to end inside an image or video": "disable_chunked_mm_input",
         "the encoder cache stays on the devices": "ec_transfer_config ec_events_config ec_manager_config",
         "prefixes are offloaded to the server's own memory": "kv_offloading_backend",
-        "the devices hold all weights while they serve, and share them with no other process": """
+        "weights stay on the devices while they serve, and no other process shares them": """
             offload_backend offload_group_size offload_num_in_group offload_prefetch_step offload_params cpu_offload_gb
             cpu_offload_params model_share_config
         """,

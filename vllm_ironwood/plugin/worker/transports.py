@@ -135,8 +135,8 @@ def transport_of(config: VllmConfig) -> type[InProcess | SparseDisk] | None:
         return InProcess
     if backend != "sparse_disk":
         raise ValueError(
-            f"vllm-ironwood lacks the weight transfer backend {backend!r}: of vLLM's, only inproc and sparse_disk work "
-            "without CUDA. Name one of those in --weight-transfer-config, or remove it and call reload_weights."
+            f"vllm-ironwood lacks the weight transfer backend {backend!r}: only inproc and sparse_disk need no CUDA "
+            "and no torch model. Name one of those in --weight-transfer-config, or remove it and call reload_weights."
         )
     if config.load_config.load_format == "dummy":
         raise ValueError("The sparse_disk backend patches the checkpoint's own files; remove --load-format dummy.")
