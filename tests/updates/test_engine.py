@@ -1,4 +1,4 @@
-"""One engine goes through a trainer's life: a dummy start, updates of every kind, failures and sleep."""
+"""One engine goes through a trainer's life: a dummy start, updates of every kind, and failures."""
 
 import json
 import shutil
@@ -14,107 +14,31 @@ from vllm.distributed.weight_transfer.inproc_engine import InprocTrainerInitInfo
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import (
-    HOST_BYTES,
-    Engine,
     assert_right,
     chosen_logprobs,
     compilations,
     greedy,
-    tokens,
-    transfer_config,
 )
-from tests.oracle import FLOAT32_LIMIT, read_shards, write_checkpoint
+from tests.oracle import FLOAT32_LIMIT, read_shards
 from tests.proxy import FOR_PREFILL
 from tests.updates.trainers import (
-    TINY,
     bytes_of,
+    cached_tokens,
+    call,
     device_bytes,
     failing_midway,
     failures,
     push,
+    refusal_of_a_request,
     reload,
+    thorough,
     through_one_buffer,
-    trained,
 )
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.storage import Folder
 from vllm_ironwood.plugin.transfer.handover.facts import WEIGHTS
-from vllm_ironwood.specs.chip import GIB
 
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("old"), with_draft=True, **TINY)
-
-
-@pytest.fixture(scope="module")
-def new(old, tmp_path_factory):
-    """Its folder is what transformers saves, with no draft head."""
-    new = trained(old, seed=1)
-    folder = tmp_path_factory.mktemp("new")
-    new.model.save_pretrained(folder)
-    return type(new)(folder, new.config, new.model, new.head)
-
-
-@pytest.fixture(scope="module")
-def shared_engine(old):
-    """Two ranks of two devices, which draft, offload, and play a prefill and a decode server for each other."""
-    return Engine(
-        old.folder,
-        load_format="dummy",
-        enable_sleep_mode=True,
-        weight_transfer_config={"backend": "inproc"},
-        drafts=2,
-        data_parallel_size=2,
-        tensor_parallel_size=2,
-        max_num_batched_tokens=32,
-        max_num_seqs=2,
-        block_size=128,
-        num_gpu_blocks_override=7,
-        kv_offloading_size=HOST_BYTES / GIB,
-        kv_transfer_config=transfer_config(),
-    )
-
-
-@pytest.fixture
-def engine(shared_engine):
-    with compilations() as compiles:
-        shared_engine.llm.collective_rpc(
-            "reload_weights", kwargs={"weights_path": shared_engine.llm.model_config.model}
-        )
-        yield shared_engine
-        shared_engine.drain()
-    assert not compiles
-    shared_engine.finished.clear()
-    shared_engine.assert_nothing_is_held()
-
-
-@pytest.fixture
-def prompt():
-    return tokens(np.random.default_rng(0), 140)
-
-
-def thorough(*cases):
-    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
-
-
-def call(engine, method, **arguments):
-    return engine.llm.collective_rpc(method, kwargs=arguments)
-
-
-def cached_tokens(engine, checkpoint, prompt):
-    """Of a request that must be answered as `checkpoint` would."""
-    (output,) = engine.generate((prompt, greedy(4)))
-    assert len(output.outputs[0].token_ids) == 4
-    assert_right(checkpoint, [output])
-    return output.num_cached_tokens
-
-
-def refusal_of_a_request(engine, prompt):
-    with failures(engine) as errors:
-        (output,) = engine.generate((prompt, greedy(2)))
-    assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("error", [])
-    return errors[0].message
+pytestmark = pytest.mark.xdist_group("updates")
 
 
 def generated(engine):
@@ -397,88 +321,4 @@ def test_the_draft_head_can_be_updated_alone(engine, old, prompt):
     call(engine, "update_weights", update_info={"weights": head.items()})
     call(engine, "finish_weight_update")
     np.testing.assert_array_equal(engine.runner.weights.draft.final_norm, head["mtp.norm.weight"].float())
-    assert cached_tokens(engine, old, prompt) == 0
-
-
-@pytest.mark.parametrize("level", [1, 2])
-def test_sleep_frees_the_weights_and_the_pools_and_each_tag_brings_its_own_back(engine, old, new, prompt, level):
-    cached_tokens(engine, old, prompt)
-    draft = jax.tree.map(np.array, engine.runner.weights.draft)
-    weights = bytes_of(engine.runner.weights)
-    pools = bytes_of(engine.runner.caches)
-    awake = device_bytes()
-    engine.llm.sleep(level)
-    asleep = device_bytes()
-    assert asleep <= awake - weights - pools
-    with pytest.raises(ValueError, match="wake_up with the tag 'weights' first"):
-        reload(engine, new.folder)
-    with pytest.raises(ValueError, match="call wake_up"):
-        engine.core.resume_scheduler()
-
-    early = engine.add(prompt, greedy(4))
-    engine.step()
-    assert not engine.llm.wake_up(["weights"])
-    assert device_bytes() == asleep + weights
-    engine.step()
-    if level == 2:
-        push(engine, new.model.named_parameters())
-        assert device_bytes() == asleep + weights
-    assert not engine.finished
-    assert engine.llm.wake_up(["kv_cache"])
-    assert asleep + weights + pools <= device_bytes() <= awake
-    engine.drain()
-    assert engine.finished[early].num_cached_tokens == 0
-    assert_right(new if level == 2 else old, [engine.finished[early]])
-    jax.tree.map(np.testing.assert_array_equal, engine.runner.weights.draft, draft)
-
-
-def test_after_level_2_nothing_is_served_until_weights_are_reloaded(engine, old, prompt):
-    engine.llm.sleep(2)
-    assert not engine.llm.wake_up(["kv_cache"])
-    assert engine.llm.wake_up()
-    assert "reload_weights" in refusal_of_a_request(engine, prompt)
-    call(engine, "reload_weights")
-    assert cached_tokens(engine, old, prompt) == 0
-
-
-@pytest.mark.parametrize("steps", [6, *thorough(1, 4, 5, 7, 8)])
-def test_requests_that_are_kept_through_sleep_go_on_rightly(engine, old, prompt, steps):
-    """Steps are in flight, and so are copies to host memory."""
-    names = [engine.add(prompt, greedy(20)), engine.add(prompt[:7], greedy(20))]
-    for _ in range(steps):
-        engine.step()
-    engine.llm.sleep(1, mode="keep")
-    engine.step()
-    engine.llm.wake_up()
-    engine.drain()
-    assert [len(engine.finished[name].outputs[0].token_ids) for name in names] == [20, 20]
-    assert_right(old, [engine.finished[name] for name in names])
-
-
-def test_offloaded_blocks_outlast_sleep_if_asked_but_not_an_update(engine, old, new, prompt):
-    cached_tokens(engine, old, prompt)
-    engine.llm.sleep(1, reset_connector=False)
-    engine.llm.wake_up()
-    assert cached_tokens(engine, old, prompt) == 128
-    engine.llm.sleep(2, reset_connector=False)
-    engine.llm.wake_up(["weights"])
-    push(engine, new.model.state_dict())
-    engine.llm.wake_up()
-    assert cached_tokens(engine, new, prompt) == 0
-
-
-def test_releasing_the_kv_cache_frees_only_the_pools(engine, old, prompt):
-    cached_tokens(engine, old, prompt)
-    with pytest.raises(RuntimeError, match="pause first"):
-        engine.llm.release_kv_cache_memory()
-    with pytest.raises(ValueError, match="no sleep level 3"):
-        engine.llm.sleep(3)
-    assert cached_tokens(engine, old, prompt) == 128
-    pools = bytes_of(engine.runner.caches)
-    awake = device_bytes()
-    engine.llm.sleep(0)
-    engine.llm.release_kv_cache_memory()
-    assert device_bytes() <= awake - pools
-    assert not any(array.is_deleted() for array in jax.tree.leaves(engine.runner.weights))
-    assert engine.llm.wake_up(["kv_cache"])
     assert cached_tokens(engine, old, prompt) == 0

@@ -174,4 +174,4 @@ def test_the_examples_reward_rises_and_its_logprobs_agree():
     printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
     rewards, gaps = np.array(re.findall(r"reward (\S+)  logprob gap (\S+)", printed), float).T
     assert rewards[0] < 0.7 and rewards[-1] > 0.9
-    assert gaps.max() < FLOAT32_LIMIT
+    assert gaps.max() < 1e-3

@@ -7,7 +7,10 @@ from dataclasses import replace
 from unittest import mock
 
 import jax
+import pytest
 import torch
+
+from tests.engines import assert_right, greedy
 
 # As small as the family goes with two devices to a rank.
 TINY = {
@@ -73,3 +76,26 @@ def failures(engine):
         errors = []
         yield errors
         errors += [call.args[1] for call in fail.call_args_list]
+
+
+def thorough(*cases):
+    return [pytest.param(case, marks=pytest.mark.thorough) for case in cases]
+
+
+def call(engine, method, **arguments):
+    return engine.llm.collective_rpc(method, kwargs=arguments)
+
+
+def cached_tokens(engine, checkpoint, prompt):
+    """Of a request that must be answered as `checkpoint` would."""
+    (output,) = engine.generate((prompt, greedy(4)))
+    assert len(output.outputs[0].token_ids) == 4
+    assert_right(checkpoint, [output])
+    return output.num_cached_tokens
+
+
+def refusal_of_a_request(engine, prompt):
+    with failures(engine) as errors:
+        (output,) = engine.generate((prompt, greedy(2)))
+    assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("error", [])
+    return errors[0].message
