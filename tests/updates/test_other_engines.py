@@ -2,14 +2,17 @@
 
 import itertools
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
 
 from tests.checkpoint import stand_ins
 from tests.doctor.test_device_layouts import lower_column_major
 from tests.engines import Engine, assert_right, chosen_logprobs, compilations, greedy, tokens
+from tests.lora.adapters import LoraEngine, Tuned, write_adapter
 from tests.multimodal import IMAGE, noise, write_multimodal_checkpoint
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
 from tests.updates.trainers import TINY, failing_midway, failures, push, reload, trained
@@ -118,6 +121,27 @@ def test_each_token_has_its_routing_and_logprobs_once_though_an_update_and_sleep
         assert_right(checkpoint, [output])
         assert len(output.prompt_logprobs) == len(alone.prompt_logprobs)
         np.testing.assert_array_equal(output.outputs[0].routed_experts, alone.outputs[0].routed_experts)
+
+
+@pytest.mark.thorough
+def test_an_adapter_outlasts_sleep_and_applies_to_the_new_weights(tmp_path):
+    old = write_checkpoint(tmp_path, **TINY)
+    tuned = write_adapter(old, tmp_path / "adapter", seed=0)
+    engine = LoraEngine(tmp_path, enable_sleep_mode=True)
+    prompt = tokens(np.random.default_rng(0), 20)
+    engine.check((prompt, greedy(3), tuned))
+    running = engine.add(prompt, greedy(8), tuned.request)
+    for _ in range(4):
+        engine.step()
+    engine.llm.sleep(mode="keep")
+    engine.llm.wake_up()
+    engine.drain()
+    assert_right(tuned.oracle, [engine.finished[running]])
+
+    new = trained(old, seed=1)
+    push(engine, new.model.named_parameters())
+    oracle = replace(new, model=peft.PeftModel.from_pretrained(new.model, tuned.folder))
+    engine.check((prompt, greedy(3), Tuned(oracle, tuned.request)))
 
 
 @pytest.mark.thorough
