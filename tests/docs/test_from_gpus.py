@@ -58,6 +58,7 @@ def accepted(tmp_path):
         # A speculative method needs a number of tokens, and the other way round.
         drafts = {"--spec-method": "mtp", "--spec-tokens": "1"} if flag.startswith("--spec-") else {}
         given = [f"{name}={setting}" for name, setting in (drafts | {flag: value}).items()]
+        given += ["--enable-lora"] * ("lora" in flag)
         try:
             command_line = serve_parser().parse_args(["--model", folder, *given])
             adapt_arguments(AsyncEngineArgs.from_cli_args(command_line), command_line, headless=False)

@@ -5,9 +5,9 @@ import pytest
 
 from tests.engines import HOST_BYTES, Engine, transfer_config
 from tests.oracle import write_checkpoint
+from tests.small import TINY
 from vllm_ironwood.specs.chip import GIB
 
-TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "hidden_size": 128}
 ROOMY = {
     "data_parallel_size": 2,
     "max_num_seqs": 4,
@@ -22,8 +22,8 @@ ROOMY = {
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
     """As small as the family goes, since these tests take thousands of steps."""
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    return write_checkpoint(tmp_path_factory.mktemp("tiny"), **TWO_LAYERS, **heads, with_draft=True)
+    one_head = TINY | {"num_attention_heads": 1, "num_experts": 16}
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), **one_head, with_draft=True)
 
 
 @pytest.fixture(scope="package")
@@ -73,9 +73,7 @@ def linked_engine(checkpoint):
 
 @pytest.fixture(scope="package")
 def two_heads(tmp_path_factory):
-    """As `checkpoint`, with enough heads for two devices."""
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    return write_checkpoint(tmp_path_factory.mktemp("two_heads"), **TWO_LAYERS, **heads, with_draft=True)
+    return write_checkpoint(tmp_path_factory.mktemp("two_heads"), **TINY | {"num_experts": 8}, with_draft=True)
 
 
 @pytest.fixture(scope="package")

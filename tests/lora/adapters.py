@@ -15,16 +15,6 @@ from vllm.sampling_params import RequestOutputKind
 from tests.engines import Engine, assert_right
 from tests.oracle import Checkpoint
 
-TINY = {
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "hidden_size": 128,
-    "num_experts": 4,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-}
 EVERY_PROJECTION = r".*\.(self_attn\.[qkvo]_proj|linear_attn\.(in|out)_proj.*|(gate|up|down)_proj|shared_expert_gate)"
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"

@@ -3,8 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.lora.adapters import TINY, Tuned, write_adapter
+from tests.lora.adapters import Tuned, write_adapter
 from tests.oracle import write_checkpoint
+from tests.small import TINY
 
 
 @pytest.fixture(scope="package")

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from tests.engines import assert_right, chosen_logprobs, greedy, tokens
-from tests.lora.adapters import TINY, LoraEngine, Tuned, new_request, rewrite, write_adapter
+from tests.lora.adapters import LoraEngine, Tuned, new_request, rewrite, write_adapter
 from tests.oracle import DENSE, NEXT, write_checkpoint
 from tests.recipes import RECIPES
+from tests.small import TINY
 from vllm_ironwood.checkpoint.adapters.read import MOST_GAIN
 
 pytestmark = pytest.mark.thorough

@@ -34,7 +34,7 @@ DRAFTS = "--speculative-config.method mtp --speculative-config.num_speculative_t
 FAULTS = {
     "--grpc-port 1": "Remove --grpc-port",
     "--api-key ''": "empty",
-    "--enable-lora": "Remove --enable-lora",
+    "--enable-eplb": "Remove --enable-eplb",
     "-pp 2": "Remove --pipeline-parallel-size",
     "--block-size 16": "--block-size 16",
     "--kv-cache-dtype fp8_e5m2": "--kv-cache-dtype fp8_e5m2",
@@ -46,7 +46,7 @@ FAULTS = {
     "--max-num-seqs 0": "--max-num-seqs cannot be 0",
     "--additional-config.kernel pallas": "Unknown key 'kernel'",
     "--additional-config.precision best": "Unknown value 'best'",
-    "--reasoning-config.reasoning_end_str a": "Remove 'reasoning_end_str'",
+    "--aux-output-config.max_bytes 9": "Remove 'max_bytes'",
     "--max-model-len 5000": "4,096 positions",
 }
 
@@ -100,13 +100,13 @@ def test_faults_of_every_kind_come_in_one_message(folder):
 
 
 def test_offline_the_refusal_is_an_exception(folder):
-    with pytest.raises(ValueError, match=r"(?s)2 reasons.*Remove --enable-lora.*Cannot split 16 experts over 3"):
-        LLM(folder, enable_lora=True, data_parallel_size=3)
+    with pytest.raises(ValueError, match=r"(?s)2 reasons.*Remove --enable-eplb.*Cannot split 16 experts over 3"):
+        LLM(folder, enable_eplb=True, data_parallel_size=3)
 
 
 def test_a_refused_start_prints_only_its_message_and_any_other_error_goes_to_the_usual_hook(monkeypatch, capsys):
     def create_engine_config(kind):
-        raise kind("Remove --enable-lora")
+        raise kind("Remove --enable-eplb")
 
     passed_on = []
     monkeypatch.setattr(sys, "excepthook", lambda kind, *_: passed_on.append(kind))
@@ -115,7 +115,7 @@ def test_a_refused_start_prints_only_its_message_and_any_other_error_goes_to_the
         with pytest.raises(kind) as raised:
             create_engine_config(kind)
         sys.excepthook(kind, raised.value, raised.tb)
-    assert capsys.readouterr().err == "Remove --enable-lora\n"
+    assert capsys.readouterr().err == "Remove --enable-eplb\n"
     assert passed_on == [OSError]
 
 

@@ -13,8 +13,8 @@ from vllm_ironwood.demo import MODEL_FOLDER
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-dp 2 --enable-lora --block-size 16", "cannot start, for 2 reasons"),  # -dp sets the number of API servers
-        ("--enable-lora --block-size 16", "cannot start, for 2 reasons"),
+        ("-dp 2 --enable-eplb --block-size 16", "cannot start, for 2 reasons"),  # -dp sets the number of API servers
+        ("--enable-eplb --block-size 16", "cannot start, for 2 reasons"),
         ("--enable-auto-tool-choice --tool-call-parser nope", "invalid tool call parser: nope"),
         ("--gpu-memory-utilization 2", "gpu_memory_utilization: "),
         ("--num-gpu-blocks-override 2 --max-model-len 1000", "a rank has 2"),  # this and the next are the engine's

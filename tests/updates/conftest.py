@@ -9,8 +9,8 @@ from tests.engines import (
     transfer_config,
 )
 from tests.oracle import write_checkpoint
+from tests.small import TINY
 from tests.updates.trainers import (
-    TINY,
     trained,
 )
 from vllm_ironwood.specs.chip import GIB

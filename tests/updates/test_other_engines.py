@@ -1,13 +1,16 @@
 """Updates on engines that the everyday tests cannot afford: with a vision tower, other layouts, or a bucket."""
 
+import copy
 import itertools
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import peft
 import pytest
+import torch
 
 from tests.checkpoint import stand_ins
 from tests.doctor.test_device_layouts import lower_column_major
@@ -15,7 +18,8 @@ from tests.engines import Engine, assert_right, chosen_logprobs, compilations, g
 from tests.lora.adapters import LoraEngine, Tuned, write_adapter
 from tests.multimodal import IMAGE, noise, write_multimodal_checkpoint
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
-from tests.updates.trainers import TINY, failing_midway, failures, push, reload, trained
+from tests.small import END_THINK, THINK, TINY
+from tests.updates.trainers import failing_midway, failures, push, reload, trained
 from vllm_ironwood.plugin.worker.transports import transport_of
 
 
@@ -161,3 +165,35 @@ def test_weights_are_reloaded_from_a_bucket(tmp_path, monkeypatch):
             with pytest.raises(ValueError, match=f"{reason}.* Nothing has changed"):
                 reload(engine, f"gs://{stand_ins.BUCKET}/{folder}")
     assert_right(new, engine.generate((tokens(np.random.default_rng(0), 20), greedy(3))))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", ["data_parallel_size", "tensor_parallel_size"])
+def test_a_rollout_with_every_feature_runs_on_the_interpreted_kernels(tmp_path, layout):
+    old = write_checkpoint(tmp_path, **TINY, with_draft=True)
+    tuned = write_adapter(old, tmp_path / "adapter", seed=0)
+    flags = {"reasoning_parser": "qwen3", "logprobs_mode": "processed_logprobs", "enable_return_routed_experts": True}
+    flags |= {"enable_sleep_mode": True, "additional_config": {"kernels": "interpret"}, layout: 2}
+    engine = LoraEngine(tmp_path, drafts=1, **flags)
+    new = trained(old, seed=1)
+    engine.llm.sleep(level=2)
+    engine.llm.wake_up()
+    push(engine, new.model.named_parameters())
+    engine.llm.sleep(level=1)
+    engine.llm.wake_up()
+
+    adapted = peft.PeftModel.from_pretrained(copy.deepcopy(new.model), tuned.folder).get_base_model()
+    prompt = [5, 6, 7, THINK]
+    wanted = {"logprobs": None, "logprob_token_ids": [9, 300], "prompt_logprob_token_ids": [[1], [2], [3]]}
+    params = partial(greedy, 3, temperature=0.5, seed=0, thinking_token_budget=2, **wanted)
+    outputs = engine.generate((prompt, params(), None), (prompt, params(), tuned.request))
+    for oracle, output in zip((new, replace(new, model=adapted)), outputs, strict=True):
+        (answer,) = output.outputs
+        assert (answer.token_ids[2], answer.logprobs[2][END_THINK].logprob) == (END_THINK, 0)
+        inputs = [*prompt, *answer.token_ids[:-1]]
+        logits = torch.from_numpy(oracle.logits(inputs))
+        named = [[step[token].logprob for token in (9, 300)] for step in answer.logprobs[:2]]
+        np.testing.assert_allclose(named, (logits / 0.5).log_softmax(-1)[3:5, [9, 300]], atol=FLOAT32_LIMIT)
+        in_prompt = logits.log_softmax(-1)[[0, 1, 2], [1, 2, 3]]
+        np.testing.assert_allclose(output.prompt_token_id_logprobs[:, 0], in_prompt, atol=FLOAT32_LIMIT)
+        oracle.assert_routed(inputs, answer.routed_experts)

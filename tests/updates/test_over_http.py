@@ -19,7 +19,8 @@ from tests.checkpoint.test_updates import patch_of
 from tests.engines import tokens
 from tests.oracle import FLOAT32_LIMIT, write_checkpoint
 from tests.server.test_two_hosts import PATIENCE_SECONDS, follower
-from tests.updates.trainers import TINY, trained
+from tests.small import TINY
+from tests.updates.trainers import trained
 from vllm_ironwood.cli.demo import local_server, loopback
 
 pytestmark = pytest.mark.thorough

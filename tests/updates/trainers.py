@@ -12,19 +12,6 @@ import torch
 
 from tests.engines import assert_right, greedy
 
-# As small as the family goes with two devices to a rank.
-TINY = {
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "hidden_size": 128,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 128,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "num_experts": 4,
-}
-
 
 def trained(checkpoint, seed):
     """A copy in which every weight has moved, and is no longer a bfloat16 number."""

@@ -77,7 +77,8 @@ MESSAGES = {
         kv_checksums_to_send num_spec_tokens_to_schedule encoder_cache_events encoder_cache_epoch""",
     ),
     NewRequestData: (
-        "req_id prompt_token_ids mm_features sampling_params block_ids num_computed_tokens prefill_token_ids lora_request",
+        """req_id prompt_token_ids mm_features sampling_params block_ids num_computed_tokens prefill_token_ids
+        lora_request""",
         "pooling_params prompt_embeds prompt_is_token_ids prompt_embeds_offset replay_start",
     ),
     CachedRequestData: ("req_ids new_block_ids", "new_token_ids num_computed_tokens num_output_tokens"),
@@ -158,6 +159,7 @@ OWNERS_BY_ATTRIBUTE = {
     "running_lora_adapters": SchedulerStats,
     "kv_connector_output": ModelRunnerOutput,
     "kv_connector_stats": KVConnectorOutput,
+    "_pause_state": Scheduler,
     "error": RequestFuncOutput,
     "timeout_graceful_shutdown": uvicorn.Config,
 }

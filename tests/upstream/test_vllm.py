@@ -32,7 +32,7 @@ OUR_OWN = """
     _choose_rank get_rank_sizes
     _fail _take_failures _owner _move_caches plan expected_hit long_prefill_threshold allocate device_count
     attach look_up _never_called request_finished_all_groups _check_kernels is_held record_page_events
-    lacks_adapter
+    lacks_adapter _skip _check_sleep _fail_unservable
     choose_hit chunk_tokens must_wait next_prefills more_tokens count_decodes budget demand _tokens_to_next_stop
 """
 
