@@ -8,6 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ironwood.costs.sizing import step_tokens
 from vllm_ironwood.plugin.config.refusals import Refusals
+from vllm_ironwood.plugin.config.speculation import MAX_DRAFTS
 from vllm_ironwood.specs import Layout
 
 KEY = "_sizes"  # in the additional config
@@ -91,3 +92,6 @@ def set_sizes_aside(args: EngineArgs, *, hints: Sequence[str]) -> None:
     max_num_seqs = sizes.max_num_seqs or DEFAULT_TOTAL_SEQS
     args.max_num_batched_tokens = sizes.max_num_batched_tokens or step_tokens(devices=1, max_num_seqs=max_num_seqs)
     args.max_num_seqs = min(max_num_seqs, args.max_num_batched_tokens)
+    if args.enable_lora and args.enable_chunked_prefill is not False:
+        # With adapters vLLM wants room in one step for every request's drafts. Our ranks need none.
+        args.max_num_batched_tokens = max(args.max_num_batched_tokens, args.max_num_seqs * (1 + MAX_DRAFTS))

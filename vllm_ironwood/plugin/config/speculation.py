@@ -1,6 +1,6 @@
 """`--speculative-config`: we draft with the checkpoint's own head, and in no other way."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, TypedDict, get_args
 
 from vllm.engine.arg_utils import EngineArgs
 
@@ -8,12 +8,14 @@ from vllm_ironwood.plugin.config.refusals import Refusals
 from vllm_ironwood.plugin.config.validation import find_faults
 
 Method = Literal["mtp", "qwen3_5_mtp", "qwen3_next_mtp"]  # the last two are older names, which Qwen's model cards use
+NumDrafts = Literal[1, 2, 3, 4, 5]
+MAX_DRAFTS: int = max(get_args(NumDrafts))
 EXAMPLE = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 
 
 class Speculation(TypedDict):
     method: Annotated[Method, f"vllm-ironwood lacks the speculative method $value; use {EXAMPLE}."]
-    num_speculative_tokens: Annotated[Literal[1, 2, 3, 4, 5], "vllm-ironwood cannot use $key $value; use 1 to 5."]
+    num_speculative_tokens: Annotated[NumDrafts, "vllm-ironwood cannot use $key $value; use 1 to 5."]
 
 
 def refuse_other_speculation(args: EngineArgs, refusals: Refusals) -> None:
