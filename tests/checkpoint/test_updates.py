@@ -14,7 +14,8 @@ from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatc
 from tests.checkpoint.loaded import assert_same_weights, compile_once, configure, load, load_configured, numbers_by_path
 from tests.oracle import read_shards, write_checkpoint, write_shards
 from tests.recipes import RECIPES
-from tests.updates.trainers import TINY, trained
+from tests.small import TINY
+from tests.updates.trainers import trained
 from vllm_ironwood.checkpoint.files import find_contents
 from vllm_ironwood.checkpoint.in_memory import Arrivals, Memory
 from vllm_ironwood.checkpoint.load import loading_programs
