@@ -2,16 +2,18 @@
 
 import itertools
 import re
+import shutil
 
 import numpy as np
 import pytest
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.config import ReasoningConfig
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import Engine, compilations, greedy, tokens, with_told_drafts
 from tests.oracle import FLOAT32_LIMIT
 from tests.small import END_THINK, THINK
+from vllm_ironwood.plugin.config.features import thinking_markers
 from vllm_ironwood.runner.device.sampling.thinking import Thinking
 from vllm_ironwood.specs import ThinkingMarkers
 
@@ -107,19 +109,30 @@ def test_a_preempted_request_keeps_its_count(rollouts, rng):
 
 def test_markers_of_several_tokens_are_followed_as_a_fresh_reading_of_the_text_would():
     rng = np.random.default_rng(0)
-    markers = ThinkingMarkers(start=(0, 0), end=(1, 2), forced_end=(2, 2, 1, 2))
+    markers = ThinkingMarkers(start=(0, 0), end=(1, 2), forced_end=(2, 2, 1, 2), tool_call=(3,))
     text = [0, 0]
     state = Thinking.of(3, text, markers)
     forced = []
-    for _ in range(120):
+    for _ in range(200):
         token = int(state.forced_tokens()[0, 0])
         forced.append(token)
-        text.append(token if token >= 0 else int(rng.choice([0, 0, 1, 2])))
+        text.append(token if token >= 0 else int(rng.choice([0, 0, 0, 1, 2, 3])))
         state = state.after(np.array([text[-1:]], np.int32), sampled=np.array([[True]]))
         assert state.thought == Thinking.of(3, text, markers).thought
     runs = [tuple(run) for is_forced, run in itertools.groupby(forced[:-4], lambda token: token >= 0) if is_forced]
     assert markers.forced_end in runs
     assert all(run[-1] == markers.end[-1] and len(run) <= 4 for run in runs[:-1])
+
+
+def test_nothing_is_forced_into_a_tool_call_that_the_model_began_while_thinking(two_heads, tmp_path):
+    folder = shutil.copytree(two_heads.folder, tmp_path / "with_tools")
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace(' wind"', '<tool_call>"'))
+    markers = thinking_markers(EngineArgs(str(folder), reasoning_parser="qwen3").create_engine_config())
+    for first, forced in (THINK - 2, END_THINK), (THINK - 1, -1):
+        state = Thinking.of(2, [THINK], markers)
+        for token in first, 5:
+            state = state.after(np.array([[token]], np.int32), sampled=np.array([[True]]))
+        assert state.forced_tokens() == Thinking.of(2, [THINK, first, 5], markers).forced_tokens() == forced
 
 
 @pytest.mark.thorough
@@ -132,6 +145,7 @@ def test_a_closing_phrase_is_forced_whole_and_a_server_without_a_parser_refuses_
     assert refused.outputs[0].finish_reason == "error"
 
 
-def test_a_forced_end_without_the_parsers_marker_is_refused_at_the_start(two_heads):
-    with pytest.raises(ValueError, match="forced for ever"):
-        Engine(two_heads.folder, reasoning_parser="qwen3", reasoning_config=ReasoningConfig(reasoning_end_str="So:"))
+@pytest.mark.parametrize("phrase", ["So:", "</think>So:"])
+def test_a_phrase_that_does_not_end_with_the_parsers_marker_is_refused_at_the_start(two_heads, phrase):
+    with pytest.raises(ValueError, match="end it with the parser's marker"):
+        Engine(two_heads.folder, reasoning_parser="qwen3", reasoning_config=ReasoningConfig(reasoning_end_str=phrase))

@@ -152,6 +152,17 @@ def test_an_evicted_adapter_comes_back_only_as_it_was(engine, adapters, rng, err
     engine.check((tokens(rng, 3), greedy(2), same))
 
 
+@pytest.mark.parametrize("theirs", [(None, "No such folder."), ("another key", "It holds other weights there.")])
+def test_a_load_that_fails_on_another_host_leaves_the_old_adapter_here(engine, adapters, monkeypatch, theirs):
+    first, second, *_ = adapters
+    engine.llm.add_lora(first.request)
+    before = dict(engine.worker.adapters.loaded)
+    monkeypatch.setattr(engine.worker.adapters, "_gather", lambda own: [own, theirs])
+    with pytest.raises(ValueError, match=f"On host 1: {theirs[1]}"):
+        engine.llm.add_lora(msgspec.structs.replace(in_place(first.request), lora_path=str(second.folder)))
+    assert engine.worker.adapters.loaded == before
+
+
 def test_a_pinned_adapter_stays_in_host_memory(engine, adapters):
     first, second, third = (tuned.request for tuned in adapters)
     with pytest.raises(ValueError, match="load it before you pin it"):

@@ -12,7 +12,7 @@ from vllm.plugins import plugins_to_load
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ironwood import plugin
-from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, ONLY_PATHS, OPERATIONS
+from vllm_ironwood.plugin.server.routes import ONLY_EXTENSIONS, ONLY_PATHS, OPERATIONS, RELEASE_REFUSED
 from vllm_ironwood.plugin.worker.status import refusal
 from vllm_ironwood.plugin.worker.unsupported import NO_CHECKSUMS, NO_SLEEP_MODE
 
@@ -59,6 +59,12 @@ def test_what_the_worker_refuses_gets_400_and_its_other_failures_500(app, engine
     assert (response.status_code, response.json()["error"]["message"]) == (400, "No folder. Nothing has changed.")
     engine.collective_rpc.side_effect = Exception("Call to collective_rpc method failed: The disk has gone.")
     assert client.post("/collective_rpc", json=body).status_code == 500
+
+
+def test_releasing_the_kv_cache_gets_400_from_an_engine_that_is_asleep(app, engine, monkeypatch):
+    monkeypatch.setattr(app.state.args, "enable_sleep_mode", True)
+    engine.release_kv_cache_memory.side_effect = Exception(f"{RELEASE_REFUSED} all executor memory to be resident")
+    assert TestClient(app).post("/release_kv_cache_memory").status_code == 400
 
 
 def test_with_sleep_mode_only_a_wrong_tag_and_a_release_without_a_pause_are_refused(app, engine, monkeypatch):

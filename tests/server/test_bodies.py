@@ -23,14 +23,14 @@ FLAT_TOOL = {"type": "function", "name": "f"}
 TOKEN_IDS = {"kv_transfer_params": {"prompt_token_ids": [7, 8, 9]}}
 
 
-def server(*flags):
+def server(*flags, **aux_output):
     """vLLM's app, whose routes answer with the body that reached them."""
 
     async def echo(request: Request):
         return {"text": (await request.body()).decode()}
 
     app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags)), ("generate",))
-    app.state.vllm_config = SimpleNamespace(reasoning_config=None, aux_output_config=AuxOutputConfig())
+    app.state.vllm_config = SimpleNamespace(reasoning_config=None, aux_output_config=AuxOutputConfig(**aux_output))
     app.router.routes.clear()
     app.post("/{route:path}")(echo)
     client = TestClient(app)
@@ -48,7 +48,15 @@ def test_token_ids_in_kv_transfer_params_are_refused_on_every_route(post, route)
     assert (response.status_code, "--enable-prompt-token-ids" in response.text) == (400, True)
 
 
-def test_the_operator_can_allow_them():
+def test_routing_is_refused_in_a_stream_that_would_not_carry_it():
+    post = server(enable_return_routed_experts=True)
+    start = {"routed_experts_prompt_start": 3}
+    assert "streams no routed experts" in post(CHAT, start | {"stream": True}).text
+    assert post(CHAT, start).status_code == 200
+    assert post(GENERATE, {"sampling_params": start, "stream": True}).status_code == 200
+
+
+def test_the_operator_can_allow_token_ids_in_kv_transfer_params():
     assert json.loads(server("--enable-prompt-token-ids")(CHAT, TOKEN_IDS).json()["text"]) == TOKEN_IDS
 
 
@@ -73,6 +81,7 @@ def test_a_value_that_cannot_reach_the_engine_gets_400_even_in_a_stream(post, ro
     [
         (CHAT, {"guided_json": {"type": "object"}}, "use structured_outputs"),
         (CHAT, {"watermarking": True}, "watermarking"),
+        ("/v1/messages", {"thinking_token_budget": 0}, "does not apply thinking_token_budget"),
         (CHAT, {"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "--structured-outputs-config"),
         (CHAT, {"structured_outputs": 1}, "must be a JSON object"),
         (CHAT, {"tools": [FLAT_TOOL], "tool_choice": NAMED_TOOL}, "no function name"),

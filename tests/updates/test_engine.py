@@ -312,6 +312,19 @@ def test_between_the_chunks_of_an_update_running_requests_wait_and_new_ones_are_
     assert_switched(engine.finished[running], old, new, at=before)
 
 
+def test_nothing_is_served_after_a_failure_that_left_the_language_model_whole(engine, old, prompt):
+    head = [pair for pair in read_shards(old.folder).items() if pair[0].startswith("mtp.")]
+    call(engine, "start_draft_weight_update")
+    call(engine, "update_weights", update_info={"weights": head[1:]})
+    with pytest.raises(ValueError, match="Nothing is served"):
+        call(engine, "finish_weight_update")
+    assert "failed part-way" in refusal_of_a_request(engine, prompt)
+    call(engine, "start_draft_weight_update")
+    call(engine, "update_weights", update_info={"weights": head})
+    call(engine, "finish_weight_update")
+    assert cached_tokens(engine, old, prompt) == 0
+
+
 def test_the_draft_head_can_be_updated_alone(engine, old, prompt):
     head = {name: 2 * tensor for name, tensor in read_shards(old.folder).items() if name.startswith("mtp.")}
     call(engine, "start_draft_weight_update")

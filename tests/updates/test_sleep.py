@@ -64,17 +64,61 @@ def test_after_level_2_nothing_is_served_until_weights_are_reloaded(engine, old,
 
 
 @pytest.mark.parametrize("steps", [6, *thorough(1, 4, 5, 7, 8)])
-def test_requests_that_are_kept_through_sleep_go_on_rightly(engine, old, prompt, steps):
+@pytest.mark.parametrize("reset_connector", [True, False])
+def test_requests_that_are_kept_through_sleep_go_on_rightly(engine, old, prompt, steps, reset_connector):
     """Steps are in flight, and so are copies to host memory."""
     names = [engine.add(prompt, greedy(20)), engine.add(prompt[:7], greedy(20))]
     for _ in range(steps):
         engine.step()
-    engine.llm.sleep(1, mode="keep")
+    engine.llm.sleep(1, mode="keep", reset_connector=reset_connector)
     engine.step()
     engine.llm.wake_up()
     engine.drain()
     assert [len(engine.finished[name].outputs[0].token_ids) for name in names] == [20, 20]
     assert_right(old, [engine.finished[name] for name in names])
+
+
+def test_a_request_that_ends_while_the_engine_falls_asleep_is_delivered_when_it_wakes(engine, old):
+    name = engine.add([1, 2, 3], greedy(1))
+    engine.step()
+    assert not engine.finished
+    engine.llm.sleep(1, mode="keep", reset_connector=False)
+    engine.llm.wake_up()
+    engine.step()
+    engine.step()
+    assert_right(old, [engine.finished[name]])
+
+
+def test_the_pools_may_wake_between_the_chunks_of_an_update(engine, new, prompt):
+    tensors = list(new.model.named_parameters())
+    engine.llm.sleep(1, mode="keep")
+    name = engine.add(prompt[:9], greedy(3))
+    engine.step()
+    engine.llm.wake_up(["weights"])
+    call(engine, "start_weight_update")
+    call(engine, "update_weights", update_info={"weights": tensors[:20]})
+    engine.llm.wake_up(["kv_cache"])
+    engine.step()
+    call(engine, "update_weights", update_info={"weights": tensors[20:]})
+    call(engine, "finish_weight_update")
+    engine.drain()
+    assert engine.finished[name].outputs[0].finish_reason == "length"
+    assert_right(new, [engine.finished[name]])
+
+
+def test_the_kv_cache_is_released_though_a_paused_request_holds_a_prefix_from_host_memory(engine, old, prompt):
+    cached_tokens(engine, old, prompt)
+    assert engine.llm.reset_prefix_cache()
+    name = engine.add(prompt, greedy(4))
+    engine.step()
+    engine.llm.sleep(0, mode="keep")
+    while engine.core.scheduler.has_requests() or engine.core.batch_queue:
+        engine.step()
+    assert any(rank.kv_cache_manager.is_held(()) for rank in engine.ranks)
+    engine.core.release_kv_cache_memory()
+    engine.llm.wake_up()
+    engine.drain()
+    assert_right(old, [engine.finished[name]])
 
 
 def test_offloaded_blocks_outlast_sleep_if_asked_but_not_an_update(engine, old, new, prompt):

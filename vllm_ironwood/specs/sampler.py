@@ -14,3 +14,4 @@ class ThinkingMarkers(NamedTuple):
     start: tuple[int, ...]
     end: tuple[int, ...]
     forced_end: tuple[int, ...]  # what follows once the budget is spent: `end`, perhaps after a closing phrase
+    tool_call: tuple[int, ...] = ()  # it ends the thinking too, if the parser says so

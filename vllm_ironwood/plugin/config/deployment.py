@@ -104,7 +104,7 @@ def _deployment(
         logprobs_mode=config.model_config.logprobs_mode,
         thinking=thinking_markers(config),
         lora=LoraSpec(slots=lora.max_loras, rank=lora.max_lora_rank) if lora else None,
-        returns_routed_experts=returns_routed_experts(config),
+        returns_routed_experts=returns_routed_experts(config, model),
     )
     return replace(deployment, precision=settings.precision or default_precision(deployment))
 

@@ -17,6 +17,7 @@ require_source("entrypoints/llm.py", "**kwargs,")
 require_source("distributed/parallel_state.py", "def cleanup_dist_env_and_memory(", "current_platform.is_cpu()")
 require_source("engine/arg_utils.py", "current_platform.pre_register_and_update()", "headless: bool")
 require_source("v1/engine/core.py", "def sleep(", "def release_kv_cache_memory(", "level >= 1", "def _finish_pause(")
+require_source("v1/engine/core.py", "def pause_scheduler(", "_, model_executed = self.step_fn()")
 
 
 def is_called_by_llm() -> bool:
@@ -64,8 +65,13 @@ def sleep_level_of_caller() -> int:
     return 0
 
 
-def is_called_to_end_a_pause() -> bool:
-    return any(frame.f_code.co_name == "_finish_pause" for frame in _engine_frames())
+def is_called_to_empty_a_paused_engine() -> bool:
+    return any(frame.f_code.co_name in ("_finish_pause", "release_kv_cache_memory") for frame in _engine_frames())
+
+
+def is_called_by_a_pause() -> bool:
+    """An engine in the caller's process may run steps as it pauses, and throws their outputs away."""
+    return any(frame.f_code.co_name == "pause_scheduler" for frame in _engine_frames())
 
 
 def _engine_frames() -> list[FrameType]:

@@ -17,14 +17,10 @@ def key_of(request: Request) -> str | None:
 
 def name_by_content(request: Request, ask_workers: Callable[..., list]) -> RequestError | None:
     """Have the workers hold the request's adapter, and put its key in place of its path."""
-    answers = ask_workers("hold_adapter", args=(request.lora_request,))
-    faults = [fault for _, fault in answers if fault]
-    keys = {key for key, _ in answers}
-    if len(keys) > 1:
-        faults.append(f"The hosts hold different files at {request.lora_request.lora_path}; give all the same.")
-    if faults:
-        return RequestError("validation_error", faults[0])
-    request.lora_request = msgspec.structs.replace(request.lora_request, lora_path=keys.pop())
+    key, fault = ask_workers("hold_adapter", args=(request.lora_request,))[0]
+    if fault:
+        return RequestError("validation_error", fault)
+    request.lora_request = msgspec.structs.replace(request.lora_request, lora_path=key)
     request.block_hashes.clear()
     request.update_block_hashes()
     return None

@@ -9,21 +9,26 @@ from vllm.config import VllmConfig
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.core.sched.output import GrammarOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ironwood.plugin.config.settings import Settings
 from vllm_ironwood.plugin.internals.cache_config import WorkerParams, count_every_rank
-from vllm_ironwood.plugin.internals.callers import is_called_to_end_a_pause, sleep_level_of_caller
-from vllm_ironwood.plugin.internals.engine import engine_of_caller
+from vllm_ironwood.plugin.internals.callers import (
+    is_called_by_a_pause,
+    is_called_to_empty_a_paused_engine,
+    sleep_level_of_caller,
+)
+from vllm_ironwood.plugin.internals.engine import engine_of_caller, stop_waiting_for_lost_hosts
 from vllm_ironwood.plugin.internals.grammars import bound_grammar_cache
 from vllm_ironwood.plugin.internals.pins import pinned_rank
 from vllm_ironwood.plugin.internals.stat_loggers import attach_figures
 from vllm_ironwood.plugin.scheduling.adapters import name_by_content
 from vllm_ironwood.plugin.scheduling.coordinator import Coordinator
 from vllm_ironwood.plugin.scheduling.meter import Meter
+from vllm_ironwood.plugin.scheduling.outbox import Outbox
 from vllm_ironwood.plugin.scheduling.rank_scheduler import AsyncRankScheduler, RankScheduler, config_for_rank
 from vllm_ironwood.plugin.scheduling.renewal import Renewal
 from vllm_ironwood.plugin.scheduling.stats import merge_outputs, merge_stats
@@ -73,10 +78,12 @@ class DataParallelScheduler(SchedulerInterface):
         self.renewal = Renewal(self.ranks, ask_workers, hosts=vllm_config.parallel_config.nnodes)
         self._checked_status: WorkerStatus | None = self.renewal.status  # that every request was held against
         self._stats_client: int | None = None  # the first to send a request, since another may still be starting
-        self._failed: list[tuple[Request, RequestError]] = []  # not yet reported
+        self._outbox = Outbox()
         self.events = Publisher(vllm_config.kv_events_config, self.ranks, self.host_index)
         count_every_rank(vllm_config, len(self.ranks))
         bound_grammar_cache(settings["structured_output_manager"])
+        if self._engine and vllm_config.parallel_config.nnodes > 1:
+            stop_waiting_for_lost_hosts(self._engine.model_executor)
 
     def get_kv_event_publisher_config(self) -> Any:
         return self.events.socket.get_publisher_config()
@@ -103,7 +110,7 @@ class DataParallelScheduler(SchedulerInterface):
 
     def _fail_unservable(self, requests: Iterable[Request], *, are_new: bool) -> None:
         """While the engine is paused, the trainer may yet put things right."""
-        if self.ranks[0].pause_state == PauseState.UNPAUSED:
+        if not self._is_paused:
             for request in list(requests):
                 if fault := self.renewal.fault_for(request, is_new=are_new):
                     self._fail(request.request_id, fault)
@@ -156,14 +163,17 @@ class DataParallelScheduler(SchedulerInterface):
                 for client_outputs in by_client.values():
                     model_runner_output.attach_routed_experts(client_outputs.outputs)
         client = self._stats_client or 0
-        merged = merge_outputs([*outputs, self._take_failures()], stats_client=client)
+        merged = merge_outputs(self._outbox.empty_around(outputs), stats_client=client)
         step_figures = self.meter.end_step(scheduler_output)
         if client in merged and (stats := merged[client].scheduler_stats):
             attach_figures(stats, step_figures | self.meter.read_ranks())
+        self.events.flush()
+        if self._is_paused and is_called_by_a_pause():
+            self._outbox.keep(merged)
+            return {}
         if self._transfers.sends:
             for client_outputs in merged.values():
                 rename_prefill_hits(client_outputs)
-        self.events.flush()
         return merged
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus) -> list[Request]:
@@ -177,15 +187,12 @@ class DataParallelScheduler(SchedulerInterface):
             self._engine.collective_rpc("check_can_sleep", args=(level,))
 
     def _fail(self, request_id: str, error: RequestError) -> None:
-        self._failed += [(ended, error) for ended in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)]
+        for ended in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR):
+            self._outbox.add_failure(ended, error)
 
-    def _take_failures(self) -> dict[int, EngineCoreOutputs]:
-        outputs: dict[int, EngineCoreOutputs] = {}
-        for request, error in self._failed:
-            report = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(report)
-        self._failed.clear()
-        return outputs
+    @property
+    def _is_paused(self) -> bool:
+        return self.ranks[0].pause_state != PauseState.UNPAUSED
 
     def _owner(self, request_id: str) -> RankScheduler | None:
         return next((rank for rank in self.ranks if rank.has_request(request_id)), None)
@@ -196,7 +203,7 @@ class DataParallelScheduler(SchedulerInterface):
         return self._owner(request_id) is not None
 
     def has_requests(self) -> bool:
-        return any(rank.has_requests() for rank in self.ranks)
+        return any(rank.has_requests() for rank in self.ranks) or bool(self._outbox.kept and not self._is_paused)
 
     def has_finished_requests(self) -> bool:
         return any(rank.has_finished_requests() for rank in self.ranks)
@@ -232,7 +239,7 @@ class DataParallelScheduler(SchedulerInterface):
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """vLLM tries pool by pool, so a reset that failed would already have emptied the idle ones."""
         if any(rank.kv_cache_manager.is_held(rank.running if reset_running_requests else ()) for rank in self.ranks):
-            if is_called_to_end_a_pause():  # an engine in the caller's process does not wait for the copies
+            if is_called_to_empty_a_paused_engine():  # which would never free them
                 self.renewal.reset_when_free()
                 return True
             if reset_running_requests:

@@ -84,6 +84,7 @@ class CheckBodies:
             check_against_server({name: body[name] for name in FIELDS[route] & body.keys()}, state)
             if isinstance(params := body.get("sampling_params"), dict):
                 check_against_server(params, state)
+            _refuse_streamed_routing(body, route)
         if route == BATCH and body.get("stream"):
             raise VLLMValidationError(f"vLLM does not stream {BATCH}; remove stream.", parameter="stream")
 
@@ -124,6 +125,14 @@ def _refuse_nameless_tools(choice: Any, tools: Any, route: str) -> None:
             if not isinstance(function, dict) or "name" not in function:
                 form = '{"type": "function", "function": {"name": ...}}'
                 raise VLLMValidationError(f"A tool has no function name; write each as {form}.", parameter="tools")
+
+
+def _refuse_streamed_routing(body: Mapping[str, Any], route: str) -> None:
+    if body.get("stream") and body.get("routed_experts_prompt_start"):
+        raise VLLMValidationError(
+            f"vLLM streams no routed experts on {route}; remove stream, or use /inference/v1/generate.",
+            parameter="routed_experts_prompt_start",
+        )
 
 
 def _refuse_unsendable(body: Mapping[str, Any]) -> None:

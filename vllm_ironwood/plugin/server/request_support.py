@@ -9,6 +9,7 @@ NEUTRAL: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("n", "best_of", "top_p", "repetition_penalty"), (1,)),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "detokenize"), (True,)),
     "top_k": (-1, 0),
+    "thinking_token_budget": (-1,),
     "temperature": (),
     "seed": (),
 }

@@ -8,6 +8,7 @@ from fastapi import Body, Depends, FastAPI, HTTPException, Request
 from fastapi.routing import APIRoute
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from vllm_ironwood.plugin.internals.engine import RELEASE_REFUSED
 from vllm_ironwood.plugin.worker.status import TAGS, UNCHANGED
 from vllm_ironwood.plugin.worker.unsupported import FIXED_LAYOUT, NO_CHECKSUMS, NO_SLEEP_MODE, NO_SNAPSHOT
 
@@ -62,7 +63,7 @@ async def _report_refusals() -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
-        if UNCHANGED not in str(error):
+        if UNCHANGED not in str(error) and RELEASE_REFUSED not in str(error):
             raise
         _bad_request(str(error).partition(" method failed: ")[2] or str(error))
 

@@ -1,7 +1,7 @@
 """The adapters in the worker's memory: those that were loaded, and those that requests still need."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
@@ -24,8 +24,9 @@ class Known(NamedTuple):
 
 
 class HostAdapters:
-    def __init__(self, config: VllmConfig, deployment: Deployment) -> None:
+    def __init__(self, config: VllmConfig, deployment: Deployment, *, gather: Callable[[Any], list[Any]]) -> None:
         self._deployment = deployment
+        self._gather = gather  # a value from each host
         self._access = adapter_access(cache_dir=config.load_config.download_dir, token=config.model_config.hf_token)
         self._capacity = config.lora_config.max_cpu_loras if config.lora_config else 0
         self._known: dict[int, Known] = {}  # by vLLM's id, as are the next two
@@ -82,7 +83,16 @@ class HostAdapters:
         return adapter
 
     def _read(self, path: str) -> Adapter:
-        return read_adapter(path, self._deployment, self._access)
+        """It fails on every host if it fails on one, so that all keep the same adapters."""
+        try:
+            adapter = read_adapter(path, self._deployment, self._access)
+        except Exception as fault:
+            self._gather((None, str(fault)))
+            raise
+        for host, (key, cause) in enumerate(self._gather((adapter.key, "It holds other weights there."))):
+            if key != adapter.key:
+                raise ValueError(f"{REFUSED} at {path:.300}; give all hosts the same files. On host {host}: {cause}")
+        return adapter
 
 
 def _refusal(request: LoRARequest, reason: str) -> ValueError:

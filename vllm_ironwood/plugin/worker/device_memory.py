@@ -38,7 +38,7 @@ class DeviceMemory:
         self._runner = runner
         self._connector = connector
         self.has_pools = True
-        self._fault = DISCARDED  # it holds while the language model has no origin
+        self._failure: str | None = None  # of an update, until another has made the language model whole
         self._sections = set(map(Section.of, runner.deployment.weights))
         self._origins = dict.fromkeys(self._sections, fingerprint)  # of each section that is whole
         self._dummy = set(self._sections) if is_dummy else set()
@@ -64,7 +64,7 @@ class DeviceMemory:
             self.weights.offload(discard=[Section.TEXT] if level == 2 else [])
             self.asleep |= set(TAGS)
             if level == 2:
-                self._lose([Section.TEXT], DISCARDED)
+                self._lose([Section.TEXT])
         finally:
             self._settle()
 
@@ -75,30 +75,32 @@ class DeviceMemory:
 
     def wake_up(self, tags: Collection[str]) -> None:
         if WEIGHTS in self.asleep and WEIGHTS in tags:
-            self._lose(self.weights.restore(), self._fault)
+            self._lose(self.weights.restore())
         self.asleep -= set(tags)
-        self._settle()
+        if not self.status.is_updating:  # or else its end will
+            self._settle()
 
     def begin_change(self, sections: Iterable[Section]) -> None:
         """Call it before a weight of these sections is overwritten, and `end_update` or `fail_update` at the end."""
         if not self.status.is_updating:
             self._free_pools()
             self._announce(fault=UPDATING, is_updating=True, weights_epoch=self.status.epoch + 1)
-            self._lose(self.weights.restore(), self._fault)
-        self._lose(sections, self._fault)
+            self._lose(self.weights.restore())
+        self._lose(sections)
 
     def end_update(self, origins: Mapping[Section, str]) -> None:
         self._origins |= origins
         self._dummy -= origins.keys()
+        if self._sections & {Section.TEXT, Section.CACHE_SCALES} <= self._origins.keys():
+            self._failure = None
         self._settle()
 
     def fail_update(self, error: BaseException) -> None:
-        self._fault = HALF_UPDATED.format(str(error) or repr(error))
-        self._lose(self.weights.restore(), self._fault)
+        self._failure = HALF_UPDATED.format(str(error) or repr(error))
+        self._lose(self.weights.restore())
         self._settle()
 
-    def _lose(self, sections: Iterable[Section], fault: str) -> None:
-        self._fault = fault
+    def _lose(self, sections: Iterable[Section]) -> None:
         for section in sections:
             self._origins.pop(section, None)
 
@@ -121,8 +123,9 @@ class DeviceMemory:
         if self._connector:
             self._connector.name_weights(self.fingerprint)
         is_blind = self.lacks(Section.VISION) and not {Section.TEXT, Section.VISION} <= self._dummy
+        fault = self._failure or (None if Section.TEXT in self._origins else DISCARDED)
         self._announce(
-            fault=ASLEEP if self.asleep else None if Section.TEXT in self._origins else self._fault,
+            fault=ASLEEP if self.asleep else fault,
             is_updating=False,
             vision_fault=NO_TOWER if is_blind else None,
         )

@@ -10,12 +10,11 @@ from vllm.config import VllmConfig
 from vllm_ironwood.checkpoint.fingerprint import fingerprint
 from vllm_ironwood.checkpoint.resident import ResidentWeights
 from vllm_ironwood.checkpoint.update import Section, ServedModel
-from vllm_ironwood.doctor.start_up import on_one_host
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
 from vllm_ironwood.plugin.worker.checkpoint import may_tie_embeddings, open_source, weights_fingerprint
 from vllm_ironwood.plugin.worker.device_memory import DeviceMemory
-from vllm_ironwood.plugin.worker.hosts import from_all_hosts
+from vllm_ironwood.plugin.worker.hosts import gather_for
 from vllm_ironwood.plugin.worker.status import KV_CACHE, TAGS, WEIGHTS, WorkerStatus, refusal
 from vllm_ironwood.plugin.worker.transports import InProcess, SparseDisk, transport_of
 from vllm_ironwood.plugin.worker.unsupported import NO_SLEEP_MODE, NO_TRANSPORT
@@ -33,7 +32,6 @@ class TrainingWorker:
         config = self.vllm_config
         transfers = ConnectorSettings.of(config)
         hands_over = transfers.sends or transfers.receives
-        has_hosts = config.parallel_config.nnodes > 1
         self.device_memory = DeviceMemory(
             runner,
             weights,
@@ -44,8 +42,8 @@ class TrainingWorker:
         self._updater = Updater(
             self.device_memory,
             ServedModel(weights.shapes, may_tie=may_tie_embeddings(config)),
-            gather=from_all_hosts if has_hosts else on_one_host,
-            has_peers=hands_over or has_hosts,
+            gather=gather_for(config.parallel_config),
+            has_peers=hands_over or config.parallel_config.nnodes > 1,
             show_progress=config.load_config.use_tqdm_on_load,
         )
         transport = transport_of(config)

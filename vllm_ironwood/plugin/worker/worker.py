@@ -20,7 +20,7 @@ from vllm_ironwood.compilation.device_layouts import accepting_any_layout
 from vllm_ironwood.compilation.program_cache import ProgramCache
 from vllm_ironwood.compilation.report import check_room
 from vllm_ironwood.doctor.blame import naming_kernels, watching_warm_up
-from vllm_ironwood.doctor.start_up import check_kernels, check_programs, on_one_host
+from vllm_ironwood.doctor.start_up import check_kernels, check_programs
 from vllm_ironwood.log import logger
 from vllm_ironwood.model.shapes import Shapes
 from vllm_ironwood.parallel.mesh import mesh_for
@@ -39,7 +39,7 @@ from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.plugin.transfer.worker_connector import WorkerConnector
 from vllm_ironwood.plugin.worker.adapters import HostAdapters, LoraWorker
 from vllm_ironwood.plugin.worker.checkpoint import open_checkpoint
-from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, from_all_hosts, join_hosts
+from vllm_ironwood.plugin.worker.hosts import check_hosts_agree, errors_end_a_follower, gather_for, join_hosts
 from vllm_ironwood.plugin.worker.profiler import JaxProfiler
 from vllm_ironwood.plugin.worker.training import TrainingWorker
 from vllm_ironwood.plugin.worker.transports import transport_of
@@ -79,7 +79,7 @@ class IronwoodWorker(LoraWorker, TrainingWorker, RefusingWorker, WorkerBase):
         )
         logger.info("vllm-ironwood\n%s", summary)
         self.seeds = random.Random(self.model_config.seed)
-        self.adapters = HostAdapters(self.vllm_config, self.deployment)
+        self.adapters = HostAdapters(self.vllm_config, self.deployment, gather=gather_for(self.parallel_config))
         self.profiler = JaxProfiler(self.vllm_config.profiler_config)
 
     @refusal_ends_the_engine()
@@ -113,7 +113,7 @@ class IronwoodWorker(LoraWorker, TrainingWorker, RefusingWorker, WorkerBase):
         self.weights = ResidentWeights(weights, formats, Shapes(self.deployment, self.mesh), compiled)
 
     def _check_kernels(self) -> None:
-        gather = from_all_hosts if self.parallel_config.nnodes > 1 else on_one_host
+        gather = gather_for(self.parallel_config)
         settings = given_settings(self.vllm_config)
         with Compilation(self.cache, check_programs(self.deployment, self.mesh)) as compilation:
             checked = check_kernels(

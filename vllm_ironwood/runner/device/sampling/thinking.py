@@ -44,14 +44,14 @@ class Thinking:
         """One request's, after its prompt and whatever it has generated."""
         tokens = np.concatenate([np.full(MAX_MARKER_TOKENS, -1), token_ids])
         start = _last_index(tokens, markers.start)
-        is_thinking = start > _last_index(tokens, markers.end)
+        is_thinking = all(start > _last_index(tokens, end) for end in (markers.end, markers.tool_call) if end)
         thought = len(tokens) - start - len(markers.start) if is_thinking else NOT_THINKING
         lengths = list(map(len, markers))
-        kinds = np.repeat([START, END, FORCED_END, PADDING], [*lengths, MAX_MARKER_TOKENS - sum(lengths)])
+        kinds = np.repeat([START, END, FORCED_END, END, PADDING], [*lengths, MAX_MARKER_TOKENS - sum(lengths)])
         return cls(
             budget=np.array([[INT32_MAX if budget is None else min(budget, INT32_MAX)]], np.int32),
             thought=np.array([[thought]], np.int32),
-            markers=Words.of(markers, output=token_ids, capacity=MAX_MARKER_TOKENS),
+            markers=Words.of([marker for marker in markers if marker], output=token_ids, capacity=MAX_MARKER_TOKENS),
             kinds=kinds[None].astype(np.int32),
         )
 
