@@ -18,8 +18,8 @@ from websockets.sync.client import connect
 from tests.deploy.manifests import servers
 from tests.deploy.routes import KEY, KEYLESS, WITH_KEY, answering, app_for, paths_of
 from tests.docs.pages import curl_requests, read_page
-from tests.multimodal import MARKS, noise, write_multimodal_checkpoint
-from tests.server.test_multimodal_over_http import film
+from tests.multimodal import MARKS, noise
+from tests.server.test_multimodal_over_http import film, write_deciding_checkpoint
 from vllm_ironwood.cli.demo import local_server, loopback
 
 pytestmark = pytest.mark.thorough
@@ -72,7 +72,7 @@ def media(files):
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """Only the model, its sizes and the places of files and sockets are not the manifest's."""
-    checkpoint = write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
+    checkpoint = write_deciding_checkpoint(tmp_path_factory.mktemp("multimodal"))
 
     @contextlib.contextmanager
     def start(name, *more):
@@ -119,6 +119,8 @@ def requests_for(media, host):
         yield route, {"model": MODEL, "input": [turn], "max_output_tokens": 2}
     for route in ("/v1/messages", "/v1/messages/count_tokens", "/v1/messages/render"):
         yield route, chat({"type": "image", "source": {"type": "url", "url": image}})
+    question = {"type": "choice", "instructions": "Which?", "criteria": {"oak": None, "elm": None}}
+    yield "/v1/systemone", {"state": "a tree", "questions": {"tree": question}, "images": [image]}
     for kind, url in (("image", image), ("video", video)):
         tokens = [MARKS[name] for name in ("vision_start", f"{kind}_pad", "vision_end")]
         body = {"token_ids": tokens, "content_parts": [{"type": f"{kind}_url", "url": url}]}
@@ -182,11 +184,6 @@ class TestAsShipped:
             reply = post(url + route, body)
             assert (reply.status_code, media.hits) == (400, []), (route, reply.text)
             assert "data: URL" in reply.text and "--allowed-media-domains" in reply.text, (route, reply.text)
-
-    def test_a_route_that_we_refuse_fetches_nothing(self, url, media):
-        question = {"type": "choice", "instructions": "Which?", "criteria": {"oak": None, "elm": None}}
-        body = {"state": "a tree", "questions": {"tree": question}, "images": [media.url("/image")]}
-        assert (post(f"{url}/v1/systemone", body).status_code, media.hits) == (400, [])
 
     def test_a_url_in_any_other_field_or_inside_a_file_is_not_fetched(self, url, media):
         image = media.url("/image")

@@ -19,12 +19,17 @@ ORIENTATION = 0x0112
 pytestmark = pytest.mark.thorough
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    checkpoint = write_multimodal_checkpoint(tmp_path_factory.mktemp("multimodal"))
-    tokenizer = checkpoint.folder / "tokenizer.json"  # a decision's labels must be one token each
+def write_deciding_checkpoint(folder):
+    """vLLM offers its decision routes only if each label is one token."""
+    checkpoint = write_multimodal_checkpoint(folder)
+    tokenizer = checkpoint.folder / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace('" willow"', '"yes"').replace('" wind"', '"no"'))
     return checkpoint
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_deciding_checkpoint(tmp_path_factory.mktemp("multimodal"))
 
 
 @pytest.fixture(scope="module")
