@@ -62,6 +62,14 @@ def test_only_the_first_start_of_each_deployment_compiles(start, served, warning
     assert not warnings
 
 
+def test_simulated_hosts_run_a_loaded_program_even_if_they_compiled_it_and_cannot_store_it(start, tmp_path):
+    (tmp_path / "file").touch()
+    with mock.patch.object(ProgramCache, "_deserialise", autospec=True, side_effect=ProgramCache._deserialise) as load:
+        assert start() and not load.called
+        with mock.patch.object(program_cache, "jax", mock.Mock(config=jax.config, process_count=lambda: 2)):
+            assert start(tmp_path / "file") and load.called
+
+
 def test_a_program_that_jaxs_own_cache_holds_is_stored_whole(start, tmp_path, request):
     settings = {"jax_compilation_cache_dir": str(tmp_path / "jax"), "jax_persistent_cache_min_compile_time_secs": 0}
     for name, value in (settings | {"jax_enable_compilation_cache": True}).items():

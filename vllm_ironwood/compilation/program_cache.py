@@ -15,6 +15,7 @@ from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
 
 from vllm_ironwood.compilation.cache_key import digest, subject, toolchain
 from vllm_ironwood.compilation.lowering import Lower, compile_program
@@ -47,11 +48,15 @@ class ProgramCache:
             return program
         program = compile_program(name, lower)
         self.compiled.append(name)
+        if not self._can_store:
+            return program
         try:
-            if self._can_store:
-                self.store(name, program)
+            self.store(name, program)
         except OSError as error:
             logger.warning('Cannot store %s (%s); give "compile_cache" a folder that can be written.', name, error)
+        if jax.process_count() > 1 and self._devices[0].platform == "cpu":
+            # Another simulated host may have loaded it, and the collectives of a loaded and a fresh program never meet.
+            return self._deserialise(*serialize_executable.serialize(program))
         return program
 
     def store(self, name: str, program: Compiled) -> None:
@@ -71,14 +76,16 @@ class ProgramCache:
             header, _, payload = path.read_bytes().partition(b"\n")
             if header != self._header(name, payload):
                 raise ValueError("it is damaged or cut short")
-            executable, takes, returns = pickle.loads(zlib.decompress(payload))
-            client = self._devices[0].client
-            return serialize_executable.deserialize_and_load(executable, takes, returns, client, self._devices)
+            return self._deserialise(*pickle.loads(zlib.decompress(payload)))
         except FileNotFoundError:
             self._warn_if_stale(name)
         except Exception as error:  # unpickling and the runtime raise errors of many kinds
             logger.warning("Compiling %s again, because %s cannot be used: %s", name, path, error)
         return None
+
+    def _deserialise(self, executable: bytes, takes: PyTreeDef, returns: PyTreeDef) -> Compiled:
+        client = self._devices[0].client
+        return serialize_executable.deserialize_and_load(executable, takes, returns, client, self._devices)
 
     def _warn_if_stale(self, name: str) -> None:
         """Another toolchain's entry is left for the server that made it, which may come back."""
