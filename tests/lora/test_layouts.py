@@ -8,7 +8,8 @@ import torch
 
 from tests.engines import assert_right, chosen_logprobs, greedy, tokens
 from tests.lora.adapters import LoraEngine, Tuned, new_request, rewrite, write_adapter
-from tests.oracle import DENSE, NEXT, write_checkpoint
+from tests.multimodal import IMAGE, noise, write_multimodal_checkpoint
+from tests.oracle import DENSE, FLOAT32_LIMIT, NEXT, write_checkpoint
 from tests.recipes import RECIPES
 from tests.small import TINY
 from vllm_ironwood.checkpoint.adapters.read import MOST_GAIN
@@ -85,3 +86,20 @@ def test_in_bfloat16_an_answer_is_far_nearer_to_its_adapters_than_to_the_base_mo
     (output,) = LoraEngine(checkpoint.folder, dtype="bfloat16").generate((prompt, greedy(30), adapters[0].request))
     answer = prompt, output.outputs[0].token_ids, chosen_logprobs(output)
     assert 5 * np.median(adapters[0].oracle.errors(*answer)) < np.median(checkpoint.errors(*answer))
+
+
+def test_an_image_is_answered_by_its_requests_adapter(tmp_path, rng):
+    checkpoint = write_multimodal_checkpoint(tmp_path)
+    tuned = write_adapter(checkpoint, tmp_path / "adapter", seed=1)
+    engine = LoraEngine(tmp_path, max_num_batched_tokens=64, limit_mm_per_prompt={"video": 0})
+    text = f"oak {IMAGE} elm"
+    image = noise(rng, 96, 64)
+    models = {"tuned": tuned, "base": Tuned(checkpoint)}
+    for name, model in models.items():
+        prompt = {"prompt": text, "multi_modal_data": {"image": image}}
+        engine.llm.add_request(name, prompt, greedy(4), lora_request=model.request)
+    engine.drain()
+    for name, model in models.items():
+        output = engine.finished[name]
+        answer = output.prompt_token_ids, output.outputs[0].token_ids, chosen_logprobs(output)
+        assert model.oracle.error(text, *answer, images=[image]) < FLOAT32_LIMIT
