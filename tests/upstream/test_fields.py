@@ -14,6 +14,7 @@ from vllm.benchmarks.datasets import SampleRequest
 from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CacheConfig, CompilationConfig, ModelConfig, ParallelConfig, SchedulerConfig, VllmConfig
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
 from vllm.entrypoints.launchers import launcher
@@ -160,6 +161,7 @@ OWNERS_BY_ATTRIBUTE = {
     "kv_connector_output": ModelRunnerOutput,
     "kv_connector_stats": KVConnectorOutput,
     "_pause_state": Scheduler,
+    "dequeue": MessageQueue,
     "error": RequestFuncOutput,
     "timeout_graceful_shutdown": uvicorn.Config,
 }
@@ -219,7 +221,7 @@ def test_every_attribute_that_we_overwrite_exists():
         if name == "self" or node.attr in NOT_VLLMS:
             continue
         owner = OWNERS_BY_ATTRIBUTE.get(node.attr) or OWNERS.get(name)
-        known = app_state if name == "state" else attributes_of(owner) if owner else ours
+        known = app_state if name == "state" else {*attributes_of(owner), *vars(owner)} if owner else ours
         if node.attr not in known:
             unknown.add(ast.unparse(node))
     assert not unknown
