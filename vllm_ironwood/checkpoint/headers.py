@@ -24,6 +24,7 @@ DTYPES: dict[str, np.dtype] = {
     "I32": np.dtype(np.int32),
     "U8": np.dtype(np.uint8),
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 LENGTH_BYTES = 8  # a file starts with its header's length
 MOST_HEADER_BYTES = 100_000_000  # the format's limit
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from vllm_ironwood.checkpoint.headers import DTYPES, Header, StoredTensor
+from vllm_ironwood.checkpoint.headers import DTYPE_NAMES, Header, StoredTensor
 from vllm_ironwood.checkpoint.inventory import ONE_MODEL, UNUSED
 from vllm_ironwood.checkpoint.parts import Part
 from vllm_ironwood.checkpoint.pieces import Piece
@@ -15,7 +15,6 @@ from vllm_ironwood.checkpoint.storage import READ_THREADS, Read
 from vllm_ironwood.checkpoint.update import OTHER_FORMAT, Section, ServedModel, Update
 from vllm_ironwood.specs.weights import EMBEDDING_NAME, HEAD_NAME
 
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 TABLES = (EMBEDDING_NAME, HEAD_NAME)
 
 type Place = tuple[str, int | None]  # a piece's path and layer

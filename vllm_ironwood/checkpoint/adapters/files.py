@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vllm_ironwood.checkpoint.adapters.config import CONFIG_FILE, SAVE_AGAIN
-from vllm_ironwood.checkpoint.headers import DTYPES, Header, StoredTensor, read_each, read_headers
+from vllm_ironwood.checkpoint.headers import DTYPE_NAMES, DTYPES, Header, StoredTensor, read_each, read_headers
 from vllm_ironwood.checkpoint.hub import Repository, open_repository
 from vllm_ironwood.checkpoint.storage import Folder, Read, Storage
 from vllm_ironwood.checkpoint.streamer import open_streamer
@@ -104,5 +104,4 @@ def _downloaded(storage: Storage, file: str) -> Storage:
 
 
 def _describe(array: np.ndarray) -> StoredTensor:
-    dtype = next((name for name, dtype in DTYPES.items() if dtype == array.dtype), array.dtype.name)
-    return StoredTensor(PICKLE_FILE, 0, dtype, array.shape)
+    return StoredTensor(PICKLE_FILE, 0, DTYPE_NAMES.get(array.dtype, array.dtype.name), array.shape)

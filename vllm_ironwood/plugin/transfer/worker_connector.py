@@ -11,8 +11,8 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.transfer.handover.collector import Collector
 from vllm_ironwood.plugin.transfer.handover.facts import WEIGHTS
+from vllm_ironwood.plugin.transfer.handover.offers import Offers
 from vllm_ironwood.plugin.transfer.handover.transport import Transport
-from vllm_ironwood.plugin.transfer.handover.withdrawal import WithdrawableOffers
 from vllm_ironwood.plugin.transfer.metrics import HOST_BYTES, Counts
 from vllm_ironwood.plugin.transfer.orders import Collect, Job, Key, Lost, Notice, Offer, Orders, Report, Restore, Store
 from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
@@ -33,7 +33,7 @@ class WorkerConnector:
 
     def join_fleet(self, transport: Transport, facts: dict[str, str], listener: socket.socket | None) -> None:
         """A server that sends has a listener."""
-        self.offers = WithdrawableOffers(self._mover, transport, self._settings, facts)
+        self.offers = Offers(self._mover, transport, self._settings, facts)
         self.collector = Collector(self._mover, transport, self._settings, facts)
         if listener:
             threading.Thread(target=self.offers.serve, args=(listener,), daemon=True).start()

@@ -1,7 +1,7 @@
 """The adapters in the worker's memory: those that were loaded, and those that requests still need."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.exceptions import LoRAAdapterNotFoundError
@@ -9,6 +9,7 @@ from vllm.lora.request import LoRARequest
 
 from vllm_ironwood.checkpoint.adapters.files import NoAdapter
 from vllm_ironwood.checkpoint.adapters.read import REFUSED, read_adapter
+from vllm_ironwood.doctor.start_up import Gather
 from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.worker.adapter_access import adapter_access
 from vllm_ironwood.specs import Adapter, Deployment
@@ -24,9 +25,9 @@ class Known(NamedTuple):
 
 
 class HostAdapters:
-    def __init__(self, config: VllmConfig, deployment: Deployment, *, gather: Callable[[Any], list[Any]]) -> None:
+    def __init__(self, config: VllmConfig, deployment: Deployment, *, gather: Gather) -> None:
         self._deployment = deployment
-        self._gather = gather  # a value from each host
+        self._gather = gather
         self._access = adapter_access(cache_dir=config.load_config.download_dir, token=config.model_config.hf_token)
         self._capacity = config.lora_config.max_cpu_loras if config.lora_config else 0
         self._known: dict[int, Known] = {}  # by vLLM's id, as are the next two

@@ -6,7 +6,7 @@ Every worker runs the same runner on the same plans, so all of them launch the s
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
@@ -18,7 +18,7 @@ from vllm.config import ParallelConfig
 from vllm.distributed import get_world_group, init_distributed_environment
 from vllm.utils.network_utils import get_ip, get_open_port, join_host_port
 
-from vllm_ironwood.doctor.start_up import on_one_host
+from vllm_ironwood.doctor.start_up import Gather, on_one_host
 from vllm_ironwood.log import logger
 
 HEARTBEAT_SECONDS = 20  # of silence from a host, after which JAX ends the workers on all the others
@@ -58,7 +58,7 @@ def from_all_hosts(own: Any) -> list[Any]:
     return everyone
 
 
-def gather_for(parallel: ParallelConfig) -> Callable[[Any], list[Any]]:
+def gather_for(parallel: ParallelConfig) -> Gather:
     return from_all_hosts if parallel.nnodes > 1 else on_one_host
 
 

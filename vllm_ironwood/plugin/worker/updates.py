@@ -1,7 +1,7 @@
 """Replaces the weights, from files or from a trainer's tensors."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from vllm_ironwood.checkpoint.in_memory import Arrivals, Memory
 from vllm_ironwood.checkpoint.pieces import Piece
 from vllm_ironwood.checkpoint.storage import Storage
 from vllm_ironwood.checkpoint.update import Section, ServedModel, Update
+from vllm_ironwood.doctor.start_up import Gather
 from vllm_ironwood.log import logger
 from vllm_ironwood.plugin.worker.device_memory import DeviceMemory
 from vllm_ironwood.plugin.worker.status import refusal
@@ -26,7 +27,7 @@ NO_DRAFTS = (
 class Updater:
     memory: DeviceMemory
     model: ServedModel
-    gather: Callable[[Any], list[Any]]  # a value from each host
+    gather: Gather
     has_peers: bool  # whether other servers or hosts compare a fingerprint of the weights with theirs
     show_progress: bool
 

@@ -17,6 +17,7 @@ from vllm_ironwood.plugin.transfer.settings import ConnectorSettings
 from vllm_ironwood.runner.host.mover import Mover, PrefixBlocks
 
 MOST_LEASES = 10
+WITHDRAWN = "A prompt was not handed over, because the server updates its weights or goes to sleep."
 UNKNOWN = (
     "it does not have this prompt. Send both servers the same prompt, images, videos, adapter, cache_salt and n, "
     'once, and within "lease_seconds" of each other'
@@ -62,6 +63,12 @@ class Offers:
             for lease in [lease for lease in self._leases if lease.ends < time.monotonic()]:
                 self._leases.remove(lease)
                 lease.outcome.set_exception(Lost(EXPIRED, 'No server collected a prompt within "lease_seconds".'))
+
+    def withdraw(self) -> None:
+        """Take every offer back, when the caches are about to go."""
+        with self._lock:
+            while self._leases:
+                self._leases.pop().outcome.set_exception(Lost(NOT_SENT, WITHDRAWN))
 
     def serve(self, listener: socket.socket) -> None:
         """Until the listener is closed."""
